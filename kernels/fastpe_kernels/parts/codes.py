@@ -1,0 +1,94 @@
+"""The value of a code in a run of columns: what depends on the column, then on the token too."""
+
+from __future__ import annotations
+
+import math
+from typing import Any, NamedTuple
+
+from ..plan import ITEMSIZE, Variant
+from .lanes import Value, fma, vector, where
+from .machine import Machine
+from .tokens import Token, number
+from .trigonometry import fixed_cosine, leading_bits, real_cosine
+
+_TURNS_PER_RADIAN = 1 / (2 * math.pi)
+
+
+class Columns(NamedTuple):
+    """What a code reads once per run of columns."""
+
+    shifts: Any = None
+    #: Fixed-point rates, or a tuple with the real rates of each coordinate.
+    rates: Any = None
+    #: Byte offsets into the token's row of a table or of coordinates.
+    places: Any = None
+
+
+class Codes:
+    """Evaluates `lanes` columns of the variant's code at a time."""
+
+    def __init__(self, machine: Machine, variant: Variant, lanes: int) -> None:
+        self.machine, self.variant, self.lanes = machine, variant, lanes
+
+    def columns(self, a: Any, column: Value) -> Columns:
+        machine, variant, lanes, tables = self.machine, self.variant, self.lanes, a.tables
+        if variant.code == "table":
+            step = a.row.table_step if lanes == 1 else ITEMSIZE[str(variant.table)]
+            return Columns(places=column * step)
+        if variant.code == "integer":
+            size = ITEMSIZE[variant.compute]
+            return Columns(
+                machine.load(tables.shifts + column * size, f"int{8 * size}", lanes),
+                machine.load(tables.rates + column * 8, "int64", lanes),
+            )
+        shifts = machine.load(tables.shifts + column * 8, "float64", lanes)
+        coordinates = range(variant.coordinates)
+        if variant.code == "real":
+            count = a.row.width * (2 if variant.rotates else 1)
+            starts = (tables.rates + (k * count + column) * 8 for k in coordinates)
+            return Columns(shifts, tuple(machine.load(at, "float64", lanes) for at in starts))
+        rows = machine.load(tables.rows + column * 4, "int32", lanes).to("int64")
+        if variant.code == "select":
+            rates = machine.load(tables.rates + column * 8, "float64", lanes)
+            return Columns(shifts, (rates,), rows * a.row.coordinate_step)
+        if variant.phase:
+            shifts += self._turns(a.call.phase + rows * a.row.phase_step, variant.phase)
+        starts = (rows * a.row.table_row_step + a.call.table + k * a.row.table_step
+                  for k in coordinates)  # fmt: skip
+        return Columns(shifts, tuple(self._turns(at, str(variant.table)) for at in starts))
+
+    def _gather(self, addresses: Value, dtype: str) -> Value:
+        return vector([self.machine.read(at, dtype, "float64") for at in addresses.each()])
+
+    def _turns(self, addresses: Value, dtype: str) -> Value:
+        return self._gather(addresses, dtype) * _TURNS_PER_RADIAN
+
+    def fixed_phase(self, columns: Columns, position: Value) -> Value:
+        # The product wraps modulo one turn, which is the range reduction.
+        phase: Value = leading_bits(columns.rates * position, self.variant.compute) + columns.shifts
+        return phase
+
+    def value(self, a: Any, columns: Columns, token: Token) -> Value:
+        machine, variant = self.machine, self.variant
+        if variant.code == "table":
+            address, dtype = token.where + columns.places, str(variant.table)
+            return masked(token, machine.read(address, dtype, variant.compute, self.lanes))
+        if variant.code == "integer":
+            wave = fixed_cosine(self.fixed_phase(columns, token.where))
+        else:
+            phase, coordinates = columns.shifts, token.where
+            if variant.code == "select":
+                coordinates = [self._gather(columns.places + token.where, str(variant.positions))]
+            for coordinate, rates in zip(coordinates, columns.rates, strict=True):
+                phase = fma(coordinate, rates, phase)
+            wave = real_cosine(machine, phase, variant.compute)
+        return masked(token, wave * number(a.row.amplitude, variant))
+
+
+def masked(token: Token, value: Value) -> Value:
+    return value if token.coded is None else where(token.coded, value, token.otherwise)
+
+
+def code_columns(a: Any, variant: Variant, column: Value) -> tuple[Value, ...]:
+    """The code's columns for one output column. A rotation's cosines come before its sines."""
+    return (column, column + a.row.width) if variant.rotates else (column,)

@@ -1,0 +1,110 @@
+"""How a code meets its source: loads first and stores after, so a kernel can group the loads."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from ..plan import Cursor, Variant
+from .codes import Columns
+from .lanes import Value, fma, where
+from .machine import Machine
+from .tokens import number
+
+
+class Rows(NamedTuple):
+    """One token's source and output rows, and the factor on the source."""
+
+    source: Any
+    out: Any
+    scale: Any
+
+
+class Combine:
+    """Combines `lanes` columns at a time: adjacent ones, or a single column at any stride."""
+
+    def __init__(self, machine: Machine, variant: Variant, lanes: int) -> None:
+        self.machine, self.variant, self.lanes = machine, variant, lanes
+
+    def rows(self, a: Any, at: Cursor) -> Rows:
+        scale = number(a.row.scale, self.variant)
+        if not self.variant.ids:
+            return Rows(at.source, at.out, scale)
+        token_id = self.machine.read(at.ids, self.variant.ids, "int64")
+        known = token_id.below(a.row.source_rows)  # an unknown id reads row 0 and makes it NaN
+        source = at.source + where(known, token_id, 0) * a.row.source_row_step
+        return Rows(source, at.out, where(known, scale, math.nan))
+
+    def _source(self, a: Any, rows: Rows, column: Value) -> Value:
+        step = a.row.source_step if self.lanes == 1 else self.variant.itemsize
+        address: Value = rows.source + column * step
+        return address
+
+    def _out(self, a: Any, rows: Rows, column: Value) -> Value:
+        step = a.row.out_step if self.lanes == 1 else self.variant.itemsize
+        address: Value = rows.out + column * step
+        return address
+
+    def _runs(self, a: Any, column: Value) -> list[tuple[Value, int]]:
+        """The first column and the length of each run of the source that one step uses."""
+        if self.variant.combine == "halves":
+            return [(column, self.lanes), (column + a.row.width, self.lanes)]
+        if self.variant.combine != "pairs":
+            return [(column, self.lanes)]
+        if self.lanes == 1:
+            return [(column * 2, 1), (column * 2 + 1, 1)]
+        return [(column * 2, 2 * self.lanes)]
+
+    def fetch(self, a: Any, rows: Rows, column: Value) -> tuple[Value, ...]:
+        if self.variant.combine == "write":
+            return ()
+        return tuple(
+            self.machine.fetch(self._source(a, rows, first), self.variant.dtype, count)
+            for first, count in self._runs(a, column)
+        )
+
+    def _widen(self, fetched: Sequence[Value]) -> list[Value]:
+        return [self.machine.widen(x, self.variant.dtype, self.variant.compute) for x in fetched]
+
+    def finish(
+        self, a: Any, rows: Rows, column: Value, fetched: Sequence[Value], code: Sequence[Value]
+    ) -> None:
+        x = self._widen(fetched)
+        if self.variant.combine == "write":
+            column, results = column + a.row.coded_from, list(code)
+        elif self.variant.combine == "add":
+            results = [fma(rows.scale, x[0], code[0])]
+        elif len(x) == 2:
+            results = _rotate(*x, *code)
+        else:
+            n = self.lanes
+            even, odd = _rotate(x[0].pick(range(0, 2 * n, 2)), x[0].pick(range(1, 2 * n, 2)), *code)
+            results = [even.pick([lane // 2 + lane % 2 * n for lane in range(2 * n)], odd)]
+        for (first, _), result in zip(self._runs(a, column), results, strict=True):
+            self.machine.write(self._out(a, rows, first), result, self.variant.dtype)
+
+    def fetch_copy(self, a: Any, rows: Rows, column: Value) -> Value:
+        source = self._source(a, rows, column + a.row.copied_from)
+        return self.machine.fetch(source, self.variant.dtype, self.lanes)
+
+    def finish_copy(self, a: Any, rows: Rows, column: Value, fetched: Value) -> None:
+        self.machine.store(self._out(a, rows, column + a.row.copied_from), fetched)
+
+    def pull(
+        self, fetched: Sequence[Value], slope: Value, columns: Columns, sums: Sequence[Value]
+    ) -> list[Value]:
+        """Each coordinate's running sum of gradient * slope * rate, lane by lane."""
+        pulled = (self._widen(fetched)[0] * slope).to("float64")
+        return [fma(pulled, rate, total) for rate, total in zip(columns.rates, sums, strict=True)]
+
+    def finish_pull(self, a: Any, rows: Rows, sums: Sequence[Value]) -> None:
+        for k, lanes in enumerate(sums):
+            total = sum(lanes.each()[1:], lanes[0]) * (2 * math.pi)  # the rates are in turns
+            address = rows.out + k * a.row.out_step
+            self.machine.write(address, total.to(self.variant.compute), self.variant.dtype)
+
+
+def _rotate(*operands: Value) -> list[Value]:
+    x, y, cosine, sine = operands
+    return [fma(x, cosine, -(y * sine)), fma(y, cosine, x * sine)]

@@ -1,0 +1,105 @@
+"""Where a token lies, and where its position, coordinates and mask come from."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+from ..plan import Block, Call, Cursor, Variant
+from .lanes import Value, constant, where
+from .machine import Machine
+
+
+def origin(call: Call) -> Cursor:
+    return Cursor(*(getattr(call, name) for name in Cursor._fields))
+
+
+def advance(at: Cursor, step: Cursor, count: Any) -> Cursor:
+    return Cursor(*(start + stride * count for start, stride in zip(at, step, strict=True)))
+
+
+def divide(machine: Machine, n: Value, divisor: Value, reciprocal: Value) -> tuple[Value, Value]:
+    """divmod without a division, which takes a GPU about 100 instructions."""
+    quotient = machine.multiply_high(n, reciprocal)  # right, or one too small
+    remainder = n - quotient * divisor
+    short = remainder >= divisor
+    return quotient + short.to("int64", signed=False), where(short, remainder - divisor, remainder)
+
+
+def number(word: Value, variant: Variant) -> Value:
+    """The inverse of `plan.number`."""
+    return (word if variant.compute == "float64" else word.to("int32")).view(variant.compute)
+
+
+class Token(NamedTuple):
+    """What a code reads once per token."""
+
+    #: An integer position, a tuple of real coordinates, or the address of a row.
+    where: Any
+    #: False if the whole row of the code is `otherwise`. None if that cannot happen.
+    coded: Any = None
+    otherwise: Any = None
+
+
+class Tokens:
+    def __init__(self, machine: Machine, variant: Variant) -> None:
+        self.machine, self.variant = machine, variant
+
+    def block(self, a: Any, index: Value) -> Block | None:
+        if not self.variant.grid:
+            return None
+        block: Block = self.machine.record(a.tables.blocks + index * 8 * len(Block._fields), Block)
+        return block
+
+    def _offset(self, a: Any, at: Cursor) -> Value:
+        offset: Value = a.call.offset
+        if self.variant.offsets:
+            offset += self.machine.read(at.offsets, self.variant.offsets, "int64")
+        return offset
+
+    def _position(self, a: Any, at: Cursor, block: Block | None) -> Value:
+        machine, dtype = self.machine, self.variant.positions
+        if block is None:
+            given = machine.read(at.positions, dtype, "int64") if dtype else at.index
+            return given + self._offset(a, at)
+        if dtype:
+            return machine.read(at.positions + block.axis * a.row.coordinate_step, dtype, "int64")
+        cell, _ = divide(machine, at.index - a.row.prefix, block.stride, block.stride_reciprocal)
+        return divide(machine, cell, block.size, block.size_reciprocal)[1]
+
+    def _coordinates(self, a: Any, at: Cursor) -> tuple[Value, ...]:
+        variant = self.variant
+        given = [
+            self.machine.read(
+                at.positions + k * a.row.coordinate_step, str(variant.positions), "float64"
+            )
+            for k in range(variant.coordinates)
+        ]
+        if variant.code == "real" and variant.coordinates == 1:
+            given[0] += self._offset(a, at).to("float64")
+        return tuple(given)
+
+    def _unmasked(self, a: Any, at: Cursor) -> Value | None:
+        variant, live = self.variant, None
+        if variant.mask:
+            live = ~self.machine.fetch(at.mask, variant.mask).equals(0)
+        if variant.grid:
+            inside = at.index >= a.row.prefix
+            live = inside if live is None else live & inside
+        return live
+
+    def locate(self, a: Any, at: Cursor, block: Block | None) -> Token:
+        code, live = self.variant.code, self._unmasked(a, at)
+        zero = constant(0, self.variant.compute)
+        if code == "integer":
+            return Token(self._position(a, at, block), live, zero)
+        if code == "select":
+            return Token(at.positions, live, zero)
+        if code != "table":
+            return Token(self._coordinates(a, at), live, zero)
+        position = self._position(a, at, None)
+        inside = position.below(a.row.table_rows)
+        address = a.call.table + where(inside, position, 0) * a.row.table_row_step
+        nan = constant(float("nan"), self.variant.compute)
+        if live is None:
+            return Token(address, inside, nan)
+        return Token(address, inside & live, where(live, nan, zero))

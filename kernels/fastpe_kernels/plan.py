@@ -1,0 +1,255 @@
+"""The description of one call, which both backends take.
+
+A call is a set of tokens, each a row of columns. For every token the kernel forms a *code* (the
+encoding) and *combines* it with the token's source row into its output row. Strides are in bytes.
+"""
+
+from __future__ import annotations
+
+import itertools
+import struct
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any, NamedTuple, get_type_hints
+
+import numpy as np
+
+#: An int64 on the host, and the matching symbolic value while a kernel is being compiled.
+Word = Any
+
+#: Runs a bound plan: `launch(stream, *call)`. Trailing words of the `Call` may be left out.
+Launch = Callable[..., object]
+
+ITEMSIZE = {"bool": 1, "bfloat16": 2} | {
+    f"{kind}{bits}": bits // 8 for kind in ("int", "uint", "float") for bits in (8, 16, 32, 64)
+}
+
+
+class Variant(NamedTuple):
+    """The choices that are compiled in. Each operand is named by its dtype, or None if absent."""
+
+    #: "add": scale * source + code. "write": the code alone. "halves", "pairs": rotate the source.
+    #: "pullback": contract the source (a gradient) with the code's slope, one sum per coordinate.
+    combine: str
+    #: "integer": waves of an integer position. "real": waves of real coordinates. "weights": the
+    #: same with rates from `Call.table`. "select": each column is a wave of one real coordinate,
+    #: of which there may be any number. "table": a learned row.
+    code: str
+    dtype: str
+    coordinates: int = 1
+    #: The columns form several blocks, each with a position of its own.
+    grid: bool = False
+    #: Some source columns go to the output unchanged.
+    copies: bool = False
+    table: str | None = None
+    positions: str | None = None
+    ids: str | None = None
+    mask: str | None = None
+    offsets: str | None = None
+    phase: str | None = None
+
+    @property
+    def compute(self) -> str:
+        return "float64" if self.dtype == "float64" else "float32"
+
+    @property
+    def itemsize(self) -> int:
+        return ITEMSIZE[self.dtype]
+
+    @property
+    def rotates(self) -> bool:
+        return self.combine in ("halves", "pairs")
+
+
+class Call(NamedTuple):
+    """What changes between two runs of a plan: the offset and the operands' addresses."""
+
+    offset: Word = 0
+    out: Word = 0
+    source: Word = 0
+    table: Word = 0
+    positions: Word = 0
+    ids: Word = 0
+    mask: Word = 0
+    offsets: Word = 0
+    phase: Word = 0
+    index: Word = 0
+
+
+class Cursor(NamedTuple):
+    """Where one token lies in each operand, or the step from one token to the next.
+
+    `index` is not an address: it counts along the sequence, or row-major through a grid.
+    """
+
+    out: Word = 0
+    source: Word = 0
+    ids: Word = 0
+    positions: Word = 0
+    mask: Word = 0
+    offsets: Word = 0
+    index: Word = 0
+
+
+class Axis(NamedTuple):
+    size: Word = 1
+    step: Cursor = Cursor()
+
+    @property
+    def shared(self) -> bool:
+        """Whether all tokens along this axis have the same code."""
+        step = self.step
+        return not (step.positions or step.mask or step.offsets or step.index)
+
+
+class Row(NamedTuple):
+    """The layout of one token's columns."""
+
+    width: Word = 0  # coded columns; pairs when rotating
+    coded_from: Word = 0  # output column of the first of them
+    copied: Word = 0
+    copied_from: Word = 0
+    out_step: Word = 0
+    source_step: Word = 0
+    source_rows: Word = 0  # of the matrix that `ids` index
+    source_row_step: Word = 0
+    table_rows: Word = 0
+    table_row_step: Word = 0
+    table_step: Word = 0
+    coordinate_step: Word = 0
+    phase_step: Word = 0
+    prefix: Word = 0  # leading tokens of a grid that get no code
+    scale: Word = 0  # these two are bit patterns: see `number`
+    amplitude: Word = 0
+
+
+class Block(NamedTuple):
+    """A run of columns that encodes one grid axis, whose position is `index // stride % size`."""
+
+    first: Word
+    last: Word
+    axis: Word
+    stride: Word
+    stride_reciprocal: Word
+    size: Word
+    size_reciprocal: Word
+
+
+@dataclass(frozen=True, eq=False)
+class Waves:
+    """Column c is `cos(2 pi * (position * rates[c] + shifts[c]))`; a sine is a quarter turn back.
+
+    Layout, cropping and zero columns are all in these numbers, so no kernel knows of them.
+    """
+
+    #: uint64 fractions of a turn for integer positions, else float64 turns.
+    shifts: np.ndarray
+    #: uint64 (columns,), or float64 (coordinates, columns). None when the call supplies them.
+    rates: np.ndarray | None = None
+    #: int32: each column's row of the weights, its coordinate, or its grid block.
+    rows: np.ndarray | None = None
+    blocks: tuple[Block, ...] = ()
+
+    def arrays(self, compute: str) -> dict[str, np.ndarray]:
+        """What a kernel that computes in that type reads, by the names of `Tables`."""
+        shifts = self.shifts
+        if shifts.dtype == np.uint64 and compute == "float32":
+            shifts = (shifts >> np.uint64(32)).astype(np.uint32)
+        blocks = np.array(self.blocks, np.int64) if self.blocks else None
+        named = {"shifts": shifts, "rates": self.rates, "rows": self.rows, "blocks": blocks}
+        return {name: values for name, values in named.items() if values is not None}
+
+
+class Tables(NamedTuple):
+    """Addresses of the `Waves` arrays on a backend."""
+
+    shifts: Word = 0
+    rates: Word = 0
+    rows: Word = 0
+    blocks: Word = 0
+    steps: Word = 0
+
+
+class Plan(NamedTuple):
+    variant: Variant
+    row: Row
+    #: Outermost first. A kernel takes two shared and two other axes; `bind` loops over the rest.
+    axes: tuple[Axis, ...]
+    waves: Waves | None
+    #: Whether `out` is the caller's own array, apart from the source.
+    overwrites: bool = False
+
+    @property
+    def out_bytes(self) -> int:
+        row, variant = self.row, self.variant
+        total: int = (row.width * (2 if variant.rotates else 1) + row.copied) * variant.itemsize
+        for axis in self.axes:
+            total *= axis.size
+        return total
+
+    @property
+    def dense(self) -> bool:
+        """Whether the columns of every row that is read or written in bulk are adjacent."""
+        row, variant = self.row, self.variant
+        reads = variant.combine != "write" or variant.copies
+        return bool(
+            (variant.combine == "pullback" or row.out_step == variant.itemsize)
+            and (not reads or row.source_step == variant.itemsize)
+            and (variant.code != "table" or row.table_step == ITEMSIZE[str(variant.table)])
+        )
+
+
+def bind(plan: Plan, backend: Callable[[Plan], Launch]) -> Launch:
+    """Bind a plan of any rank through a backend that takes axes (own, own, shared, shared)."""
+    kept: list[Axis] = []
+    looped: list[Axis] = []
+    for shared in (False, True):
+        group = [axis for axis in plan.axes if axis.shared == shared]
+        while len(group) > 2:
+            looped.append(group.pop(group.index(min(group))))
+        kept += [Axis()] * (2 - len(group)) + group
+    launch = backend(plan._replace(axes=tuple(kept)))
+    if not looped:
+        return launch
+
+    def launch_each(stream: int, *words: Any) -> None:
+        call = Call(*(w.ctypes.data if isinstance(w, np.ndarray) else w for w in words))
+        for index in itertools.product(*(range(axis.size) for axis in looped)):
+            moved = {
+                name: getattr(call, name)
+                + sum(i * getattr(axis.step, name) for i, axis in zip(index, looped, strict=True))
+                for name in Cursor._fields
+            }
+            launch(stream, *call._replace(**moved))
+
+    return launch_each
+
+
+def number(value: float, variant: Variant) -> int:
+    """The bits of a number in the kernel's arithmetic type, as a word."""
+    with np.errstate(over="ignore"):
+        return int.from_bytes(np.array(value, variant.compute).tobytes(), "little", signed=True)
+
+
+def reciprocal(divisor: int) -> int:
+    """The word with which a kernel divides by multiplying (`parts.tokens.divide`)."""
+    return -1 if divisor == 1 else (2**64 - 1) // divisor
+
+
+def flatten(record: tuple[Any, ...]) -> Iterator[Word]:
+    for field in record:
+        if isinstance(field, tuple):
+            yield from flatten(field)
+        else:
+            yield field
+
+
+def unflatten(layout: type, word: Callable[[], Word]) -> Any:
+    """Build nested named tuples, calling `word` once for each leaf in `flatten`'s order."""
+    hints = get_type_hints(layout).values()
+    return layout(*(word() if hint is Any else unflatten(hint, word) for hint in hints))
+
+
+def pack(record: tuple[Any, ...]) -> bytes:
+    words = list(flatten(record))
+    return struct.pack(f"{len(words)}q", *words)
