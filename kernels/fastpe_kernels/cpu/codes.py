@@ -1,0 +1,114 @@
+"""The CPU's ways to get a code faster than one polynomial and its loads per value."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from ..parts.codes import Codes, Columns, masked
+from ..parts.lanes import Value, fma
+from ..parts.machine import Machine
+from ..parts.tokens import Token, Tokens, number
+from ..parts.trigonometry import fixed_cosine, quarter_turn
+from ..plan import ITEMSIZE, Cursor, Variant
+from .job import PADDING, STEPS, Job
+
+
+class Direct:
+    """The shared code as it is: learned rows, and waves of real coordinates."""
+
+    def __init__(self, machine: Machine, variant: Variant) -> None:
+        self.machine, self.variant = machine, variant
+        self.size = ITEMSIZE[variant.compute]
+
+    def locate(self, a: Job, at: Cursor, block: Value) -> Token:
+        tokens = Tokens(self.machine, self.variant)
+        return tokens.locate(a, at, tokens.block(a, block))
+
+    def columns(self, a: Job, memory: Value, column: Value, lanes: int) -> Columns:
+        return Codes(self.machine, self.variant, lanes).columns(a, column)
+
+    def value(self, a: Job, memory: Value, token: Token, column: Value, lanes: int) -> Value:
+        columns = self.columns(a, memory, column, lanes)
+        return Codes(self.machine, self.variant, lanes).value(a, columns, token)
+
+    def block_memory(self, a: Job, scratch: Value, block: Value) -> Value:
+        """The `memory` that `value` gets for the columns of one block."""
+        return scratch
+
+    def prepare(self, a: Job, scratch: Value, column: Value) -> None:
+        """Set up scratch memory for one column or block, before a thread's first token."""
+
+
+class Expanded(Direct):
+    """The caller's weights, laid out once per thread as rows of float64 turns."""
+
+    def _row(self, a: Job, memory: Value, index: int, column: Value) -> Value:
+        return memory + index * a.schedule.pitch + column * 8
+
+    def prepare(self, a: Job, scratch: Value, column: Value) -> None:
+        shifts, rates, _ = Codes(self.machine, self.variant, 1).columns(a, column)
+        for index, value in enumerate((shifts, *rates)):
+            self.machine.store(self._row(a, scratch, index, column), value)
+
+    def columns(self, a: Job, memory: Value, column: Value, lanes: int) -> Columns:
+        shifts, *rates = (
+            self.machine.load(self._row(a, memory, index, column), "float64", lanes)
+            for index in range(1 + self.variant.coordinates)
+        )
+        return Columns(shifts, tuple(rates))
+
+
+class Anchored(Direct):
+    """cos(anchor + step) by the angle-addition rule: two products per value.
+
+    The anchor is the *absolute* position rounded down to a multiple of STEPS, so a token's bits do
+    not depend on where a call starts. Scratch memory holds the anchor's cosines and sines, and
+    which anchor they belong to; the step table has a row of each per step.
+    """
+
+    def block_memory(self, a: Job, scratch: Value, block: Value) -> Value:
+        return scratch + block * (PADDING * self.size)  # one block's overrun spares the next
+
+    def _tag(self, a: Job, scratch: Value, block: Value) -> Value:
+        return scratch + 2 * a.schedule.pitch + block * 8
+
+    def prepare(self, a: Job, scratch: Value, column: Value) -> None:
+        self.machine.store(self._tag(a, scratch, column), column * 0 + 1)  # no anchor is odd
+
+    def moves(self, a: Job, scratch: Value, block: Value, token: Token) -> Value:
+        """Whether the token needs another anchor, which is then recorded as the current one."""
+        tag, anchor = self._tag(a, scratch, block), token.where & -STEPS
+        previous = self.machine.load(tag, "int64")
+        self.machine.store(tag, anchor)
+        return ~previous.equals(anchor)
+
+    def anchor(self, a: Job, memory: Value, token: Token, column: Value, lanes: int) -> None:
+        codes = Codes(self.machine, self.variant, lanes)
+        phase = codes.fixed_phase(codes.columns(a, column), token.where & -STEPS)
+        amplitude = number(a.row.amplitude, self.variant)
+        cosine, minus_sine = fixed_cosine(phase), fixed_cosine(phase + quarter_turn(phase))
+        self.machine.store(memory + column * self.size, amplitude * cosine)
+        self.machine.store(memory + a.schedule.pitch + column * self.size, amplitude * minus_sine)
+
+    def value(self, a: Job, memory: Value, token: Token, column: Value, lanes: int) -> Value:
+        pitch = a.schedule.pitch
+        step = a.tables.steps + (token.where & STEPS - 1) * 2 * pitch
+        cosine, minus_sine, step_cosine, step_sine = (
+            self.machine.load(row + column * self.size, self.variant.compute, lanes)
+            for row in (memory, memory + pitch, step, step + pitch)
+        )
+        return masked(token, fma(cosine, step_cosine, minus_sine * step_sine))
+
+
+class Staged(Direct):
+    """A row that was encoded earlier, whose address the cursor carries as its `positions`."""
+
+    def locate(self, a: Job, at: Cursor, block: Value) -> Token:
+        return Token(at.positions)
+
+    def value(self, a: Job, memory: Value, token: Token, column: Value, lanes: int) -> Value:
+        return self.machine.load(token.where + column * self.size, self.variant.compute, lanes)
+
+
+def choose(machine: Machine, variant: Variant) -> Any:
+    return {"integer": Anchored, "weights": Expanded}.get(variant.code, Direct)(machine, variant)

@@ -1,0 +1,66 @@
+"""Numba functions to object code, and object code to callable addresses.
+
+Numba's own cache fails in read-only installs, goes stale across files, and needs Numba imported to
+be read. A self-contained object file needs only llvmlite, in a fraction of the time.
+"""
+
+from __future__ import annotations
+
+import functools
+import importlib
+from typing import Any
+
+import llvmlite
+import llvmlite.binding as llvm
+
+from .. import store
+from ..errors import BackendError
+from .target import processor, target_machine
+
+_SYMBOL = "fastpe_kernel"
+_engines: list[Any] = []  # each owns the memory of a loaded kernel
+
+
+def optimised_module(module_name: str, *choices: object) -> Any:
+    """LLVM code for the Numba `cfunc` that `build(*choices)` returns in the named module."""
+    try:
+        from numba.core import config
+    except ImportError as error:
+        raise BackendError(f"the CPU backend needs Numba ({error}): pip install numba") from error
+    disabled, config.DISABLE_JIT = config.DISABLE_JIT, False  # parts have no interpreted form
+    try:
+        function = importlib.import_module(f"{__package__}.{module_name}").build(*choices)
+    finally:
+        config.DISABLE_JIT = disabled
+    module = llvm.parse_assembly(function.inspect_llvm())
+    for each in (*module.functions, *module.global_variables):
+        if each.name == function.native_name:
+            each.name = _SYMBOL
+        elif not each.is_declaration:
+            each.linkage = "internal"
+    # Numba's error reporting is dead code here; without it nothing refers to Numba's runtime.
+    passes = llvm.create_new_module_pass_manager()
+    passes.add_always_inliner_pass()
+    passes.add_ipsccp_pass()
+    passes.add_simplify_cfg_pass()
+    passes.add_global_dead_code_eliminate_pass()
+    passes.add_strip_dead_prototype_pass()
+    options = llvm.create_pipeline_tuning_options()
+    passes.run(module, llvm.create_pass_builder(target_machine(), options))
+    return module
+
+
+@functools.cache
+def address(module_name: str, *choices: object) -> int:
+    """The address of the compiled function, which stays valid for the life of the process."""
+    with store.LOCK:
+        machine = target_machine()
+        key = (module_name, choices, machine.triple, processor(), llvmlite.__version__)
+        code = store.fetch(
+            "cpu", key, lambda: machine.emit_object(optimised_module(module_name, *choices))
+        )
+        engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), machine)
+        engine.add_object_file(llvm.ObjectFileRef.from_data(code))
+        engine.finalize_object()
+        _engines.append(engine)
+        return int(engine.get_function_address(_SYMBOL))

@@ -1,0 +1,35 @@
+"""Facts about the memory system, and advice to it."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import mmap
+from pathlib import Path
+from typing import Any
+
+HUGE_PAGE = 2 << 20
+
+
+@functools.cache
+def cache_bytes() -> int:
+    """The size of the last-level cache that one core sees."""
+    try:
+        sizes = Path("/sys/devices/system/cpu/cpu0/cache").glob("index*/size")
+        return max(int(size.read_text().strip().removesuffix("K")) for size in sizes) << 10
+    except (OSError, ValueError):
+        return 32 << 20
+
+
+@functools.cache
+def _madvise() -> Any:
+    advise = ctypes.CDLL(None).madvise
+    advise.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)
+    return advise
+
+
+def use_huge_pages(address: int, size: int) -> None:
+    """Ask for huge pages under fresh memory: faulting 4 KiB ones in costs several copies' time."""
+    if size >= 2 * HUGE_PAGE and hasattr(mmap, "MADV_HUGEPAGE"):
+        skipped = -address % mmap.PAGESIZE
+        _madvise()(address + skipped, size - skipped, mmap.MADV_HUGEPAGE)  # refusal is harmless

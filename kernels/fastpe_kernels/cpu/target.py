@@ -1,0 +1,43 @@
+"""The processor that the kernels are compiled for."""
+
+from __future__ import annotations
+
+import functools
+import os
+from typing import Any
+
+import llvmlite.binding as llvm
+
+
+@functools.cache
+def processor() -> tuple[str, str]:
+    """LLVM's name and feature string for it. Follows Numba's two settings."""
+    name = os.environ.get("NUMBA_CPU_NAME") or llvm.get_host_cpu_name()
+    features = os.environ.get("NUMBA_CPU_FEATURES")
+    if features is None:
+        try:
+            features = "" if name == "generic" else llvm.get_host_cpu_features().flatten()
+        except RuntimeError:  # LLVM cannot ask on this platform
+            features = ""
+    return name, features
+
+
+def converts_float16() -> bool:
+    """Elsewhere LLVM calls conversion routines that the process may not have."""
+    arm = llvm.get_process_triple().startswith(("aarch64", "arm64"))
+    return arm or "+f16c" in processor()[1].split(",")
+
+
+def target_machine() -> Any:
+    llvm.initialize_native_target()
+    llvm.initialize_native_asmprinter()
+    target = llvm.Target.from_triple(llvm.get_process_triple())
+    name, features = processor()
+    return target.create_target_machine(
+        cpu=name,
+        features=features,
+        opt=3,
+        reloc="static" if target.name.startswith("x86") else "default",
+        codemodel="jitdefault",
+        jit=True,
+    )

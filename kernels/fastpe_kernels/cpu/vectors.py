@@ -1,0 +1,92 @@
+"""Portable LLVM vectors and the few other primitives of the CPU kernels."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from llvmlite import ir
+from numba.core.registry import cpu_target
+from numba.extending import intrinsic
+
+from ..parts.lanes import Value, builder, call, constant, llvm_call, llvm_type, part, where
+from ..parts.machine import Machine
+from .target import converts_float16
+
+_WORD = llvm_type("int64")
+_POINTER = llvm_type("int8").as_pointer()
+
+
+def _pointer(address: Value, to: ir.Type) -> ir.Value:
+    return builder().inttoptr(address.raw, to.as_pointer())
+
+
+class Cpu(Machine):
+    def __init__(self, streams: bool = False) -> None:
+        self.streams = streams
+
+    def part(self, function: Callable[..., Any]) -> Any:
+        return part(function, intrinsic, cpu_target.target_context)
+
+    def load(self, address: Value, dtype: str, lanes: int = 1) -> Value:
+        return Value(builder().load(_pointer(address, llvm_type(dtype, lanes)), align=1))
+
+    def store(self, address: Value, value: Value) -> None:
+        if not self.streams or value.lanes == 1:
+            builder().store(value.raw, _pointer(address, value.raw.type), align=1)
+            return
+        # 16 bytes at a time, because that is all the alignment NumPy gives an array.
+        words = value.view("int64")
+        hint = builder().module.add_metadata([constant(1, "int32").raw])
+        for first in range(0, words.lanes, 2):
+            piece = words.pick([first, first + 1]).raw
+            store = builder().store(piece, _pointer(address + 8 * first, piece.type), align=16)
+            store.set_metadata("nontemporal", hint)
+
+    def multiply_high(self, a: Value, b: Value) -> Value:
+        return (a.to("int128", signed=False) * b.to("int128", signed=False) >> 64).to("int64")
+
+    def nearest_integer(self, value: Value) -> Value:
+        return llvm_call("rint", value)
+
+    def from_float16(self, bits: Value) -> Value:
+        if converts_float16():
+            return bits.view("float16").to("float32")
+        word = bits.to("int32", signed=False)
+        size = word & 0x7FFF
+        normal = (size << 13) + ((127 - 15) << 23)
+        subnormal = (size.to("float32") * 2.0**-24).view("int32")
+        result = where(size < 0x400, subnormal, where(size < 0x7C00, normal, normal | 0x7F800000))
+        return (result | (word & 0x8000) << 16).view("float32")
+
+    def to_float16(self, value: Value) -> Value:
+        if converts_float16():
+            return value.to("float16").view("int16")
+        word = value.view("int32")
+        size = word & 0x7FFFFFFF
+        normal = (size - ((127 - 15) << 23) + 0xFFF + ((size >> 13) & 1)) >> 13
+        # The last bit of 0.5 is worth 2**-24, so adding it rounds to float16's subnormal grid.
+        subnormal = (abs(value) + 0.5).view("int32") - 0x3F000000
+        finite = where(size < (127 - 14) << 23, subnormal, normal)
+        result = where(size < (127 + 16) << 23, finite, 0x7C00)
+        result = where(size > 0x7F800000, 0x7E00, result)
+        return (result | (word >> 16) & 0x8000).to("int16")
+
+
+def count_up(address: Value) -> Value:
+    """Atomically add one to a word, and return what it held."""
+    one = constant(1, "int64").raw
+    return Value(builder().atomic_rmw("add", _pointer(address, _WORD), one, "seq_cst"))
+
+
+def prefetch(address: Value) -> None:
+    read, keep, data = (constant(n, "int32").raw for n in (0, 3, 1))
+    call("llvm.prefetch.p0", ir.VoidType(), _pointer(address, _POINTER.pointee), read, keep, data)
+
+
+def allocate(size: Value) -> Value:
+    return Value(builder().ptrtoint(call("malloc", _POINTER, size.raw), _WORD))
+
+
+def release(address: Value) -> None:
+    call("free", ir.VoidType(), builder().inttoptr(address.raw, _POINTER))
