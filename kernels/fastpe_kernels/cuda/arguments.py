@@ -1,0 +1,60 @@
+"""The scalar arguments of a CUDA kernel, and the choices compiled into it."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from ..plan import Axis, Call, Cursor, Row, Tables, Variant, Word
+
+
+class Form(NamedTuple):
+    #: The alignment that all rows have: 16 for whole vectors, 0 for single elements at any stride,
+    #: 1 where even those are misaligned.
+    align: int
+    #: The thread walks a shared axis, so it computes its code once.
+    reuses: bool
+
+
+def copy_lanes(variant: Variant, form: Form) -> int:
+    """Elements in one access."""
+    return 16 // variant.itemsize if form.align == 16 else 1
+
+
+def lanes(variant: Variant, form: Form) -> int:
+    """Columns of the code that one thread owns."""
+    return max(1, copy_lanes(variant, form) // (2 if variant.combine == "pairs" else 1))
+
+
+def unroll(variant: Variant) -> int:
+    """Rows whose loads a thread issues before their stores: 64 bytes in flight."""
+    return 2 if variant.combine == "halves" else 4
+
+
+class Digit(NamedTuple):
+    """One digit of the thread's number, and the step that a unit of it takes."""
+
+    base: Word
+    reciprocal: Word
+    step: Cursor
+
+
+class Team(NamedTuple):
+    """The thread's number counts columns fastest, then `first`, `second`, `third` and `last`."""
+
+    threads: Word
+    columns: Word  # threads per row
+    columns_reciprocal: Word
+    coded: Word  # of those, the ones with a code; the others copy
+    rows: Word  # per thread, along the walk
+    walk: Axis
+    first: Digit  # runs of `rows` along the walk
+    second: Digit
+    third: Digit
+    last: Cursor
+
+
+class Arguments(NamedTuple):
+    call: Call
+    row: Row
+    tables: Tables
+    team: Team

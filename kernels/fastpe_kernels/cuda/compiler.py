@@ -1,0 +1,80 @@
+"""Kernels to machine code, with no driver. A cache hit imports no compiler."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import importlib.util
+import re
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from .. import store
+from ..errors import BackendError
+from ..plan import Variant, unflatten
+from .arguments import Arguments, Form
+
+INSTALL = 'install fastpe with its "cuda13" or "cuda12" extra, to match the NVIDIA driver'
+
+
+class Image(NamedTuple):
+    ptx: str
+    cubin: bytes
+
+    @property
+    def entry(self) -> str:
+        return re.findall(r"\.entry (\S+?)\(", self.ptx)[0]
+
+
+def installed() -> bool:
+    return importlib.util.find_spec("numba_cuda") is not None
+
+
+@contextlib.contextmanager
+def _row_stack() -> Iterator[None]:
+    """numba-cuda refers to `np.row_stack` as it starts, and NumPy 2.5 has dropped that name."""
+    missing = "row_stack" not in vars(np)
+    if missing:
+        vars(np)["row_stack"] = lambda arrays: np.vstack(arrays)
+    try:
+        yield
+    finally:
+        if missing:
+            del vars(np)["row_stack"]
+
+
+def _compile(variant: Variant, form: Form, architecture: int) -> bytes:
+    if not installed():
+        raise BackendError(f"compiling a CUDA kernel needs numba-cuda: {INSTALL}")
+    try:
+        with _row_stack():
+            import numba
+            from cuda.core import Program, ProgramOptions
+            from numba import cuda
+
+            from . import primitives, pullback, walk
+
+            gpu = primitives.Gpu(architecture, aligned=form.align != 1)
+            kernel = (pullback if variant.combine == "pullback" else walk).build(variant, form, gpu)
+            signature = (numba.typeof(unflatten(Arguments, np.int64)),)
+            ptx, _ = cuda.compile_ptx(kernel, signature, cc=divmod(architecture, 10))
+        ptx = ptx.rstrip("\0")
+        program = Program(ptx, "ptx", ProgramOptions(arch=f"sm_{architecture}"))
+        return bytes(ptx.encode() + b"\0" + program.compile("cubin").code)
+    except Exception as error:
+        raise BackendError(
+            f"the CUDA compiler failed for sm_{architecture} ({type(error).__name__}: {error}). "
+            f"If a library is missing or too old, {INSTALL}."
+        ) from error
+
+
+@functools.cache
+def image(variant: Variant, form: Form, architecture: int, driver_major: int) -> Image:
+    """A cubin loads on any driver of its toolkit's major release, so that is part of the key."""
+    with store.LOCK:
+        key = (variant, form, architecture, driver_major)
+        stored = store.fetch("cuda", key, lambda: _compile(variant, form, architecture))
+    ptx, _, cubin = stored.partition(b"\0")
+    return Image(ptx.decode(), cubin)

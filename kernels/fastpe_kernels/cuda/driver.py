@@ -1,0 +1,203 @@
+"""Every call to the CUDA driver. Devices are ordinals; streams and memory are plain integers."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import functools
+import os
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ..errors import BackendError
+from .compiler import INSTALL, Image
+
+LEGACY_STREAM = 1  # the default stream, named so that no build option can change its meaning
+_OLDEST_DRIVER = 12000
+_PARAMETER_BUFFER, _PARAMETER_SIZE = 1, 2  # keys of cuLaunchKernel's `extra`
+_FORKED = (
+    "CUDA was first used before this process forked, and cannot be used after it: start worker "
+    'processes with the "spawn" method, or keep their arrays on the host'
+)
+_REMEDIES = {
+    "CUDA_ERROR_NOT_INITIALIZED": _FORKED,
+    "CUDA_ERROR_NO_DEVICE": "no GPU is visible: check nvidia-smi and CUDA_VISIBLE_DEVICES",
+    "CUDA_ERROR_INVALID_IMAGE": f"the compiler is newer than the driver: update it, or {INSTALL}",
+    "CUDA_ERROR_SYSTEM_DRIVER_MISMATCH": "the driver was updated while loaded: restart the machine",
+}
+_REMEDIES["CUDA_ERROR_NO_BINARY_FOR_GPU"] = _REMEDIES["CUDA_ERROR_INVALID_IMAGE"]
+_started_in: int | None = None
+
+
+class Device(NamedTuple):
+    name: str
+    architecture: int
+    multiprocessors: int
+    cache_bytes: int
+    driver_version: int
+
+
+def _check(result: tuple[Any, ...]) -> Any:
+    status, *values = result
+    if status:
+        name = getattr(status, "name", str(status))
+        remedy = f": {_REMEDIES[name]}" if name in _REMEDIES else ""
+        raise BackendError(f"the CUDA driver reported {name}{remedy}")
+    return values[0] if values else None
+
+
+@functools.cache
+def _start() -> Any:
+    global _started_in
+    try:
+        from cuda.bindings import driver
+    except ImportError as error:
+        raise BackendError(f"the package cuda-bindings is missing: {INSTALL}") from error
+    try:
+        version = _check(driver.cuDriverGetVersion())
+    except (RuntimeError, OSError) as error:
+        raise BackendError("no NVIDIA driver was found: install one, or use host arrays") from error
+    if version < _OLDEST_DRIVER:
+        raise BackendError(
+            f"the NVIDIA driver supports CUDA {version // 1000}.{version % 1000 // 10}, and "
+            "fastpe needs 12.0: update the driver to release 525 or later"
+        )
+    _check(driver.cuInit(0))
+    _started_in = os.getpid()
+    return driver
+
+
+def _api() -> Any:
+    if _started_in not in (None, os.getpid()):
+        raise BackendError(_FORKED)
+    return _start()
+
+
+@functools.cache
+def describe(device: int) -> Device:
+    api = _api()
+    handle, names = _check(api.cuDeviceGet(device)), api.CUdevice_attribute
+    major, minor, multiprocessors, cache = (
+        _check(api.cuDeviceGetAttribute(getattr(names, f"CU_DEVICE_ATTRIBUTE_{name}"), handle))
+        for name in (
+            "COMPUTE_CAPABILITY_MAJOR",
+            "COMPUTE_CAPABILITY_MINOR",
+            "MULTIPROCESSOR_COUNT",
+            "L2_CACHE_SIZE",
+        )
+    )
+    name = _check(api.cuDeviceGetName(256, handle)).partition(b"\0")[0].decode()
+    version = _check(api.cuDriverGetVersion())
+    return Device(name, 10 * major + minor, multiprocessors, cache, version)
+
+
+def current_device() -> int:
+    api = _api()
+    return int(_check(api.cuCtxGetDevice())) if int(_check(api.cuCtxGetCurrent())) else 0
+
+
+def device_of(address: int) -> int:
+    api = _api()
+    ordinal = api.CUpointer_attribute.CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL
+    return int(_check(api.cuPointerGetAttribute(ordinal, address)))
+
+
+@functools.cache
+def _context(device: int) -> Any:
+    """The primary context, which CuPy, PyTorch and Numba all use."""
+    api = _api()
+    return _check(api.cuDevicePrimaryCtxRetain(_check(api.cuDeviceGet(device))))
+
+
+@contextlib.contextmanager
+def _on(device: int) -> Iterator[Any]:
+    """Make a device current, and let this thread allocate while a graph is being captured."""
+    api = _api()
+    _check(api.cuCtxPushCurrent(_context(device)))
+    relaxed = api.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
+    previous = _check(api.cuThreadExchangeStreamCaptureMode(relaxed))
+    try:
+        yield api
+    finally:
+        api.cuThreadExchangeStreamCaptureMode(previous)
+        api.cuCtxPopCurrent()
+
+
+@functools.cache
+def _copy_stream(device: int) -> Any:
+    """A stream of our own: waiting for it does not wait for any of the caller's work."""
+    with _on(device) as api:
+        return _check(api.cuStreamCreate(int(api.CUstream_flags.CU_STREAM_NON_BLOCKING)))
+
+
+def allocate(device: int, size: int) -> int:
+    with _on(device) as api:
+        return int(_check(api.cuMemAlloc(max(size, 1))))
+
+
+def free(device: int, address: int) -> None:
+    """Waits for the device's kernels, since any of them may still read the memory."""
+    with _on(device) as api:
+        _check(api.cuCtxSynchronize())
+        _check(api.cuMemFree(address))
+
+
+def upload(device: int, address: int, host: np.ndarray, stream: int | None = None) -> None:
+    """Complete on return, so that a launch on any stream sees the data."""
+    with _on(device) as api:
+        on = _copy_stream(device) if stream is None else stream or LEGACY_STREAM
+        _check(api.cuMemcpyHtoDAsync(address, host.ctypes.data, host.nbytes, on))
+        _check(api.cuStreamSynchronize(on))
+
+
+def download(device: int, address: int, host: np.ndarray, stream: int) -> None:
+    with _on(device) as api:
+        on = stream or LEGACY_STREAM
+        _check(api.cuMemcpyDtoHAsync(host.ctypes.data, address, host.nbytes, on))
+        _check(api.cuStreamSynchronize(on))
+
+
+def capturing(stream: int) -> bool:
+    """The legacy stream cannot be captured, and asking about it can break another's capture."""
+    return stream > LEGACY_STREAM and bool(_check(_start().cuStreamIsCapturing(stream)))
+
+
+@functools.cache
+def _function(device: int, image: Image) -> Any:
+    with _on(device) as api:
+        module = _check(api.cuModuleLoadData(image.cubin))
+        return _check(api.cuModuleGetFunction(module, image.entry.encode()))
+
+
+def launcher(
+    device: int, image: Image, blocks: int, threads: int, size: int
+) -> Callable[..., None]:
+    """`launch(stream, arguments)`, where `arguments` is `size` bytes of packed scalars."""
+    api, function, context = _api(), _function(device, image), _context(device)
+    wanted, current, launch_kernel = int(context), api.cuCtxGetCurrent, api.cuLaunchKernel
+    buffer, length = ctypes.create_string_buffer(size), ctypes.c_size_t(size)
+    extra = (ctypes.c_size_t * 5)(
+        _PARAMETER_BUFFER, ctypes.addressof(buffer), _PARAMETER_SIZE, ctypes.addressof(length), 0
+    )
+    address, lock = ctypes.addressof(extra), threading.Lock()
+
+    def launch(stream: int, arguments: bytes, _keep: object = (length, extra)) -> None:
+        status, found = current()
+        switch = status or int(found) != wanted
+        if switch:
+            _check(_api().cuCtxPushCurrent(context))
+        try:
+            with lock:  # the driver copies the buffer during the call, with the GIL released
+                buffer.raw = arguments
+                on = stream or LEGACY_STREAM
+                result = launch_kernel(function, blocks, 1, 1, threads, 1, 1, 0, on, 0, address)
+        finally:
+            if switch:
+                api.cuCtxPopCurrent()
+        if result[0]:
+            _check(result)
+
+    return launch

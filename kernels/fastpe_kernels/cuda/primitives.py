@@ -1,0 +1,96 @@
+"""Everything that ties the kernels to numba.cuda and NVVM: memory access and conversions."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from llvmlite import ir
+from numba.cuda.descriptor import cuda_target
+from numba.cuda.extending import intrinsic
+
+from ..parts.lanes import Value, builder, call, constant, llvm_type, part, vector
+from ..parts.machine import Machine
+
+_GLOBAL = 1  # NVVM's address space
+_REGISTERS = {"int16": "h", "int32": "r", "int64": "l", "float32": "f", "float64": "d"}
+
+
+def _ptx(text: str, result: str, *operands: Value) -> Value:
+    constraints = ",".join(["=" + _REGISTERS[result], *(_REGISTERS[v.dtype] for v in operands)])
+    signature = ir.FunctionType(llvm_type(result), [v.raw.type for v in operands])
+    return Value(builder().asm(signature, text, constraints, [v.raw for v in operands], False))
+
+
+def _pointer(address: Value, to: ir.Type) -> ir.Value:
+    return builder().inttoptr(address.raw, to.as_pointer(_GLOBAL))
+
+
+def _pairs(value: Value) -> list[tuple[Value, Value]]:
+    lanes = value.each()
+    return list(zip(lanes[::2], lanes[1::2], strict=True))
+
+
+class Gpu(Machine):
+    def __init__(self, architecture: int, aligned: bool) -> None:
+        self.architecture, self.aligned = architecture, aligned
+
+    def part(self, function: Callable[..., Any]) -> Any:
+        return part(function, intrinsic, cuda_target.target_context)
+
+    def load(self, address: Value, dtype: str, lanes: int = 1) -> Value:
+        size = lanes * constant(0, dtype).width // 8
+        if size > 16:
+            count = lanes * 16 // size
+            pieces = [self.load(address + at, dtype, count) for at in range(0, size, 16)]
+            return vector([lane for piece in pieces for lane in piece.each()])
+        # NVVM keeps a vector of 16-bit values whole only if it is loaded as 32-bit words.
+        words = dtype == "int16" and lanes > 1
+        shape = llvm_type("int32", size // 4) if words else llvm_type(dtype, lanes)
+        align = size if self.aligned else 1
+        return Value(builder().load(_pointer(address, shape), align=align)).view(dtype)
+
+    def store(self, address: Value, value: Value) -> None:
+        size = value.lanes * value.width // 8
+        raw = value.view("int32").raw if value.width == 16 and value.lanes > 1 else value.raw
+        builder().store(raw, _pointer(address, raw.type), align=size if self.aligned else 1)
+
+    def multiply_high(self, a: Value, b: Value) -> Value:
+        return _ptx("mul.hi.u64 $0, $1, $2;", "int64", a, b)
+
+    def nearest_integer(self, value: Value) -> Value:
+        return vector([_ptx("cvt.rni.f64.f64 $0, $1;", "float64", v) for v in value.each()])
+
+    def from_float16(self, bits: Value) -> Value:
+        return vector([_ptx("cvt.f32.f16 $0, $1;", "float32", half) for half in bits.each()])
+
+    def from_bfloat16(self, bits: Value) -> Value:
+        if bits.lanes == 1:
+            return super().from_bfloat16(bits)
+        words = bits.view("int32").each()
+        return vector([half.view("float32") for w in words for half in (w << 16, w & -65536)])
+
+    def to_float16(self, value: Value) -> Value:
+        if value.lanes > 1 and self.architecture >= 80:
+            return self._pack(value, "f16x2")
+        return vector([_ptx("cvt.rn.f16.f32 $0, $1;", "int16", v) for v in value.each()])
+
+    def to_bfloat16(self, value: Value) -> Value:
+        if self.architecture < 80:
+            return super().to_bfloat16(value)
+        if value.lanes > 1:
+            return self._pack(value, "bf16x2")
+        return _ptx("cvt.rn.bf16.f32 $0, $1;", "int16", value)
+
+    def _pack(self, value: Value, pair: str) -> Value:
+        text = f"cvt.rn.{pair}.f32 $0, $1, $2;"
+        return vector([_ptx(text, "int32", high, low) for low, high in _pairs(value)]).view("int16")
+
+
+def thread_number() -> Value:
+    """In 64 bits, which `cuda.grid` is not on every release."""
+    block, size, thread = (
+        Value(call(f"llvm.nvvm.read.ptx.sreg.{name}.x", llvm_type("int32"))).to("int64", False)
+        for name in ("ctaid", "ntid", "tid")
+    )
+    return block * size + thread

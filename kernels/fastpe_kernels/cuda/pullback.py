@@ -1,0 +1,47 @@
+"""The kernel for the gradient of points: a thread sums over all the columns of one point."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from ..parts.codes import Codes
+from ..parts.combine import Combine, Rows
+from ..parts.lanes import Value, constant
+from ..parts.tokens import Token, Tokens
+from ..plan import Variant
+from . import arguments, assignment, primitives
+from .arguments import Arguments, Form
+
+
+def build(variant: Variant, form: Form, gpu: primitives.Gpu) -> Any:
+    lanes = arguments.lanes(variant, form)
+    codes, combine = Codes(gpu, variant, 1), Combine(gpu, variant, lanes)
+
+    @gpu.part
+    def begin(a: Arguments, thread: Value) -> tuple[Any, ...]:
+        _, at, _ = assignment.assign(gpu, a, thread)
+        zeros = (constant(0, "float64"),) * variant.coordinates
+        return combine.rows(a, at), Tokens(gpu, variant).locate(a, at, None), zeros
+
+    @gpu.part
+    def pull(a: Arguments, rows: Rows, token: Token, column: Value, sums: Any) -> tuple[Any, ...]:
+        # Lane by lane, so that the order of the sum does not depend on the gradient's alignment.
+        for lane, gradient in enumerate(combine.fetch(a, rows, column)[0].each()):
+            columns = codes.columns(a, column + lane)
+            sums = combine.pull([gradient], codes.value(a, columns, token), columns, sums)
+        return tuple(sums)
+
+    thread_number, finish = gpu.part(primitives.thread_number), gpu.part(combine.finish_pull)
+
+    def fastpe_pullback(a: Arguments) -> None:
+        thread = thread_number()
+        if thread >= a.team.threads:
+            return
+        rows, token, sums = begin(a, thread)
+        column = 0
+        while column < a.row.width:
+            sums = pull(a, rows, token, column, sums)
+            column += lanes
+        finish(a, rows, sums)
+
+    return fastpe_pullback
