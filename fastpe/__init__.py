@@ -1,0 +1,48 @@
+"""Fused positional encodings: as fast as a copy, exact at any position, with no table."""
+
+from typing import Any as _Any
+
+from fastpe_kernels.errors import BackendError
+
+from . import reference
+from ._backends import available_backends, get_num_threads, set_num_threads
+from .additive import add_positional, concat_positional, embed, encode
+from .encodings import Grid, Rotary, Sinusoidal
+from .features import fourier_features, nerf_features
+from .positions import packed_positions, padded_positions
+from .rotary import apply_rotary
+from .weights import gaussian_weights, positional_weights, power2_weights
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "BackendError",
+    "Grid",
+    "Rotary",
+    "Sinusoidal",
+    "__version__",
+    "add_positional",
+    "apply_rotary",
+    "available_backends",
+    "concat_positional",
+    "embed",
+    "encode",
+    "fourier_features",
+    "gaussian_weights",
+    "get_num_threads",
+    "nerf_features",
+    "packed_positions",
+    "padded_positions",
+    "positional_weights",
+    "power2_weights",
+    "reference",
+    "set_num_threads",
+]
+
+
+def __getattr__(name: str) -> _Any:
+    if name in ("analysis", "nn"):  # on first use, because `nn` imports torch
+        import importlib
+
+        return importlib.import_module(f"{__name__}.{name}")
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -1,0 +1,67 @@
+"""Checks of the values in host arrays, made before anything is written."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from . import _values
+from ._arrays import library_of
+from ._request import Request
+from ._shapes import Problem, spread
+
+
+def _values_of(problem: Problem, request: Request, field: str) -> Any:
+    array = getattr(request.arrays, field)
+    return None if array is None else spread(problem, field, library_of(array).host_values(array))
+
+
+def position_range(problem: Problem, request: Request) -> tuple[float, float]:
+    """The least and the greatest position of the unmasked tokens; the reverse if there are none."""
+    positions, offsets, mask = (
+        _values_of(problem, request, field) for field in ("positions", "offsets", "mask")
+    )
+    length = 1
+    if positions is None:
+        length = problem.tokens[problem.counted[0]]
+        if mask is not None:
+            shape = [n if k in problem.counted else 1 for k, n in enumerate(problem.tokens)]
+            positions, length = np.arange(length).reshape(shape), 1
+    if positions is None:
+        positions = offsets
+    elif offsets is not None:
+        positions = positions.astype(np.float64) + offsets  # mixed integer types could wrap
+    if positions is None:
+        return request.offset, request.offset + length - 1
+    if mask is not None:
+        positions, mask = np.broadcast_arrays(positions, mask)
+        positions = positions[mask != 0]
+    if positions.dtype.kind not in "iu":
+        positions = positions[np.isfinite(positions)].astype(np.float64)
+    if positions.size == 0:
+        return 0, -1
+    least, greatest = positions.min().item(), positions.max().item()
+    return least + request.offset, greatest + request.offset + length - 1
+
+
+def _check_rows(what: str, least: float, greatest: float, name: str, rows: int) -> None:
+    if least < 0 or greatest >= rows:
+        raise IndexError(
+            f"{what} {int(least if least < 0 else greatest)} is outside {name}, whose rows are "
+            f"0 to {rows - 1}"
+        )
+
+
+def check(problem: Problem, request: Request) -> None:
+    arrays = request.arrays
+    if arrays.offsets is not None:
+        offsets = library_of(arrays.offsets).host_values(arrays.offsets)
+        for extreme in (offsets.min(), offsets.max()):
+            _values.within_reach("offset", int(extreme))
+    if arrays.ids is not None:
+        ids = library_of(arrays.ids).host_values(arrays.ids)
+        _check_rows("id", int(ids.min()), int(ids.max()), "weight", arrays.source.shape[0])
+    if request.options.encoding is None:
+        rows = arrays.table.shape[0]
+        _check_rows("position", *position_range(problem, request), "the learned table", rows)

@@ -1,0 +1,62 @@
+"""Fourier features of points: projection, trigonometry and layout in one pass."""
+
+from __future__ import annotations
+
+from . import _request
+from ._dispatch import run
+from ._request import Array
+
+__all__ = ["fourier_features", "nerf_features"]
+
+
+def fourier_features(
+    points: Array,
+    weights: Array,
+    *,
+    dim: int | None = None,
+    phase: Array | None = None,
+    amplitude: float = 1.0,
+    layout: str = "halves",
+    cos_first: bool = True,
+    out: Array | None = None,
+    backend: str | None = None,
+) -> Array:
+    """Cosines and sines of `points @ weights.T + phase`, times `amplitude`, in points' dtype.
+
+    Args:
+        points: `(..., in_dim)`.
+        weights: `(rows, in_dim)`, in radians: any factor of pi is already in them.
+        dim: keep this many of the `2 * rows` columns, so an odd `dim` drops the last sine.
+        phase: `(rows,)`, or one number.
+        layout: "halves" (all cosines, then all sines) or "interleaved". `cos_first=False` puts
+            the sines first.
+
+    >>> fastpe.fourier_features([[0.5]], [[1.0], [2.0]], dim=3).round(4)
+    array([[0.8776, 0.5403, 0.4794]])
+    """
+    return run(
+        _request.fourier(points, weights, dim, phase, amplitude, layout, cos_first, backend), out
+    )
+
+
+def nerf_features(
+    points: Array,
+    levels: int | range,
+    *,
+    convention: str = "paper",
+    out: Array | None = None,
+    backend: str | None = None,
+) -> Array:
+    """NeRF's encoding of `(..., in_dim)` points, at the exponents k in `levels` (or its range).
+
+    With a = coordinate and t = sine then cosine, the columns run, outermost first:
+
+    - "paper" (also tiny-cuda-nn): a, k, t, at frequency `2**k * pi`.
+    - "nerf-code": the points themselves, then k, t, a, at `2**k`.
+    - "shap-e": the points themselves, then t, k, a, at `2**k`.
+    - "nerfstudio": t, a, k, at `2**k * 2 * pi`.
+
+    >>> fastpe.nerf_features([[0.5]], 1, convention="nerf-code").round(4)
+    array([[0.5   , 0.4794, 0.8776]])
+    """
+    return run(_request.nerf(points, _request.nerf_spec(levels, convention), backend), out)

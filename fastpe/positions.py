@@ -1,0 +1,85 @@
+"""Positions for padded and packed batches, made with the array library's own operations."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from . import _values
+from ._arrays import is_tensor, library_of
+from ._request import Array
+from ._shapes import is_integer
+
+__all__ = ["packed_positions", "padded_positions"]
+
+
+def _checked(name: str, array: Array, allow_bool: bool) -> Array:
+    if not is_tensor(array):
+        array = library_of(array, name).readable(array)
+    dtype = str(array.dtype).removeprefix("torch.")
+    if not (is_integer(dtype) or (allow_bool and dtype == "bool")):
+        raise TypeError(f"{name} has dtype {dtype}, but must be {'bool or ' * allow_bool}integers")
+    return array
+
+
+def _compute(function: Callable[..., Array], array: Array) -> Array:
+    if is_tensor(array):  # directly, so that torch.compile and torch.func see through it
+        return function(sys.modules["torch"], array)
+    return library_of(array).compute(function, array)
+
+
+def padded_positions(mask: Array) -> Array:
+    """0, 1, 2... over the true entries of the last axis, and 0 elsewhere, as int64.
+
+    >>> fastpe.padded_positions([[0, 0, 1, 1, 1], [1, 1, 1, 0, 0]])
+    array([[0, 0, 0, 1, 2],
+           [0, 1, 2, 0, 0]])
+    """
+    mask = _checked("mask", mask, allow_bool=True)
+    if mask.ndim == 0:
+        raise ValueError("mask has shape (), but needs a last axis of tokens")
+    return _compute(lambda xp, m: ((m != 0).cumsum(-1, dtype=xp.int64) - 1) * (m != 0), mask)
+
+
+def _readable_now(array: Array) -> bool:
+    """Whether its values can be read without waiting for a GPU or breaking a trace."""
+    if not is_tensor(array):
+        return isinstance(array, np.ndarray)
+    from ._torch.library import holds_values
+
+    return holds_values(array) and array.is_cpu
+
+
+def packed_positions(cu_seqlens: Array, total: int | None = None) -> Array:
+    """Positions of sequences packed end to end, restarting at 0 at each boundary, as int64.
+
+    `cu_seqlens` holds 0 and then each sequence's end. `total` is the number of tokens: giving it
+    avoids waiting for a GPU to read the last end. Tokens past that end count as one more sequence.
+
+    >>> fastpe.packed_positions([0, 3, 5])
+    array([0, 1, 2, 0, 1])
+    """
+    ends = _checked("cu_seqlens", cu_seqlens, allow_bool=False)
+    if ends.ndim != 1 or ends.shape[0] == 0:
+        raise ValueError(f"cu_seqlens has shape {tuple(ends.shape)}, but needs (sequences + 1,)")
+    if total is not None:
+        total = _values.integer("total", total, 0)
+    if total is None or _readable_now(ends):
+        known = library_of(ends).host_values(ends).astype(np.int64)
+        if known[0] != 0 or (np.diff(known) < 0).any():
+            raise ValueError(f"cu_seqlens is {known}, but must start at 0 and never decrease")
+        if total is not None and total < known[-1]:
+            raise ValueError(f"total is {total}, but cu_seqlens ends at {known[-1]}")
+        total = int(known[-1]) if total is None else total
+
+    def count(xp: Any, ends: Array) -> Array:
+        if is_tensor(ends):
+            ends, tokens = ends.long().contiguous(), xp.arange(total, device=ends.device)
+        else:
+            ends, tokens = ends.astype(xp.int64), xp.arange(total, dtype=xp.int64)
+        return tokens - ends[xp.searchsorted(ends, tokens, side="right") - 1]
+
+    return _compute(count, ends)
