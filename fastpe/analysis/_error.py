@@ -1,0 +1,35 @@
+"""The error of float32 encodings, as positions grow."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from ..additive import encode
+from ..encodings import Sinusoidal
+from ._pairs import has_lone_column, ladder_span, pair_columns
+
+#: The yardstick, fastpe's float64, is within 1e-9 up to here: a sixtieth of float32's rounding.
+MAX_LENGTH = 2**32
+_POINTS = 96
+_WINDOW = 16
+
+
+def usual_table(positions: np.ndarray, dim: int, encoding: Sinusoidal) -> np.ndarray:
+    """`sin(position * exp(k * -log(base) / n))` and its cosine, with every step in float32."""
+    whole = dim + has_lone_column(encoding, dim)
+    slope = np.float32(-np.log(encoding.base) / ladder_span(encoding, dim))
+    frequencies = np.exp(np.arange(whole // 2, dtype=np.float32) * slope)
+    angles = (positions + encoding.start).astype(np.float32)[..., None] * frequencies
+    sines, cosines = pair_columns(encoding, whole)
+    table = np.zeros((*positions.shape, whole), np.float32)
+    table[..., sines], table[..., cosines] = np.sin(angles), np.cos(angles)
+    return np.float32(encoding.amplitude) * table[..., :dim]
+
+
+def errors(length: int, dim: int, encoding: Sinusoidal) -> tuple[np.ndarray, ...]:
+    """Positions, and the largest error in the 16 rows up to each: the usual table's, fastpe's."""
+    ends = np.unique(np.geomspace(1, length - 1, _POINTS).round().astype(np.int64))
+    positions = np.maximum(ends[:, None] - np.arange(_WINDOW), 0)
+    exact = encode(positions, dim, encoding, dtype="float64")
+    tables = usual_table(positions, dim, encoding), encode(positions, dim, encoding)
+    return ends, *(np.abs(table - exact).max(axis=(1, 2)) for table in tables)

@@ -1,0 +1,115 @@
+"""Estimates of a table's base, start and amplitude, given the order of its columns.
+
+Read as cosine + i sine, pair k of row p is `amplitude * exp(i * (p + start) * exp(-k * decay))`.
+Its modulus gives the amplitude, its turn from row to row the decay, and its phase the start.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Iterator
+
+import numpy as np
+
+from ..encodings import Sinusoidal
+from ._pairs import ladder_span, pair_columns
+from ._stored import Stored
+
+MAX_START = 2**16
+_STARTS_TRIED = 8
+_STEPS = 3  # of Gauss-Newton, each of which doubles the correct digits
+_MAX_LOG_BASE = 80  # float32 ends at exp(88)
+
+
+def _wrap(angle: np.ndarray) -> np.ndarray:
+    return np.asarray((angle + np.pi) % (2 * np.pi) - np.pi)
+
+
+def _pairs(table: Stored, order: Sinusoidal, rows: np.ndarray) -> np.ndarray:
+    sines, cosines = pair_columns(order, table.dim)
+    values = table.values[rows]
+    return np.asarray(values[:, cosines] + 1j * values[:, sines])
+
+
+def _lines(pairs: np.ndarray, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Each pair's frequency, and its phase at the mean of the rows."""
+    gaps = np.diff(rows)
+    steps = (pairs[1:] * pairs[:-1].conj())[gaps == gaps.min()].sum(axis=0)
+    rough = np.unwrap(np.angle(steps)) / gaps.min()  # a base below 1 climbs past pi a row
+    centred = rows - rows.mean()
+    rest = np.unwrap(np.angle(pairs * np.exp(-1j * np.outer(centred, rough))), axis=0)
+    return rough + centred @ rest / (centred @ centred), rest.mean(axis=0)
+
+
+def _decay(frequencies: np.ndarray) -> float:
+    """The slope of -log(frequency), trusting the fast pairs, which turn furthest."""
+    k = np.flatnonzero(frequencies > 0)
+    weights = k * frequencies[k] ** 2
+    return float(-(weights @ np.log(frequencies[k])) / (weights @ k))
+
+
+def _starts(
+    table: Stored, frequencies: np.ndarray, phases: np.ndarray
+) -> list[tuple[int, int, float]]:
+    """The likeliest (start, sign of the amplitude, decay), smallest start first."""
+    middle, k = table.head.mean(), np.arange(len(phases))
+    # The first frequency is 1 whatever the base, so its phase rules out all but a few hundred.
+    starts = np.arange(-MAX_START, MAX_START + 1)
+    half_turns = (phases[0] - middle - starts) / np.pi
+    close = np.abs(half_turns - half_turns.round()) * np.pi < 2 * table.rounding + 1e-5
+    starts, flipped = starts[close], half_turns[close].round() % 2
+
+    position, wanted = (starts + middle)[:, None], phases - np.pi * flipped[:, None]
+    decay, spread = np.full(len(starts), _decay(frequencies)), table.head.var()
+    for _ in range(_STEPS + 1):
+        ladder = np.exp(-np.outer(decay, k))
+        phase_error, rate_error = _wrap(wanted - position * ladder), frequencies - ladder
+        pull = (k * ladder * (position * phase_error + spread * rate_error)).sum(axis=1)
+        decay -= pull / ((k * ladder) ** 2 * (position**2 + spread)).sum(axis=1)
+    misfit = (phase_error**2 + spread * rate_error**2).sum(axis=1)
+    # A short, narrow table fits many starts, and then the smallest is the one to believe.
+    chosen = {*np.argsort(misfit)[:_STARTS_TRIED], *np.argsort(np.abs(starts))[:1]}
+    return [
+        (int(starts[i]), -1 if flipped[i] else 1, float(decay[i]))
+        for i in sorted(chosen, key=lambda i: (abs(starts[i]), misfit[i]))
+    ]
+
+
+def _polish(table: Stored, guess: Sinusoidal) -> Sinusoidal | None:
+    """Least squares for base and amplitude, each value weighted by how little rounding moves it."""
+    sines, cosines = pair_columns(guess, table.dim)
+    span, k = ladder_span(guess, table.dim), np.arange(table.dim // 2)
+    log_base, amplitude = np.log(guess.base), guess.amplitude
+    for rows in (table.head, np.union1d(table.head, table.sample)):
+        pairs, tolerance = _pairs(table, guess, rows), table.tolerance(guess, rows)
+        weights = 1 / np.stack([tolerance[:, cosines], tolerance[:, sines]])
+        for _ in range(_STEPS):
+            angle = np.outer(rows + guess.start, np.exp(-k * log_base / span))
+            wave = np.exp(1j * angle)
+            terms = (-1j * amplitude * wave * angle * k / span, wave, pairs - amplitude * wave)
+            system = np.stack([(np.stack([z.real, z.imag]) * weights).ravel() for z in terms])
+            if not np.isfinite(system).all():
+                return None
+            step = np.linalg.lstsq(system[:2].T, system[2], rcond=None)[0]
+            log_base, amplitude = log_base + step[0], amplitude + step[1]
+    if not abs(log_base) < _MAX_LOG_BASE:
+        return None
+    return dataclasses.replace(guess, base=np.exp(log_base), amplitude=amplitude)
+
+
+def estimates(table: Stored, order: Sinusoidal) -> Iterator[Sinusoidal]:
+    """Unverified encodings with `order`'s layout, cos_first and freq_shift."""
+    pairs = _pairs(table, order, table.head)
+    size = np.abs(pairs).mean()
+    if not np.abs(np.abs(pairs) - size).max() < 0.1 * size:
+        return
+    frequencies, phases = _lines(pairs, table.head)
+    if abs(frequencies[0] - 1) > 0.1:
+        return
+    for start, sign, decay in _starts(table, frequencies, phases):
+        log_base = decay * ladder_span(order, table.dim)
+        if abs(log_base) < _MAX_LOG_BASE:
+            rough = {"base": np.exp(log_base), "amplitude": sign * size, "start": start}
+            polished = _polish(table, dataclasses.replace(order, **rough))
+            if polished is not None:
+                yield polished
