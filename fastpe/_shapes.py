@@ -283,7 +283,7 @@ def check_offset(options: Options, offset: int) -> None:
     _values.within_reach("offset", offset)
 
 
-def check_out(problem: Problem, out: Layout) -> None:
+def check_out(problem: Problem | Layout, out: Layout) -> None:
     if out.shape != problem.shape or out.dtype != problem.dtype:
         raise ValueError(
             f"out has shape {out.shape} and dtype {out.dtype}, but the result has shape "
@@ -296,5 +296,7 @@ def spread(problem: Problem, field: str, array: Any) -> Any:
     axes = getattr(problem.axes, field)
     if field == "offsets" and not axes:
         array = array.reshape(())
+    if axes == tuple(range(len(problem.tokens))):
+        return array
     index = [slice(None) if k in axes else None for k in range(len(problem.tokens))]
     return array[(*index, ...)]

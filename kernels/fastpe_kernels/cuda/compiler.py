@@ -60,7 +60,8 @@ def _compile(variant: Variant, form: Form, architecture: int) -> bytes:
             kernel = (pullback if variant.combine == "pullback" else walk).build(variant, form, gpu)
             signature = (numba.typeof(unflatten(Arguments, np.int64)),)
             ptx, _ = cuda.compile_ptx(kernel, signature, cc=divmod(architecture, 10))
-        ptx = ptx.rstrip("\0")
+        # Numba's name for it spells out every argument, in 600 characters that profilers show.
+        ptx = ptx.rstrip("\0").replace(Image(ptx, b"").entry, kernel.__name__)
         program = Program(ptx, "ptx", ProgramOptions(arch=f"sm_{architecture}"))
         return bytes(ptx.encode() + b"\0" + program.compile("cubin").code)
     except Exception as error:

@@ -81,7 +81,9 @@ class Value:
         return (-0.0 if self.real else 0) - self
 
     def __abs__(self) -> Value:
-        return llvm_call("fabs", self) if self.real else where(self < 0, -self, self)
+        if self.real:  # by its bits, since NVVM has no llvm.fabs
+            return (self.view(f"int{self.width}") & (1 << self.width - 1) - 1).view(self.dtype)
+        return where(self < 0, -self, self)
 
     def __getitem__(self, lane: int) -> Value:
         if self.lanes == 1:

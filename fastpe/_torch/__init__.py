@@ -1,0 +1,1 @@
+"""Everything that knows PyTorch. Imported only once a tensor has been seen."""

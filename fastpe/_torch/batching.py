@@ -1,0 +1,61 @@
+"""The `vmap` rule of every operation: the mapped axis becomes one more axis of tokens."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .. import _shapes
+from .._dispatch import run
+from .._execute import follows_length
+from .._request import Arrays, Request
+from . import tokens
+
+
+def mapped(request: Request, dims: Arrays, size: int) -> Tensor:
+    """The results for each index of the inputs' axes `dims`, along axis 0."""
+    options, arrays = request.options, request.arrays
+    arrays = Arrays(
+        *(a if d is None else a.movedim(d, 0) for a, d in zip(arrays, dims, strict=True))
+    )
+    single = Arrays(
+        *(
+            each if dim is None else each._replace(shape=each.shape[1:])
+            for each, dim in zip(tokens.layouts(arrays), dims, strict=True)
+        )
+    )
+    problem = _shapes.check(options, single)
+    batched = {name for name, dim in zip(Arrays._fields, dims, strict=True) if dim is not None}
+    per_token = {name for name in Arrays._fields if getattr(problem.axes, name) is not None}
+    if batched - per_token or (follows_length(options.encoding) and batched != {"source"}):
+        # Each example has its own table, weights or frequencies, so each needs its own launch.
+        results = [
+            run(request.having(**{name: getattr(arrays, name)[i] for name in batched}))
+            for i in range(size)
+        ]
+        like = getattr(arrays, options.leader(arrays))
+        dtype = getattr(torch, problem.dtype)
+        return torch.stack(results) if size else like.new_empty((0, *problem.shape), dtype=dtype)
+
+    # As a problem with a first token axis, along which the inputs that are not mapped are shared.
+    axes = {
+        name: (0,) * (name in batched) + tuple(k + 1 for k in getattr(problem.axes, name))
+        for name in per_token
+    }
+    if "offsets" in batched and not problem.axes.offsets:
+        arrays = arrays._replace(offsets=arrays.offsets.reshape(size))
+    counted = tuple(k + 1 for k in problem.counted)
+    whole = problem._replace(tokens=(size, *problem.tokens), counted=counted, axes=Arrays(**axes))
+    request = request._replace(arrays=arrays)
+    changes: dict[str, Any] = {name: tokens.spread(whole, request, name) for name in per_token}
+    if "offsets" in per_token:  # one per batch row no longer says what is meant
+        positions = tokens.positions(whole, request, arrays.offsets.device)
+        changes |= {"positions": positions, "offsets": None, "offset": 0}
+    for name in {options.carrier, "source"} & per_token:
+        changes[name] = changes[name].expand(size, *changes[name].shape[1:])
+    if options.operation == "encode" and not counted and "mask" in changes:
+        changes["mask"] = changes["mask"].expand(size)
+    result: Tensor = run(request.having(axis=counted[-1] if counted else -1, **changes))
+    return result

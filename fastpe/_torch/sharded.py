@@ -1,0 +1,118 @@
+"""DTensors: each rank runs the kernel on its own shard, at that shard's global positions."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from torch import Tensor
+from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
+
+from .. import _plan, _shapes
+from .._dispatch import run
+from .._execute import at_its_length, follows_length
+from .._request import Arrays, Request
+from .._spec import Cells
+from ..encodings import Grid
+from . import tokens
+
+
+def _placements(request: Request, problem: _shapes.Problem, mesh: Any) -> list[Any]:
+    """How the tokens are laid out, which is how the result will be."""
+    field = request.options.carrier
+    carrier = getattr(request.arrays, field)
+    if not isinstance(carrier, DTensor):
+        return [Replicate()] * mesh.ndim
+    for each in carrier.placements:
+        on_tokens = type(each) is Shard and each.dim % carrier.ndim < len(problem.tokens)
+        if not (on_tokens or each.is_replicate()):
+            raise ValueError(
+                f"{request.options.name(field)} has placement {each!r}, but must be replicated or "
+                "sharded on an axis other than the channels: redistribute it first"
+            )
+    return [Shard(p.dim % carrier.ndim) if isinstance(p, Shard) else p for p in carrier.placements]
+
+
+def _first_token(length: int, axis: int, mesh: Any, placements: list[Any]) -> int:
+    """Shards are cut as torch.chunk cuts them: equal, until the axis runs out."""
+    first = 0
+    for k, (each, rank) in enumerate(zip(placements, mesh.get_coordinate(), strict=True)):
+        if each.is_shard(axis):
+            chunk = -(-length // mesh.size(k))
+            skipped = min(rank * chunk, length)
+            first, length = first + skipped, min(chunk, length - skipped)
+    return first
+
+
+def _explicit(
+    request: Request, problem: _shapes.Problem, device: Any, placements: list[Any]
+) -> dict[str, Any]:
+    """The changes that leave a request true of any part of its tokens, given its first position."""
+    options, arrays = request.options, request.arrays
+    changes = {name: tokens.spread(problem, request, name) for name in ("positions", "mask")}
+    if arrays.offsets is not None and problem.axes.offsets == ():
+        changes["offsets"] = arrays.offsets.reshape(())
+    grid = options.encoding
+    if isinstance(grid, Grid) and any(p.is_shard(k) for p in placements for k in problem.counted):
+        step = grid.step if arrays.positions is None else 1.0
+        whole = Grid(grid.shape, grid.axis, order=grid.order, widths=grid.widths, step=step)
+        changes["encoding"] = Cells(whole)
+        if arrays.positions is None:
+            changes["positions"] = tokens.cells(problem, request, device)
+        if grid.prefix:
+            inside, mask = tokens.index(problem, device) >= grid.prefix, changes["mask"]
+            if isinstance(mask, DTensor):
+                inside = DTensor.from_local(inside, mask.device_mesh, run_check=False)
+            changes["mask"] = inside if mask is None else (mask != 0) & inside
+    return changes
+
+
+def evaluate(request: Request) -> Tensor:
+    """An ordinary tensor beside a DTensor is taken to be whole, and the same on every rank."""
+    options, problem = request.options, tokens.problem_of(request)
+    _shapes.check_offset(options, request.offset)
+    some = next(each for each in request.arrays if isinstance(each, DTensor))
+    mesh, placements = some.device_mesh, _placements(request, problem, some.device_mesh)
+    if follows_length(options.encoding):  # the length is that of the whole sequence
+        whole = {
+            name: each.full_tensor()
+            for name in ("positions", "offsets")
+            if isinstance(each := getattr(request.arrays, name), DTensor)
+        }
+        fixed = at_its_length(problem, request.having(**whole)).options
+        request = request._replace(options=fixed)
+    request = request.having(**_explicit(request, problem, some.device, placements))
+
+    def local(name: str, array: Any) -> Any:
+        if array is None:
+            return None
+        axes = getattr(problem.axes, name) or ()
+        if name in ("positions", "mask"):
+            full = name == options.carrier
+            shape = zip(array.shape, problem.tokens, strict=False)
+            axes = [k if full or n == size else None for k, (n, size) in enumerate(shape)]
+        wanted = [
+            Shard(axes.index(p.dim)) if p.is_shard() and p.dim in axes else Replicate()
+            for p in placements
+        ]
+        if not isinstance(array, DTensor):
+            array = DTensor.from_local(array, mesh, run_check=False)
+        # What every shard uses has a gradient that is the sum of theirs.
+        both = zip(placements, wanted, strict=True)
+        gradient = [Partial() if p.is_shard() and w.is_replicate() else w for p, w in both]
+        return array.redistribute(mesh, wanted).to_local(grad_placements=gradient)
+
+    arrays = Arrays(*map(local, Arrays._fields, request.arrays))
+    offset = request.offset
+    if arrays.positions is None and not _shapes.grid_of(options.encoding):
+        axis = problem.counted[0]
+        offset += _first_token(problem.tokens[axis], axis, mesh, placements)
+    result = run(Request(request.options, arrays, offset))
+    strides = _plan.contiguous(problem.shape, "int8", None).strides
+    return DTensor.from_local(
+        result,
+        mesh,
+        placements,
+        run_check=False,
+        shape=problem.shape,
+        stride=strides,  # type: ignore[arg-type]
+    )

@@ -1,0 +1,26 @@
+"""PyTorch modules. Importing this also registers the operators that saved programs refer to."""
+
+try:
+    from .._torch import operators as _operators  # noqa: F401
+except ModuleNotFoundError as _error:
+    if _error.name != "torch":
+        raise
+    raise ModuleNotFoundError("fastpe.nn needs PyTorch: pip install torch", name="torch") from None
+
+from .features import FourierEmbedding, NerfEncoding, RandomFourierFeatures
+from .sequences import (
+    LearnedPositionalEncoding,
+    PositionalEmbedding,
+    PositionalEncoding,
+    RotaryEmbedding,
+)
+
+__all__ = [
+    "FourierEmbedding",
+    "LearnedPositionalEncoding",
+    "NerfEncoding",
+    "PositionalEmbedding",
+    "PositionalEncoding",
+    "RandomFourierFeatures",
+    "RotaryEmbedding",
+]

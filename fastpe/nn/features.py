@@ -1,0 +1,131 @@
+"""Modules that map points to Fourier features. Each tells its output width as `out_dim`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+
+from .. import _request, _shapes, _values
+from .._request import Array
+from .._torch.library import adopt
+from .._torch.tokens import layouts
+from ..features import fourier_features, nerf_features
+from ..weights import gaussian_weights
+
+__all__ = ["FourierEmbedding", "NerfEncoding", "RandomFourierFeatures"]
+
+
+class FourierEmbedding(nn.Module):
+    """`fastpe.fourier_features` with a matrix, or with a function `(in_dim, dim) -> matrix`.
+
+    `weights` is in the state dict. It is a float64 buffer, or a float32 parameter if `trainable`.
+    Casting the module leaves it at least that precise: in bfloat16 a frequency of 100 would be off
+    by a quarter of a radian per unit. The output has the dtype of the points.
+
+    >>> fastpe.nn.FourierEmbedding(fastpe.power2_weights, 2, 16)(torch.rand(5, 2)).shape
+    torch.Size([5, 16])
+    """
+
+    weights: Tensor
+
+    def __init__(
+        self,
+        weights: Array | Callable[[int, int], Array],
+        in_dim: int | None = None,
+        dim: int | None = None,
+        *,
+        trainable: bool = False,
+        amplitude: float = 1.0,
+        layout: str = "halves",
+        cos_first: bool = True,
+    ) -> None:
+        super().__init__()
+        if callable(weights):
+            weights = weights(_values.integer("in_dim", in_dim, 1), _values.integer("dim", dim, 1))
+        device = weights.device if isinstance(weights, Tensor) else torch.get_default_device()
+        matrix = adopt(weights).detach()
+        if in_dim is None:
+            in_dim = matrix.shape[-1] if matrix.ndim else 1
+        point = torch.empty(_values.integer("in_dim", in_dim, 1), device="meta")
+        request = _request.fourier(point, matrix, dim, None, amplitude, layout, cos_first)
+        self.in_dim, self.out_dim = (
+            in_dim,
+            _shapes.check(request.options, layouts(request.arrays)).coded,
+        )
+        self.amplitude, self.layout, self.cos_first = amplitude, layout, cos_first
+        if trainable:
+            dtype = torch.promote_types(torch.get_default_dtype(), torch.float32)
+            self.weights = nn.Parameter(matrix.to(device, dtype, copy=True))
+        else:
+            self.register_buffer("weights", matrix.to(device, torch.float64, copy=True))
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        least = torch.float32 if isinstance(self.weights, nn.Parameter) else torch.float64
+
+        def keeping_precision(tensor: Tensor) -> Tensor:
+            result = fn(tensor)
+            if result.dtype == tensor.dtype or result.dtype.itemsize >= least.itemsize:
+                return result
+            return tensor.to(result.device)
+
+        super()._apply(keeping_precision, recurse)
+        return self
+
+    def forward(self, points: Tensor) -> Tensor:
+        """`(..., in_dim)` to `(..., out_dim)`."""
+        how: Any = {"amplitude": self.amplitude, "layout": self.layout, "cos_first": self.cos_first}
+        result: Tensor = fourier_features(points, self.weights, dim=self.out_dim, **how)
+        return result
+
+    def extra_repr(self) -> str:
+        return (
+            f"in_dim={self.in_dim}, out_dim={self.out_dim}, trainable={self.weights.requires_grad}"
+        )
+
+
+class RandomFourierFeatures(FourierEmbedding):
+    """Gaussian features: `dim` cosines and sines at frequencies `2 * pi * sigma * N(0, 1)`.
+
+    With no `seed`, one is drawn from PyTorch's generator, so `torch.manual_seed` fixes it.
+
+    >>> fastpe.nn.RandomFourierFeatures(3, 256, sigma=10.0).out_dim
+    256
+    """
+
+    def __init__(
+        self, in_dim: int, dim: int, sigma: float, seed: int | None = None, trainable: bool = False
+    ) -> None:
+        if seed is None:
+            seed = int(torch.randint(2**62, (), device="cpu"))
+        weights = gaussian_weights(in_dim, dim, sigma, seed=seed)
+        super().__init__(weights, in_dim, dim, trainable=trainable)
+
+
+class NerfEncoding(nn.Module):
+    """`fastpe.nerf_features`. Its frequencies are exact, so it has no state.
+
+    >>> fastpe.nn.NerfEncoding(3, 10, convention="nerf-code").out_dim
+    63
+    """
+
+    def __init__(self, in_dim: int, levels: int | range, *, convention: str = "paper") -> None:
+        super().__init__()
+        self.in_dim = _values.integer("in_dim", in_dim, 1)
+        self.levels, self.convention = levels, convention
+        spec = _request.nerf_spec(levels, convention)
+        self.out_dim = self.in_dim * (2 * len(spec.levels) + spec.keeps_input)
+
+    def forward(self, points: Tensor) -> Tensor:
+        """`(..., in_dim)` to `(..., out_dim)`."""
+        if not torch.jit.is_tracing() and (points.ndim == 0 or points.shape[-1] != self.in_dim):
+            raise ValueError(
+                f"points has shape {tuple(points.shape)}, but needs (..., {self.in_dim})"
+            )
+        result: Tensor = nerf_features(points, self.levels, convention=self.convention)
+        return result
+
+    def extra_repr(self) -> str:
+        return f"in_dim={self.in_dim}, levels={self.levels}, convention={self.convention!r}"

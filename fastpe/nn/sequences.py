@@ -1,0 +1,226 @@
+"""Modules that give a sequence its positions."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from .. import _request, _values
+from .._dispatch import run
+from ..additive import add_positional
+from ..encodings import Grid, Rotary, Sinusoidal
+from ..rotary import apply_rotary
+from ._stored_table import mismatch
+
+__all__ = [
+    "LearnedPositionalEncoding",
+    "PositionalEmbedding",
+    "PositionalEncoding",
+    "RotaryEmbedding",
+]
+
+
+def _described(encoding: Sinusoidal | Grid | str | None) -> Any:
+    spec, table = _request.split_encoding(encoding)
+    if table is not None:
+        raise TypeError("encoding is an array: for a table, use LearnedPositionalEncoding")
+    return spec
+
+
+class _Additive(nn.Module):
+    def __init__(self, scale: float, dropout: float, batch_first: bool) -> None:
+        super().__init__()
+        self.scale = _values.finite("scale", scale)
+        self.dropout = nn.Dropout(dropout)
+        self.batch_first = _values.flag("batch_first", batch_first)
+
+    def _encoding(self) -> Any:
+        return self.encoding
+
+    def _drop(self, result: Tensor) -> Tensor:
+        return self.dropout(result) if self.training and self.dropout.p else result  # type: ignore[no-any-return]
+
+    def forward(
+        self,
+        x: Tensor,
+        *,
+        offset: int | Tensor = 0,
+        positions: Tensor | None = None,
+        mask: Tensor | None = None,
+    ) -> Tensor:
+        """`dropout(scale * x + PE)`. The keywords are those of `fastpe.add_positional`."""
+        result = add_positional(
+            x, self._encoding(), offset=offset, positions=positions, mask=mask, scale=self.scale,
+            seq_axis=-2 if self.batch_first else 0,
+        )  # fmt: skip
+        return self._drop(result)
+
+    def extra_repr(self) -> str:
+        return f"scale={self.scale}, batch_first={self.batch_first}"
+
+
+class PositionalEncoding(_Additive):
+    """Adds a sinusoidal encoding to `(B, S, D)`, or to `(S, B, D)` if not `batch_first`.
+
+    It has no width, maximum length or buffer. A checkpoint's `pe` buffer, as the common tutorial
+    module saves it, is checked against the encoding and then dropped.
+
+    >>> fastpe.nn.PositionalEncoding()(torch.zeros(1, 1, 4))
+    tensor([[[0., 1., 0., 1.]]])
+    """
+
+    def __init__(
+        self,
+        encoding: Sinusoidal | Grid | str | None = None,
+        *,
+        scale: float = 1.0,
+        dropout: float = 0.0,
+        batch_first: bool = True,
+    ) -> None:
+        super().__init__(scale, dropout, batch_first)
+        self.encoding = _described(encoding)
+
+    def _load_from_state_dict(self, state_dict: Any, prefix: str, *rest: Any) -> None:  # type: ignore[override]
+        stored, errors = state_dict.pop(prefix + "pe", None), rest[-1]
+        if stored is not None and (reason := mismatch(stored, self.encoding)):
+            errors.append(f"{prefix}pe is not this module's encoding: {reason}")
+        super()._load_from_state_dict(state_dict, prefix, *rest)
+
+    def extra_repr(self) -> str:
+        return f"{self.encoding}, {super().extra_repr()}"
+
+
+class LearnedPositionalEncoding(_Additive):
+    """Adds rows of a trained table `weight`, of shape `(max_length, dim)`, initially N(0, 0.02**2).
+
+    >>> fastpe.nn.LearnedPositionalEncoding(512, 8)(torch.zeros(2, 5, 8)).shape
+    torch.Size([2, 5, 8])
+    """
+
+    def __init__(
+        self,
+        max_length: int,
+        dim: int,
+        *,
+        scale: float = 1.0,
+        dropout: float = 0.0,
+        batch_first: bool = True,
+        device: Any = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__(scale, dropout, batch_first)
+        shape = _values.integer("max_length", max_length, 1), _values.integer("dim", dim, 1)
+        self.weight = nn.Parameter(torch.empty(shape, device=device, dtype=dtype))
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        nn.init.normal_(self.weight, std=0.02)
+
+    def _encoding(self) -> Tensor:
+        return self.weight
+
+    def extra_repr(self) -> str:
+        return f"{self.weight.shape[0]}, {self.weight.shape[1]}, {super().extra_repr()}"
+
+
+class PositionalEmbedding(_Additive):
+    """Token ids to `dropout(scale * weight[ids] + PE)`, in one pass.
+
+    `weight` and `padding_idx` behave as in `torch.nn.Embedding`: that row starts at zero and gets
+    no gradient. Padding still gets a position, unless `mask` says otherwise. With `max_length`, the
+    positions are a trained table `position_weight` in place of `encoding`.
+
+    >>> fastpe.nn.PositionalEmbedding(100, 4, padding_idx=0)(torch.tensor([[0]])).detach()
+    tensor([[[0., 1., 0., 1.]]])
+    """
+
+    def __init__(
+        self,
+        num_embeddings: int,
+        dim: int,
+        encoding: Sinusoidal | Grid | str | None = None,
+        *,
+        padding_idx: int | None = None,
+        max_length: int | None = None,
+        scale: float = 1.0,
+        dropout: float = 0.0,
+        batch_first: bool = True,
+        device: Any = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__(scale, dropout, batch_first)
+        rows, dim = (
+            _values.integer("num_embeddings", num_embeddings, 1),
+            _values.integer("dim", dim, 1),
+        )
+        if (
+            padding_idx is not None
+            and not -rows <= _values.integer("padding_idx", padding_idx) < rows
+        ):
+            raise ValueError(f"padding_idx is {padding_idx}, but there are only {rows} embeddings")
+        if max_length is not None and encoding is not None:
+            raise ValueError("max_length asks for a learned table, so encoding must be None")
+        self.padding_idx = None if padding_idx is None else int(padding_idx) % rows
+        self.encoding = _described(encoding) if max_length is None else None
+        self.weight = nn.Parameter(torch.empty(rows, dim, device=device, dtype=dtype))
+        self.position_weight: nn.Parameter | None = None
+        if max_length is not None:
+            length = _values.integer("max_length", max_length, 1)
+            self.position_weight = nn.Parameter(self.weight.new_empty(length, dim))
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        nn.init.normal_(self.weight)
+        if self.padding_idx is not None:
+            nn.init.zeros_(self.weight[self.padding_idx])
+        if self.position_weight is not None:
+            nn.init.normal_(self.position_weight, std=0.02)
+
+    def forward(
+        self,
+        ids: Tensor,
+        *,
+        offset: int | Tensor = 0,
+        positions: Tensor | None = None,
+        mask: Tensor | None = None,
+    ) -> Tensor:
+        """`ids` is `(B, S)`, or `(S, B)` if not `batch_first`. The keywords are `fastpe.embed`'s."""
+        encoding = self.encoding if self.position_weight is None else self.position_weight
+        request = _request.sequence(
+            "embed", self.weight, encoding, ids=ids, offset=offset, positions=positions, mask=mask,
+            scale=self.scale, axis=-1 if self.batch_first else 0,
+        )  # fmt: skip
+        return self._drop(run(request.having(padding_idx=self.padding_idx)))
+
+    def extra_repr(self) -> str:
+        rows, dim = self.weight.shape
+        what = self.encoding or "learned"
+        return f"{rows}, {dim}, {what}, padding_idx={self.padding_idx}, {super().extra_repr()}"
+
+
+class RotaryEmbedding(nn.Module):
+    """Rotates queries and keys, which may have different numbers of heads. It holds no cache.
+
+    >>> q, k = fastpe.nn.RotaryEmbedding()(torch.ones(1, 8, 5, 64), torch.ones(1, 2, 5, 64))
+    >>> torch.equal(q[:, :2], k)
+    True
+    """
+
+    def __init__(self, rotary: Rotary | None = None, *, seq_axis: int = -2) -> None:
+        super().__init__()
+        if not isinstance(rotary, Rotary | None):
+            raise TypeError(f"rotary must be None or a Rotary, not {rotary!r}")
+        self.rotary = rotary or Rotary()
+        self.seq_axis = _values.integer("seq_axis", seq_axis)
+
+    def forward(
+        self, q: Tensor, k: Tensor, *, offset: int | Tensor = 0, positions: Tensor | None = None
+    ) -> tuple[Tensor, Tensor]:
+        """q and k are the same tokens. The keywords are those of `fastpe.apply_rotary`."""
+        where: Any = {"offset": offset, "positions": positions, "seq_axis": self.seq_axis}
+        return apply_rotary(q, self.rotary, **where), apply_rotary(k, self.rotary, **where)
+
+    def extra_repr(self) -> str:
+        return f"{self.rotary}, seq_axis={self.seq_axis}"
