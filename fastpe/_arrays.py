@@ -98,7 +98,7 @@ class Library(ABC):
 
     def signature(self, array: Array) -> Hashable:
         """All that a plan depends on, or None if the array needs more than a launch."""
-        return self.layout(array)
+        return self, self.layout(array)
 
     def shortcut(self, like: Array, launch: Launch, start: int) -> Shortcut:
         """`run(x, offset)` for arrays with the signature of `like`."""

@@ -121,7 +121,8 @@ def plan(options: Options, problem: Problem, given: Arrays, out: Layout, target:
         code,
         problem.dtype,
         coordinates=problem.coordinates or 1 if code in ("real", "weights") else 1,
-        grid=bool(grid_of(encoding) and (code == "integer" or prefix)),
+        grid=bool(table and table.blocks),
+        prefixed=prefix > 0,
         copies=copied > 0,
         **dtypes,
     )

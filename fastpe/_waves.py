@@ -137,9 +137,7 @@ def _build(recipe: Recipe) -> Waves:
         return waves
     matrix = np.zeros((recipe.inputs, count))
     matrix[rows, np.arange(count)] = real_rates
-    # Real coordinates are all read at once, so a grid of them is one block.
-    whole = (Block(0, count, 0, 1, 0, 1, 0),) if isinstance(recipe.encoding, Grid) else ()
-    return Waves(waves.shifts, matrix, np.zeros_like(rows), whole)
+    return dataclasses.replace(waves, rates=matrix)
 
 
 def waves(recipe: Recipe) -> Waves:

@@ -90,7 +90,7 @@ class Grid(Spec):
     """
 
     shape: Sequence[int]
-    axis: Sinusoidal | str = _PRESETS["vaswani"]
+    axis: Sinusoidal | str = "vaswani"  # becomes Sinusoidal(); torch.compile can trace a string
     _: KW_ONLY
     order: Sequence[int] | None = None
     widths: Sequence[int] | None = None

@@ -167,7 +167,7 @@ def _table_rows(site: Site, device: torch.device) -> tuple[Tensor, Tensor | None
 def _pull_features(site: Site, gradient: Tensor, wanted: Collection[str]) -> dict[str, Tensor]:
     request, problem, found = site.request, site.problem, {}
     points, weights = request.arrays.positions, request.arrays.table
-    coded, fused = gradient[..., problem.copied :], _plan.fuses(points.shape[-1], points.is_cuda)
+    coded, fused = gradient.narrow(-1, problem.copied, problem.coded), _plan.fuses(points.shape[-1], points.is_cuda)
     if "positions" in wanted and fused and _final():
         found["positions"] = run(request.having(operation="pullback", source=coded))
     if missing := set(wanted) - set(found):
@@ -197,7 +197,7 @@ def pull(site: Site, gradient: Tensor, wanted: Collection[str]) -> dict[str, Ten
         found["source"] = rule(site, gradient)
     first = 0 if operation == "rotate" else problem.copied
     if "table" in wanted or "positions" in wanted:
-        coded = gradient[..., first : first + problem.coded].to(_wide(gradient.dtype))
+        coded = gradient.narrow(-1, first, problem.coded).to(_wide(gradient.dtype))
     if "table" in wanted:
         rows, live = _table_rows(site, gradient.device)
         coded = coded if live is None else torch.where(live[..., None], coded, 0)

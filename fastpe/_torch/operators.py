@@ -17,7 +17,7 @@ from .. import _shapes, _spec
 from .._execute import execute
 from .._request import Arrays, Options, Request
 from . import batching, derivatives, tokens
-from .library import holds_values, needs_gradient, transforms_active
+from .library import holds_values, is_plain, needs_gradient, transforms_active
 
 _SCHEMA = (
     "(Tensor? source, Tensor? table, Tensor? positions, Tensor? ids, Tensor? mask, "
@@ -70,8 +70,7 @@ def _setup(ctx: Any, inputs: tuple[Any, ...], _output: Any = None) -> None:
     ctx.set_materialize_grads(False)
     kept = derivatives.saved(ctx.settings.options.operation, _wanted(ctx))
     ctx.save_for_backward(*(a if name in kept else None for name, a in arrays._asdict().items()))
-    if forward_ad._current_level >= 0:
-        ctx.save_for_forward(*arrays)
+    ctx.save_for_forward(*arrays)  # released as soon as the call returns
 
 
 def _wanted(ctx: Any) -> list[str]:
@@ -95,7 +94,7 @@ def _backward(ctx: Any, gradient: Tensor | None) -> tuple[Any, ...]:
 def _jvp(ctx: Any, _settings: None, *given: Any) -> Tensor:
     # PyTorch calls this with forward mode off, which would silently zero an enclosing jvp's
     # derivative. So turn it on, with this level's own tangents taken off the inputs.
-    primals = [a if a is None else forward_ad.unpack_dual(a).primal for a in ctx.saved_tensors]
+    primals = [a if a is None else forward_ad.unpack_dual(a, level=0).primal for a in ctx.saved_tensors]
     tangents = Arrays(*(t if t is not None and t.is_floating_point() else None for t in given))
     on_gpu = any(each is not None and each.is_cuda for each in primals)
     with (
@@ -148,7 +147,8 @@ def _fake(operation: str, *given: Any) -> Tensor:
 
 def _autograd(operation: str, *given: Any) -> Tensor:
     request = request_from(operation, *given)
-    if any(each is not None and needs_gradient(each) for each in request.arrays):
+    # While a graph is traced, a tensor may have a tangent that `needs_gradient` cannot see.
+    if any(a is not None and (needs_gradient(a) or not is_plain(a)) for a in request.arrays):
         return differentiably(request)
     with torch._C._AutoDispatchBelowAutograd():
         return call_operator(request)

@@ -39,6 +39,8 @@ class Variant(NamedTuple):
     coordinates: int = 1
     #: The columns form several blocks, each with a position of its own.
     grid: bool = False
+    #: The first `Row.prefix` tokens get no code.
+    prefixed: bool = False
     #: Some source columns go to the output unchanged.
     copies: bool = False
     table: str | None = None
@@ -118,7 +120,7 @@ class Row(NamedTuple):
     table_step: Word = 0
     coordinate_step: Word = 0
     phase_step: Word = 0
-    prefix: Word = 0  # leading tokens of a grid that get no code
+    prefix: Word = 0
     scale: Word = 0  # these two are bit patterns: see `number`
     amplitude: Word = 0
 

@@ -82,7 +82,7 @@ class Tokens:
         variant, live = self.variant, None
         if variant.mask:
             live = ~self.machine.fetch(at.mask, variant.mask).equals(0)
-        if variant.grid:
+        if variant.prefixed:
             inside = at.index >= a.row.prefix
             live = inside if live is None else live & inside
         return live

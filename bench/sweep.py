@@ -1,0 +1,56 @@
+"""Times the CUDA kernel's launch shapes, and the two routes of Fourier features on either device.
+
+python bench/sweep.py launches | routes-cuda | routes-cpu
+"""
+
+import itertools
+import sys
+from unittest import mock
+
+from fastpe import _plan
+from fastpe._benchmark import report
+from fastpe._benchmark.settings import Setting
+from fastpe._benchmark.timing import measure
+from fastpe_kernels import memo
+
+
+def timed(setting: Setting, yardstick: str) -> dict:
+    memo.forget()
+    return measure(setting, rounds=3, only=[yardstick])["contenders"]
+
+
+def launches() -> list[list[str]]:
+    """The share of a copy's bandwidth, by threads per block and rows per thread."""
+    from fastpe_kernels.cuda import launch
+
+    shapes = list(itertools.product((128, 256, 512), (1, 2, 4, 8, 16)))
+    rows = [["threads/rows", *(f"{threads}/{count}" for threads, count in shapes)]]
+    for (operation, shape), dtype in itertools.product(
+        (("add", (1, 131072, 1024)), ("add", (64, 2048, 1024)), ("rotary", (4, 32, 8192, 128))),
+        ("float32", "bfloat16"),
+    ):
+        setting = Setting(operation, shape, dtype, "cuda", out=True)
+        rows.append([setting.label])
+        for threads, count in shapes:
+            with mock.patch.multiple(launch, BLOCK_THREADS=threads, REUSED_ROWS=count, FRESH_ROWS=count):
+                rows[-1].append(f"{timed(setting, 'copy')['copy']['speedup']:.3f}")
+    return rows
+
+
+def routes(device: str) -> list[list[str]]:
+    """The time of 256 features by the width of the points."""
+    widths, count = ((4, 8, 12, 16), 2**20) if device == "cuda" else ((8, 16, 32, 48, 64), 2**16)
+    rows = [["in_dim", *map(str, widths)]]
+    for name, limit in (("fused", 1000), ("matrix product", 0)):
+        rows.append([name])
+        for width in widths:
+            with mock.patch.dict(_plan.FUSED_INPUTS, {device: limit}):
+                setting = Setting("gaussian", (count, width, 256), device=device, out=True)
+                rows[-1].append(report.duration(timed(setting, "fill")["fastpe"]["seconds"]))
+    return rows
+
+
+if __name__ == "__main__":
+    for choice in sys.argv[1:]:
+        table = launches() if choice == "launches" else routes(choice.removeprefix("routes-"))
+        print(report.columns(table), end="\n\n")

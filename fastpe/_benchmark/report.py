@@ -1,0 +1,71 @@
+"""The benchmark's JSON, and its table for a terminal."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from .. import _machine
+
+#: Raised only with a migration in `load`: stored reports must go on opening.
+FORMAT = 1
+
+
+def document(results: list[dict[str, Any]], **more: Any) -> dict[str, Any]:
+    return {"format": FORMAT, "machine": _machine.describe(), "results": results, **more}
+
+
+def dumps(report: dict[str, Any]) -> str:
+    """With four digits, which is more than any timing has."""
+    rounded = json.loads(json.dumps(report), parse_float=lambda text: float(f"{float(text):.4g}"))
+    return json.dumps(rounded, indent=1, ensure_ascii=False) + "\n"
+
+
+def load(path: str | Path) -> dict[str, Any]:
+    report: dict[str, Any] = json.loads(Path(path).read_text(encoding="utf-8"))
+    if not isinstance(report, dict) or report.get("format") != FORMAT:
+        raise ValueError(f"{path} is not a benchmark report of format {FORMAT}")
+    return report
+
+
+def duration(seconds: float) -> str:
+    scale, unit = (1, "s") if seconds >= 1 else (1e3, "ms") if seconds >= 1e-3 else (1e6, "µs")
+    return f"{float(f'{seconds * scale:.3g}'):g} {unit}"
+
+
+def spread(entry: dict[str, Any]) -> str:
+    low, high = entry["quartiles"]
+    return f"±{50 * (high - low) / entry['seconds']:.0f}%"
+
+
+def columns(rows: Sequence[Sequence[str]]) -> str:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return "\n".join(
+        "  ".join([first.ljust(widths[0]), *map(str.rjust, rest, widths[1:])]).rstrip()
+        for first, *rest in rows
+    )
+
+
+def table(result: dict[str, Any]) -> str:
+    contenders = result["contenders"]
+    copy = contenders.get("copy", contenders.get("fill"))
+    rows = [["", "time", "spread", "GB/s", "time/copy", "time/fastpe", "error", "target"]]
+    for name, entry in contenders.items():
+        target = result["targets"].get(name)
+        verdict = target and f"{target:.2f} {'met' if entry['speedup'] >= target else 'MISSED'}"
+        rows.append([
+            name,
+            duration(entry["seconds"]),
+            spread(entry),
+            f"{result['bytes'] / entry['seconds'] / 1e9:.1f}",
+            f"{entry['seconds'] / copy['seconds']:.2f}" if copy else "",
+            f"{entry['speedup']:.2f}",
+            "" if entry["error"] is None else f"{entry['error']:.1e}",
+            verdict or "",
+        ])  # fmt: skip
+    if "fill" in contenders:
+        rows[0][4] = "time/fill"
+    skipped = [f"{name} skipped: {reason}" for name, reason in result["skipped"].items()]
+    return "\n".join([f"{result['label']} on {result['device']}", columns(rows), *skipped])

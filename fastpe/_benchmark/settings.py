@@ -1,0 +1,94 @@
+"""What is measured, and the speed that each case aims for."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+
+class Setting(NamedTuple):
+    operation: str
+    shape: tuple[int, ...]
+    dtype: str = "float32"
+    device: str = "cpu"
+    out: bool = False
+    #: The least speed-up wanted over each of these peers. Below 1, the share of its speed.
+    targets: tuple[tuple[str, float], ...] = ()
+
+    @property
+    def label(self) -> str:
+        shape = "×".join(map(str, self.shape))  # noqa: RUF001
+        return f"{self.operation} {shape} {self.dtype}{' out=' * self.out}"
+
+
+def _cpu() -> list[Setting]:
+    settings = []
+
+    def add(operation: str, shape: tuple[int, ...], dtype: str = "float32", *, out: bool = False,
+            targets: dict[str, float] | None = None) -> None:  # fmt: skip
+        settings.append(Setting(operation, shape, dtype, "cpu", out, tuple((targets or {}).items())))
+
+    large = [(32, 512, 768), (1, 32768, 1024), (8, 4096, 1024)]
+    for dtype, slack in (("float32", 1.05), ("float16", 1.25), ("bfloat16", 1.25)):
+        for shape in large:
+            add("add", shape, dtype, out=True, targets={"copy": 1 / slack})
+    for shape in large:
+        built = {"build-then-add": 15.0} if shape[0] == 1 else {}
+        add("add", shape, targets={"torch": 3, "NumPy": 1.25, **built})
+    for operation in ("add", "add-after-matmul"):
+        for shape in ((1, 512, 512), (8, 512, 512)):
+            add(operation, shape, targets={"torch": 1 / 1.2})
+    add("add-token", (1, 1, 512), targets={"torch": 1 / 1.25, "NumPy": 1 / 2})
+    add("add", (10, 32768, 1024), out=True)
+    add("add", (1, 327680, 1024), out=True)
+    add("add-channels-first", (8, 4096, 256))
+    for operation in ("padded", "packed", "learned", "grid"):
+        add(operation, (32, 1024, 768), out=True, targets={"copy": 1 / 1.25})
+    add("concat", (32, 512, 768))
+    add("embed", (32, 512, 768), targets={"torch": 8, "torch.compile": 4})
+    add("encode", (32768, 1024), targets={"torch": 15})
+    add("gaussian", (262144, 3, 256), targets={"torch": 12, "torch.compile": 6})
+    add("gaussian", (32768, 64, 256))
+    add("nerf", (262144, 3, 10), targets={"torch": 6, "torch.compile": 4})
+    add("rotary", (1, 32, 4096, 128), targets={"torch": 10, "torch.compile": 5})
+    add("rotary", (1, 32, 4096, 128), out=True, targets={"copy": 1 / 1.25})
+    add("rotary", (1, 32, 4096, 128), "bfloat16", out=True, targets={"copy": 1 / 1.5})
+    add("rotary-token", (1, 32, 1, 128), targets={"torch": 3})
+    add("train-add", (32, 512, 768), targets={"torch": 2})
+    add("train-embed", (32, 512, 768), targets={"torch": 1.5})
+    add("train-gaussian", (262144, 3, 256), targets={"torch": 5})
+    add("train-nerf", (262144, 3, 10), targets={"torch": 5})
+    return settings
+
+
+def _cuda() -> list[Setting]:
+    roof, fill = (("copy", 0.95),), (("fill", 0.85),)
+    rows = [
+        ("add", shape, dtype, True, roof)
+        for dtype in ("float32", "float16", "bfloat16")
+        for shape in ((1, 131072, 1024), (8, 4096, 4096), (64, 2048, 1024))
+    ]
+    for dtype in ("float32", "bfloat16"):
+        rows += [
+            ("add", (1, 131072, 4096), dtype, False, (("torch", 1.35), ("build-then-add", 3))),
+            *((name, (128, 1024, 1024), dtype, True, roof) for name in ("padded", "packed", "learned", "grid")),
+            ("embed", (128, 1024, 1024), dtype, True, roof),
+            ("concat", (128, 1024, 1024), dtype, True, roof),
+            ("encode", (131072, 1024), dtype, True, ()),
+            ("rotary", (4, 32, 8192, 128), dtype, True, roof),
+            ("gaussian", (1048576, 3, 256), dtype, True, fill),
+        ]  # type: ignore[list-item]
+    rows += [
+        ("nerf", (4194304, 3, 10), "float32", True, fill),
+        ("rotary", (4, 32, 8192, 128), "bfloat16", False, ()),
+        ("gaussian", (1048576, 3, 256), "float32", False, ()),
+        ("train-gaussian", (1048576, 3, 256), "float32", False, ()),
+        ("add-channels-first", (64, 4096, 256), "float32", False, ()),
+        ("add", (1, 512, 512), "float32", False, ()),
+        ("add", (8, 512, 512), "float32", False, ()),
+        ("add-token", (1, 1, 512), "float32", False, (("torch", 1 / 1.5),)),
+        ("rotary-token", (1, 32, 1, 128), "bfloat16", False, ()),
+    ]  # type: ignore[list-item]
+    return [Setting(name, shape, dtype, "cuda", *rest) for name, shape, dtype, *rest in rows]
+
+
+SUITES = {"cpu": _cpu(), "cuda": _cuda()}

@@ -1,0 +1,179 @@
+"""Timing a bout: the contenders take turns, and each is first checked against the right answer."""
+
+from __future__ import annotations
+
+import contextlib
+import gc
+import re
+import statistics
+import sys
+import time
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+from .bouts import Bout, installed, prepare, values
+from .settings import Setting
+
+#: Peers with float32 angles reach 2e-2 at the far positions measured; a wrong formula reaches 1.
+_DISAGREEMENT = 0.1
+_TURN_SECONDS = 0.01
+_GRAPH_BYTES = 1 << 26  # a GPU finishes less than this sooner than Python can launch it
+
+Call = Callable[[], object]
+Clock = Callable[[int], float]  # seconds per call, over that many
+
+
+def _host_clock(call: Call, before: Call | None, settle: Call) -> Clock:
+    def clock(count: int) -> float:
+        settle()
+        spent, start = 0.0, time.perf_counter()
+        if before is None:
+            for _ in range(count):
+                call()
+            return (time.perf_counter() - start) / count
+        for _ in range(count):
+            before()
+            start = time.perf_counter()
+            call()
+            spent += time.perf_counter() - start
+        return spent / count
+
+    return clock
+
+
+def _event_clock(call: Call, per_call: int = 1) -> Clock:
+    torch = sys.modules.get("torch")
+
+    def clock(count: int) -> float:
+        cuda = torch.cuda if torch else sys.modules["cupy"].cuda
+        start, end = (cuda.Event(enable_timing=True) if torch else cuda.Event() for _ in range(2))
+        call()  # so that the GPU is busy when the clock starts
+        start.record()
+        for _ in range(count):
+            call()
+        end.record()
+        end.synchronize()
+        elapsed = start.elapsed_time(end) if torch else cuda.get_elapsed_time(start, end)
+        return float(elapsed) / 1e3 / count / per_call
+
+    return clock
+
+
+def _graph_clock(calls: Sequence[Call]) -> Clock:
+    torch = sys.modules["torch"]
+    graph = torch.cuda.CUDAGraph()
+    for call in calls:
+        call()
+    with torch.cuda.graph(graph):
+        kept = [call() for call in calls]
+    return _event_clock(lambda: (kept, graph.replay()), len(calls))
+
+
+def _clocks(setting: Setting, bout: Bout, names: list[str]) -> tuple[str, dict[str, Clock]]:
+    calls = bout.contenders
+    if setting.device == "cpu" or setting.operation.endswith("token"):
+        settle = sys.modules["torch"].cuda.synchronize if setting.device == "cuda" else lambda: None
+        return "host", {name: _host_clock(calls[name], bout.before, settle) for name in names}
+    if bout.moved >= 2 * _GRAPH_BYTES or "fastpe" not in calls or setting.operation.startswith("train"):
+        return "events", {name: _event_clock(calls[name]) for name in names}
+    from fastpe_kernels.cuda import driver
+
+    # Enough sets of buffers that each has left the L2 cache before its next turn.
+    count = min(256, -(-3 * driver.describe(driver.current_device()).cache_bytes // bout.moved))
+    sets = [prepare(setting).contenders for _ in range(count)]
+    return "graph", {name: _graph_clock([each[name] for each in sets]) for name in names}
+
+
+def _peak_bytes(call: Call) -> int | None:
+    """The growth of the resident set during one call, on Linux."""
+
+    def status(name: str) -> int:
+        return int(re.findall(rf"{name}:\s+(\d+)", Path("/proc/self/status").read_text())[0]) << 10
+
+    with contextlib.suppress(OSError):
+        Path("/proc/self/clear_refs").write_text("5")
+        before = status("VmRSS")
+        call()
+        return max(status("VmHWM") - before, 0)
+    return None
+
+
+def error_of(name: str, bout: Bout) -> float | None:
+    """Absolute, or relative to the largest value where that is above 1."""
+    bout.restart()
+    result = bout.contenders[name]()
+    if name in bout.unchecked:
+        return None
+    error = float(abs(values(result[bout.checked]) - bout.exact).max() / max(1, abs(bout.exact).max()))
+    if not error < _DISAGREEMENT:
+        raise ArithmeticError(f"{name} is {error:.2g} from the oracle, so its time means nothing")
+    return error
+
+
+def measure(
+    setting: Setting,
+    rounds: int = 15,
+    only: Sequence[str] = (),
+    progress: Callable[[str], None] = lambda _: None,
+) -> dict[str, Any]:
+    """One entry of the JSON report. `only` names the peers to keep."""
+    if installed("torch") and "torch._dynamo" in sys.modules:
+        sys.modules["torch"].compiler.reset()  # else it stops compiling after eight shapes
+    progress("making the inputs")
+    bout, errors, skipped = prepare(setting), {}, {}
+    for name in bout.contenders:
+        if only and name not in only and not name.startswith("fastpe"):
+            continue
+        progress(f"checking {name}")
+        try:
+            errors[name] = error_of(name, bout)
+        except Exception as error:  # such as torch.compile with no C++ compiler
+            if name.startswith("fastpe"):
+                raise
+            skipped[name] = f"{type(error).__name__}: {error}".splitlines()[0]
+    method, clocks = _clocks(setting, bout, list(errors))
+    counts = {}
+    for name, clock in clocks.items():
+        rough = clock(max(1, min(50, int(_TURN_SECONDS / clock(1)))))
+        counts[name] = max(1, min(1000, int(_TURN_SECONDS / rough)))
+    times: dict[str, list[float]] = {name: [] for name in clocks}
+    gc.collect()
+    for turn in range(rounds):
+        progress(f"round {turn + 1} of {rounds}")
+        for name in list(clocks)[:: 1 if turn % 2 else -1]:  # no one always follows the same rival
+            times[name].append(clocks[name](counts[name]))
+
+    contenders, ours = {}, next(iter(times))
+    for name, samples in times.items():
+        ours = name if name.startswith("fastpe") else ours
+        low, _, high = statistics.quantiles(samples * (1 + (rounds == 1)), method="inclusive")
+        large = setting.device == "cpu" and bout.moved >= 1 << 25
+        contenders[name] = {
+            "seconds": statistics.median(samples),
+            "quartiles": [low, high],
+            "speedup": statistics.median(samples) / statistics.median(times[ours]),
+            "error": errors[name],
+            "peak_bytes": _peak_bytes(bout.contenders[name]) if large else None,
+        }
+    described = setting._asdict() | {"label": setting.label, "targets": dict(setting.targets)}
+    how = {"method": method, "rounds": rounds, "bytes": bout.moved}
+    return described | how | {"contenders": contenders, "skipped": skipped}
+
+
+def startup(rounds: int = 5) -> dict[str, float]:
+    """Seconds from a new process to its first result, beside those to import Numba."""
+    import os
+    import subprocess
+    import tempfile
+
+    first = "import numpy, fastpe; fastpe.add_positional(numpy.zeros((1, 512, 512), 'float32'))"
+    times: dict[str, list[float]] = {"import numba": [], "cold": [], "warm": []}
+    for _ in range(rounds):
+        with tempfile.TemporaryDirectory() as cache:
+            for name, samples in times.items():
+                command = [sys.executable, "-c", name if name == "import numba" else first]
+                start = time.perf_counter()
+                subprocess.run(command, env=os.environ | {"FASTPE_CACHE_DIR": cache}, check=True)
+                samples.append(time.perf_counter() - start)
+    return {name: statistics.median(samples) for name, samples in times.items()}

@@ -1,0 +1,67 @@
+import functools
+import os
+import shutil
+
+import pytest
+from hypothesis import settings
+
+from fastpe._backends import why_no_cuda
+from fastpe_kernels.cuda import compiler
+
+from .support import places
+from .support.emulator import emulated
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=40)
+settings.load_profile("seeded")
+
+_why_no_gpu = functools.cache(why_no_cuda)
+
+
+if os.environ.get("FASTPE_TEST_UNPOOLED"):  # so that compute-sanitizer knows each array's bounds
+    import cupy
+
+    cupy.cuda.set_allocator(None)
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and (reason := _why_no_gpu()):
+        if os.environ.get("FASTPE_REQUIRE_GPU"):
+            pytest.fail(reason)
+        pytest.skip(f"no GPU: {reason}")
+    if item.get_closest_marker("ptx"):
+        if not compiler.installed():
+            reason = "numba-cuda is not installed (NVIDIA ships no compiler for macOS)"
+        elif not shutil.which(os.environ.get("CC", "cc")):
+            reason = "running PTX on the CPU needs a C compiler"
+        else:
+            return
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
+
+
+@pytest.fixture
+def emulator():
+    with emulated() as running:
+        yield running
+
+
+@pytest.fixture(
+    params=[
+        "numpy",
+        "torch",
+        pytest.param("ptx", marks=pytest.mark.ptx),
+        *(pytest.param(name, marks=pytest.mark.gpu) for name in ("cupy", "torch-cuda", "numba")),
+    ]
+)
+def place(request):
+    """Every library on every backend."""
+    if request.param == "ptx":
+        return places.Emulated(request.getfixturevalue("emulator"))
+    if request.param.startswith("torch"):
+        return places.Torch(request.param.partition("-")[2] or "cpu")
+    return {"numpy": places.NumPy, "cupy": places.CuPy, "numba": places.Numba}[request.param]()
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request):
+    """Each of PyTorch's devices."""
+    return request.param

@@ -1,0 +1,170 @@
+"""Streams, devices, lifetimes and errors, above an emulated driver."""
+
+import gc
+import os
+import sys
+import types
+
+import numpy as np
+import pytest
+import torch
+
+import fastpe
+from fastpe import _plan
+from fastpe._torch.library import TORCH
+from fastpe_kernels import memo
+from fastpe_kernels.cuda import compiler, constants, driver
+
+from ..support.cases import NAMES, assert_case, cases
+from ..support.emulator import emulated
+from ..support.places import Emulated, NumPy, Torch
+from ..support.processes import run_python
+
+pytestmark = pytest.mark.ptx
+X = cases("float32")["add"].args[0]
+
+
+def test_launches_on_the_stream_that_is_current_at_each_call(emulator):
+    x = emulator.cupy.asarray(X)
+    for stream in (0, 77, 2, 88):
+        emulator.streams[0] = stream
+        fastpe.add_positional(x)
+    assert [each.stream for each in emulator.launches] == [driver.LEGACY_STREAM, 77, 2, 88]
+
+
+def test_asks_torch_for_the_stream_of_the_tensors_own_device(monkeypatch):
+    monkeypatch.setattr(torch._C, "_cuda_getCurrentRawStream", lambda device: 50 + device, False)
+    assert TORCH.stream(types.SimpleNamespace(is_cpu=False, get_device=lambda: 3)) == 53
+
+
+@pytest.mark.parametrize("current", [0, 100])
+def test_runs_on_the_arrays_device_and_leaves_the_current_one(emulator, current):
+    emulator.contexts[:], emulator.streams = [current], {0: 11, 1: 22}
+    with emulator.cupy.cuda.Device(1):
+        x = emulator.cupy.asarray(X)
+    got = fastpe.add_positional(x)
+    assert (got.device.id, emulator.launches[0][:2], emulator.contexts) == (1, (1, 22), [current])
+    np.testing.assert_allclose(got.get(), fastpe.reference.add_positional(X), atol=5e-7)
+
+
+def test_arrays_on_different_devices_are_refused(emulator):
+    x = emulator.cupy.asarray(X)
+    with emulator.cupy.cuda.Device(1):
+        steps = emulator.cupy.asarray(np.arange(37))
+    with pytest.raises(ValueError, match="positions is on cuda:1, but x is on cuda:0"):
+        fastpe.add_positional(x, positions=steps)
+    with pytest.raises(ValueError, match="encoding is on the host, but x is on cuda:0"):
+        fastpe.add_positional(x, X[0])
+    with pytest.raises(ValueError, match="positions is on cuda:1, but x is on the host"):
+        fastpe.add_positional(X, positions=steps)
+    assert not emulator.launches
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_a_repeated_call_only_launches(emulator, name, monkeypatch):
+    case = cases("float32")[name].map(Emulated(emulator).put)
+    function = getattr(fastpe, case.name)
+    function(*case.args, **case.kwargs)
+    assert set(emulator.waits) <= {"private"}  # the first call waits for its own upload alone
+    emulator.waits.clear()
+    monkeypatch.setattr(_plan, "plan", None)
+    monkeypatch.setattr(emulator, "cuMemAlloc", None)
+    function(*case.args, **case.kwargs)
+    assert (len(emulator.launches), emulator.waits) == (2, [])
+
+
+def test_what_a_graph_uses_is_never_freed_and_the_rest_is(emulator, monkeypatch):
+    monkeypatch.setattr(constants, "RELEASE_BYTES", 0)
+    x, emulator.streams = emulator.cupy.asarray(X), {0: 7}
+    fastpe.add_positional(x, positions=list(range(37)))
+    captured = set(emulator.owned)
+    emulator.captured.add(7)
+    fastpe.add_positional(x, positions=list(range(37)))
+    emulator.captured.clear()
+    fastpe.add_positional(x, "whisper")
+    (uncaptured,) = (emulator.owned[each] for each in set(emulator.owned) - captured)
+    memo.forget()
+    gc.collect()
+    emulator.captured.add(7)
+    fastpe.add_positional(x, "marian")
+    assert "device" not in emulator.waits  # never in the middle of a capture
+    emulator.captured.clear()
+    fastpe.add_positional(x, "marian")
+    assert len(captured) == 2 and captured <= set(emulator.owned)
+    assert uncaptured not in emulator.owned.values()
+
+
+@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("host", [NumPy(), Torch("cpu")], ids=["numpy", "torch"])
+def test_host_arrays_go_there_and_back(emulator, name, host):
+    case = cases("bfloat16")[name].map(np.asfortranarray)
+    out = np.asfortranarray(np.zeros(case.exact().shape, "bfloat16"))
+    assert_case(case, case.run(host, backend="cuda"))
+    assert_case(case, case.run(host, backend="cuda", out=out))
+    assert len(emulator.launches) == 2
+    assert len(emulator.owned) <= 1  # the frequencies
+
+
+def test_the_gradient_kernel(emulator):
+    from fastpe import _dispatch, _request
+
+    rng = np.random.default_rng(0)
+    weights, phase = rng.uniform(-9, 9, (16, 3)), rng.uniform(-1, 1, 16)
+    for dtype, dim, tolerance in (("f4", 32, 2e-5), ("f4", 31, 2e-5), ("f2", 32, 2e-2), ("f8", 32, 1e-12)):
+        points, gradient = (rng.uniform(-1, 1, (2, 70, n)).astype(dtype) for n in (3, dim))
+        request = _request.fourier(emulator.cupy.asarray(points), weights, dim, phase, 2, "halves", True)
+        got = _dispatch.run(request.having(operation="pullback", source=emulator.cupy.asarray(gradient)))
+        angles = points @ weights.T + phase
+        slopes = 2 * np.concatenate([-np.sin(angles), np.cos(angles)], -1)[..., :dim]
+        expected = (gradient * slopes) @ np.tile(weights, (2, 1))[:dim]
+        np.testing.assert_allclose(got.get(), expected, np.finfo(dtype).eps, tolerance)
+
+
+def test_an_old_driver():
+    with pytest.raises(fastpe.BackendError, match=r"CUDA 11\.8.*update the driver"), emulated(version=11080):
+        pass
+
+
+def test_a_missing_package(emulator, monkeypatch):
+    monkeypatch.setattr(compiler, "installed", lambda: False)
+    assert "cuda" not in fastpe.available_backends()
+    with pytest.raises(fastpe.BackendError, match=r"numba-cuda is missing.*cuda13"):
+        fastpe.add_positional(X, backend="cuda")
+    driver._start.cache_clear()
+    monkeypatch.setitem(sys.modules, "cuda.bindings", None)
+    with pytest.raises(fastpe.BackendError, match="cuda-bindings is missing"):
+        fastpe.add_positional(emulator.cupy.asarray(X))
+
+
+def test_cuda_before_a_fork(emulator, monkeypatch):
+    x = emulator.cupy.asarray(X)
+    fastpe.add_positional(x)
+    monkeypatch.setattr(driver, "_started_in", os.getpid() + 1)
+    status = emulator.api.CUresult.CUDA_ERROR_NOT_INITIALIZED
+    monkeypatch.setattr(emulator, "cuCtxGetCurrent", lambda: (status, None))
+    for encoding in (None, "whisper"):  # a call that is planned already, and one that is not
+        with pytest.raises(fastpe.BackendError, match="spawn"):
+            fastpe.add_positional(x, encoding)
+
+
+def test_a_failed_launch_is_reported_and_restores_the_context(emulator, monkeypatch):
+    status = emulator.api.CUresult.CUDA_ERROR_ILLEGAL_ADDRESS
+    monkeypatch.setattr(emulator, "cuLaunchKernel", lambda *_: (status,))
+    with pytest.raises(fastpe.BackendError, match="ILLEGAL_ADDRESS"):
+        fastpe.add_positional(emulator.cupy.asarray(X))
+    assert emulator.contexts == [0]
+
+
+def test_a_later_process_imports_no_compiler(tmp_path):
+    script = """
+        import sys, numpy, fastpe
+        from tests.support.emulator import emulated
+        with emulated() as emulator:
+            got = fastpe.add_positional(emulator.cupy.asarray(numpy.zeros((2, 4), "f4"))).get()
+        print(round(float(got[1, 0]), 6), "numba" in sys.modules)
+    """
+    assert run_python(script, FASTPE_CACHE_DIR=tmp_path) == "0.841471 True"
+    assert run_python(script, FASTPE_CACHE_DIR=tmp_path) == "0.841471 False"
+    (stored,) = tmp_path.glob("cuda-*")
+    stored.write_bytes(stored.read_bytes()[:-9])
+    assert run_python(script, FASTPE_CACHE_DIR=tmp_path) == "0.841471 True"

@@ -1,0 +1,169 @@
+"""Derivatives of every order and mode, and PyTorch's rules for `out=`."""
+
+import pytest
+import torch
+from torch import func
+from torch.autograd import forward_ad, gradcheck, gradgradcheck
+from torch.testing import assert_close
+
+import fastpe
+
+from ..support.differentiable import NAMES, calls, leaves
+
+every_call = pytest.mark.parametrize("name", NAMES)
+ATOMICS = 1e-12  # a GPU adds rows in any order
+
+
+@every_call
+def test_gradcheck(device, name):
+    function, inputs = calls(device)[name]
+    batched = {"check_batched_grad": True, "check_forward_ad": True}
+    assert gradcheck(function, leaves(inputs), nondet_tol=ATOMICS, **batched)
+
+
+@every_call
+def test_gradgradcheck(device, name):
+    function, inputs = calls(device)[name]
+    assert gradgradcheck(function, leaves(inputs), nondet_tol=ATOMICS, check_fwd_over_rev=True, fast_mode=True)
+
+
+@every_call
+def test_torch_func_agrees_with_autograd(device, name):
+    function, inputs = calls(device)[name]
+    every = tuple(range(len(inputs)))
+    expected = torch.autograd.functional.jacobian(function, tuple(inputs))
+    assert_close(func.jacrev(function, every)(*inputs), expected)
+    assert_close(func.jacfwd(function, every)(*inputs), expected)
+
+
+@pytest.mark.parametrize("name", ["encode", "nerf-with-input", "rotate-real", "fourier", "add-real"])
+def test_second_derivatives_in_every_nesting(device, name):
+    function, (*fixed, last) = calls(device)[name]
+
+    def total(argument):
+        return function(*fixed, argument).square().cumsum(-1).sum()
+
+    expected = torch.autograd.functional.hessian(total, last)
+    assert expected.abs().max() > 0
+    for outer in (func.jacfwd, func.jacrev):
+        for inner in (func.jacfwd, func.jacrev):
+            assert_close(outer(inner(total))(last), expected)
+
+
+@every_call
+def test_vmap_over_each_input(device, name):
+    function, inputs = calls(device)[name]
+    for chosen in [*([k] for k in range(len(inputs))), range(len(inputs))]:
+        examples = [[t * (i + 1) if k in chosen else t for k, t in enumerate(inputs)] for i in range(3)]
+        stacked = [torch.stack(ts, -1) if k in chosen else ts[0] for k, ts in enumerate(zip(*examples, strict=True))]
+        dims = tuple(-1 if k in chosen else None for k in range(len(inputs)))
+        assert_close(func.vmap(function, dims)(*stacked), torch.stack([function(*e) for e in examples]))
+
+
+def test_vmap_over_integer_inputs(device):
+    x, weight = torch.rand(2, 3, 4, device=device), torch.rand(5, 4, device=device)
+    ids = torch.randint(5, (6, 2, 3), device=device)
+    for function, mapped in (
+        (lambda i: fastpe.embed(i, weight), ids),
+        (lambda p: fastpe.apply_rotary(x, positions=p), ids[:, 0]),
+        (lambda m: fastpe.add_positional(x, weight, mask=m > 2), ids),
+        (lambda o: fastpe.add_positional(x, offset=o), ids[:, 0, 0]),
+        (lambda o: fastpe.add_positional(x, offset=o), ids[:, :, 0]),
+        (lambda t: fastpe.encode(t, 4), ids[:, 0, 0]),
+        (fastpe.padded_positions, ids),
+    ):
+        assert_close(func.vmap(function)(mapped), torch.stack([function(each) for each in mapped]))
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32])
+@pytest.mark.parametrize("dim", [64, 37])
+def test_the_gradient_kernel_agrees_with_plain_pytorch(device, dtype, dim):
+    torch.manual_seed(0)
+    points = torch.rand(300, 3, device=device).to(dtype).requires_grad_()
+    weights = torch.randn(32, 3, device=device, dtype=torch.float64)
+    gradient = torch.randn(300, dim, device=device).to(dtype)
+    angles = points.double() @ weights.T
+    plain = torch.cat([angles.cos(), angles.sin()], -1)[:, :dim]
+    (got,) = torch.autograd.grad(fastpe.fourier_features(points, weights, dim=dim), points, gradient)
+    assert_close(got, torch.autograd.grad(plain, points, gradient.double())[0])
+
+
+def _saved_bytes(function, *inputs):
+    sizes = []
+    with torch.autograd.graph.saved_tensors_hooks(lambda t: sizes.append(t.nbytes) or t, lambda t: t):
+        function(*inputs)
+    return sum(sizes)
+
+
+def test_backward_saves_only_what_it_needs():
+    x, ids = torch.rand(4, 8, 16, requires_grad=True), torch.randint(8, (4, 8))
+    table, points = torch.rand(8, 16, requires_grad=True), torch.rand(99, 3, requires_grad=True)
+    assert _saved_bytes(fastpe.add_positional, x, table) == 0
+    assert _saved_bytes(fastpe.apply_rotary, x) == 0
+    assert _saved_bytes(fastpe.embed, ids, table) == ids.nbytes
+    assert _saved_bytes(fastpe.nerf_features, points, 10) == points.nbytes
+
+
+def test_a_plain_add_hands_its_gradient_on_uncopied():
+    x, gradient = torch.rand(4, 8, 16, requires_grad=True), torch.rand(4, 8, 16)
+    fastpe.add_positional(x.detach())  # a learnt shortcut must not swallow the gradient
+    assert torch.autograd.grad(fastpe.add_positional(x), x, gradient)[0].data_ptr() == gradient.data_ptr()
+
+
+def test_a_permuted_x_and_a_gradient_with_no_strides(device):
+    x = torch.rand(8, 6, 2, device=device, requires_grad=True)
+    fastpe.apply_rotary(x.permute(2, 1, 0)).sum().backward()
+    backwards = fastpe.apply_rotary(torch.ones(2, 6, 8, device=device), positions=-torch.arange(6))
+    assert_close(x.grad.permute(2, 1, 0), backwards)
+
+
+def test_a_table_of_another_dtype_gets_a_gradient_of_its_own(device):
+    table = torch.rand(5, 4, device=device, requires_grad=True)
+    x = torch.zeros(600, 3, 4, dtype=torch.bfloat16, device=device)
+    fastpe.add_positional(x, table, offset=1).sum().backward()
+    assert table.grad[:, 0].tolist() == [0, 600, 600, 600, 0]
+
+
+def test_out_follows_pytorchs_rules():
+    x, weight = torch.rand(3, 4), torch.rand(3, 4, requires_grad=True)
+    for arguments, out in (((weight,), x), ((x,), weight), ((x, weight), x.clone())):
+        with pytest.raises(RuntimeError, match="out= do not support automatic differentiation"):
+            fastpe.add_positional(*arguments, out=out)
+    with forward_ad.dual_level(), pytest.raises(RuntimeError, match="out="):
+        fastpe.add_positional(forward_ad.make_dual(x, x.clone()), out=x.clone())
+    product = (x * weight).sum()
+    fastpe.add_positional(x, out=x)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        product.backward()
+    with torch.no_grad():
+        assert fastpe.add_positional(weight, out=weight) is weight
+    with torch.inference_mode():
+        frozen = fastpe.add_positional(x)
+        fastpe.add_positional(frozen, out=frozen)
+    with pytest.raises(RuntimeError, match="inference"):
+        fastpe.add_positional(x, out=frozen)
+
+
+def test_a_gradient_is_never_dropped_silently():
+    with pytest.raises(TypeError, match="lose another argument's gradient"):
+        fastpe.add_positional(torch.zeros(3, 4).numpy(), torch.rand(3, 4, requires_grad=True))
+
+
+def test_a_lazily_negated_tensor():
+    x = torch.rand(3, 4, dtype=torch.complex64)
+    fastpe.add_positional(x.imag)
+    assert x.conj().imag.is_neg()
+    assert_close(fastpe.add_positional(x.conj().imag), fastpe.add_positional(-x.imag))
+
+
+@every_call
+def test_autocast_changes_nothing(device, name):
+    function, inputs = calls(device, torch.float32)[name]
+
+    def both(inputs):
+        result = function(*inputs)
+        return result, torch.autograd.grad(result, inputs, result.detach())
+
+    with torch.autocast(device, torch.bfloat16):
+        got = both(leaves(inputs))
+    assert_close(got, both(leaves(inputs)))

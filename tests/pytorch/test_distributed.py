@@ -1,0 +1,92 @@
+"""DTensor and DistributedDataParallel, with two gloo processes on loopback."""
+
+import datetime
+import os
+import sys
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch.distributed.tensor import Replicate, Shard, distribute_tensor, init_device_mesh
+from torch.distributed.tensor.debug import CommDebugMode
+from torch.testing import assert_close
+
+import fastpe
+import fastpe.nn
+
+from ..support.differentiable import calls, leaves
+
+
+def _same_bits_without_communication(mesh):
+    torch.manual_seed(0)
+    x, table, ids = torch.rand(3, 7, 8), torch.rand(20, 8), torch.randint(9, (3, 7))
+    dynamic = fastpe.Rotary(scaling={"type": "dynamic", "factor": 2, "max_position_embeddings": 4})
+    for function, whole in (
+        (lambda x: fastpe.add_positional(x, offset=2**35), x),
+        (fastpe.add_positional, x[:1, :1]),  # leaves one rank with nothing
+        (lambda x: fastpe.add_positional(x, "fairseq", seq_axis=0), x),
+        (lambda x: fastpe.add_positional(x, positions=ids, mask=ids[0] > 2), x),
+        (lambda x: fastpe.add_positional(x, table, offset=ids[:, 0]), x),
+        (lambda x: fastpe.add_positional(x, fastpe.Grid((3, 7), step=0.3)), x),
+        (lambda x: fastpe.add_positional(x, fastpe.Grid((2, 3), prefix=1), mask=ids > 2), x),
+        (lambda x: fastpe.concat_positional(x, 4, offset=torch.tensor([5])), x),
+        (lambda x: fastpe.apply_rotary(x, dynamic, offset=3), x),
+        (lambda x: fastpe.fourier_features(x, table), x),
+        (lambda x: fastpe.nerf_features(x, 2), x),
+        (lambda ids: fastpe.embed(ids, table), ids),
+        (lambda ids: fastpe.encode(ids, 8), ids),
+    ):
+        for placement in (Shard(0), Shard(1), Replicate()):
+            sharded = distribute_tensor(whole, mesh, [placement])
+            with CommDebugMode() as communication:
+                got = function(sharded)
+            assert communication.get_total_counts() == 0
+            assert got.placements == (placement,)
+            assert torch.equal(got.full_tensor(), function(whole))
+    sharded = distribute_tensor(x, mesh, [Shard(1)])
+    positions = distribute_tensor(ids, mesh, [Shard(1)])
+    fastpe.apply_rotary(sharded, positions=positions, out=sharded)
+    assert torch.equal(sharded.full_tensor(), fastpe.apply_rotary(x, positions=ids))
+    with pytest.raises(ValueError, match="other than the channels"):
+        fastpe.add_positional(distribute_tensor(x, mesh, [Shard(2)]))
+
+
+def _gradients(mesh):
+    for name, axis in (("add-real", 1), ("add-table", 1), ("rotate-real", 2), ("fourier", 0)):
+        function, inputs = calls()[name]
+        whole = leaves(inputs)
+        expected = torch.autograd.grad(function(*whole).square().sum(), whole)
+        placements = [Shard(axis)] + [Replicate()] * len(inputs)
+        sharded = leaves(distribute_tensor(t, mesh, [p]) for t, p in zip(inputs, placements, strict=False))
+        got = torch.autograd.grad(function(*sharded).square().sum().full_tensor(), sharded)
+        assert_close(tuple(each.full_tensor() for each in got), expected)
+
+
+def _data_parallel_step(rank):
+    torch.manual_seed(0)
+    model = torch.nn.Sequential(
+        fastpe.nn.PositionalEmbedding(9, 8),
+        fastpe.nn.LearnedPositionalEncoding(5, 8),
+        fastpe.nn.RandomFourierFeatures(8, 5, 0.1),
+    )
+    ids = torch.randint(9, (4, 5))
+    expected = torch.autograd.grad(model(ids).mean(), list(model.parameters()))
+    parallel = torch.nn.parallel.DistributedDataParallel(model)
+    parallel(ids.chunk(2)[rank]).mean().backward()
+    assert_close(tuple(each.grad for each in model.parameters()), expected)
+
+
+def _rank(rank, meeting):
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
+    patience = datetime.timedelta(seconds=200)
+    dist.init_process_group("gloo", f"file://{meeting}", patience, world_size=2, rank=rank)
+    mesh = init_device_mesh("cpu", (2,))
+    _same_bits_without_communication(mesh)
+    _gradients(mesh)
+    _data_parallel_step(rank)
+    dist.barrier()
+    dist.destroy_process_group()
+
+
+def test_two_processes(tmp_path):
+    torch.multiprocessing.spawn(_rank, (tmp_path / "meeting",), nprocs=2)  # raises what a rank does

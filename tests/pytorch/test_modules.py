@@ -1,0 +1,134 @@
+"""fastpe.nn."""
+
+import copy
+import math
+import pickle
+
+import pytest
+import torch
+from torch.testing import assert_close
+
+import fastpe
+from fastpe import nn
+
+
+class Tutorial(torch.nn.Module):
+    """The usual hand-written module, with its table in a buffer."""
+
+    def __init__(self, shape=(5000, 1, 32), base=10000.0):
+        super().__init__()
+        angles = torch.arange(5000)[:, None] * torch.exp(torch.arange(0, 32, 2) * (-math.log(base) / 32))
+        self.register_buffer("pe", torch.stack([angles.sin(), angles.cos()], -1).reshape(shape))
+
+
+def _modules():
+    x, ids, points = torch.rand(2, 5, 8), torch.randint(9, (2, 5)), torch.rand(7, 3)
+    return {
+        "sinusoidal": (nn.PositionalEncoding("whisper", scale=2), [x]),
+        "learned": (nn.LearnedPositionalEncoding(9, 8), [x]),
+        "embedding": (nn.PositionalEmbedding(9, 8, padding_idx=0), [ids]),
+        "learned-embedding": (nn.PositionalEmbedding(9, 8, max_length=6), [ids]),
+        "rotary": (nn.RotaryEmbedding(fastpe.Rotary(scaling={"type": "linear", "factor": 2})), [x, x]),
+        "random": (nn.RandomFourierFeatures(3, 9, 10.0), [points]),
+        "trainable": (nn.RandomFourierFeatures(3, 8, 10.0, trainable=True), [points]),
+        "fourier": (nn.FourierEmbedding(fastpe.power2_weights, 3, 11), [points]),
+        "nerf": (nn.NerfEncoding(3, 4, convention="shap-e"), [points]),
+    }
+
+
+@pytest.mark.parametrize("name", _modules())
+def test_modules_pickle_copy_and_reload(device, name):
+    torch.manual_seed(0)
+    module, inputs = _modules()[name]
+    module, inputs = module.to(device), [each.to(device) for each in inputs]
+    expected = module(*inputs)
+    torch.manual_seed(1)
+    rebuilt = _modules()[name][0].to(device)
+    rebuilt.load_state_dict(module.state_dict())
+    for other in (pickle.loads(pickle.dumps(module)), copy.deepcopy(module), rebuilt):
+        assert_close(other(*inputs), expected, atol=0, rtol=0)
+    assert type(module).__name__ in repr(module)
+    if hasattr(module, "out_dim"):
+        assert expected.shape[-1] == module.out_dim
+
+
+@pytest.mark.parametrize("name", ["sinusoidal", "rotary", "random", "trainable", "fourier", "nerf"])
+def test_casting_to_bfloat16_degrades_no_frequency(name):
+    module, inputs = _modules()[name]
+    expected, parent = module(*inputs), torch.nn.Sequential(module)
+    parent.to(torch.bfloat16)
+    assert module(*(each.bfloat16() for each in inputs))[0].dtype == torch.bfloat16
+    assert_close(module(*inputs), expected, atol=0, rtol=0)
+    parent.half().float()
+    assert_close(module(*inputs), expected, atol=0, rtol=0)
+
+
+def test_sequence_first_dropout_and_no_state():
+    x, module = torch.rand(50, 3, 8), nn.PositionalEncoding(scale=3, dropout=0.5, batch_first=False)
+    expected = fastpe.add_positional(x, scale=3, seq_axis=0, offset=4)
+    dropped = module(x, offset=4)
+    assert 0.4 < (dropped == 0).float().mean() < 0.6
+    assert_close(dropped, 2 * expected * (dropped != 0))
+    assert_close(module.eval()(x, offset=4), expected)
+    assert not module.state_dict()
+
+
+@pytest.mark.parametrize("shape", [(5000, 1, 32), (1, 5000, 32), (5000, 32)])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
+def test_a_tutorial_checkpoint_loads_strictly(shape, dtype):
+    checkpoint = torch.nn.Sequential(Tutorial(shape).to(dtype)).state_dict()
+    result = torch.nn.Sequential(nn.PositionalEncoding()).load_state_dict(checkpoint)
+    assert (result.missing_keys, result.unexpected_keys, list(checkpoint)) == ([], [], ["0.pe"])
+
+
+@pytest.mark.parametrize("strict", [True, False])
+def test_a_table_that_is_another_encoding_is_an_error(strict):
+    tuned = Tutorial().pe + 1e-3 * torch.randn(5000, 1, 32)
+    for encoding, table in ((None, Tutorial(base=9990).pe), ("marian", Tutorial().pe), (None, tuned)):
+        with pytest.raises(RuntimeError, match="pe is not this module's encoding: row"):
+            nn.PositionalEncoding(encoding).load_state_dict({"pe": table}, strict=strict)
+
+
+def test_padding_idx_behaves_as_in_nn_embedding(device):
+    ours = nn.PositionalEmbedding(9, 8, padding_idx=-1, scale=2, device=device)
+    theirs = torch.nn.Embedding(9, 8, padding_idx=-1, device=device)
+    theirs.load_state_dict(ours.state_dict())
+    ids = torch.tensor([[8, 8, 1, 2, 1]], device=device)
+    got, expected = ours(ids), 2 * theirs(ids) + fastpe.encode(torch.arange(5, device=device), 8)
+    assert_close(got, expected)
+    (got.square().sum() + expected.square().sum()).backward()
+    assert_close(ours.weight.grad, theirs.weight.grad)
+    assert not ours.weight[8].any() and not ours.weight.grad[8].any()
+
+
+def test_features_are_fixed_unless_trainable():
+    assert not list(nn.RandomFourierFeatures(2, 8, 1.0).parameters())
+    module = nn.RandomFourierFeatures(2, 8, 1.0, seed=3, trainable=True)
+    assert_close(module.weights.detach(), torch.tensor(fastpe.gaussian_weights(2, 8, 1.0, seed=3)).float())
+    module(torch.rand(5, 2)).sum().backward()
+    assert module.weights.grad.all()
+
+
+def test_modules_built_on_the_meta_device_load_afterwards():
+    source, points = nn.RandomFourierFeatures(3, 8, 1.0), torch.rand(2, 3)
+    with torch.device("meta"):
+        module = nn.RandomFourierFeatures(3, 8, 1.0)
+    module.to_empty(device="cpu").load_state_dict(source.state_dict())
+    assert torch.equal(module(points), source(points))
+
+
+@pytest.mark.parametrize(
+    ("make", "error", "message"),
+    [
+        (lambda: nn.PositionalEncoding(512), TypeError, "encoding must be"),
+        (lambda: nn.PositionalEncoding(torch.zeros(2, 2)), TypeError, "LearnedPositionalEncoding"),
+        (lambda: nn.PositionalEmbedding(9, 8, padding_idx=9), ValueError, "padding_idx is 9"),
+        (lambda: nn.LearnedPositionalEncoding(2, 4)(torch.zeros(3, 4)), IndexError, "position 2"),
+        (lambda: nn.FourierEmbedding(torch.ones(3, 2), dim=7), ValueError, "dim is 7"),
+        (lambda: nn.FourierEmbedding(fastpe.power2_weights), TypeError, "in_dim"),
+        (lambda: nn.NerfEncoding(3, 4)(torch.zeros(5, 2)), ValueError, r"\(\.\.\., 3\)"),
+    ],
+)
+def test_bad_arguments(make, error, message):
+    with pytest.raises(error, match=message):
+        make()

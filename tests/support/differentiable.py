@@ -1,0 +1,62 @@
+"""Small float64 calls of each operation, with the inputs that have gradients."""
+
+import torch
+
+import fastpe
+from fastpe import Grid, Rotary, Sinusoidal
+
+from .cases import YARN
+
+
+def calls(device="cpu", dtype=torch.float64):
+    """Each is a function and its differentiable arguments."""
+    generator = torch.Generator().manual_seed(0)
+
+    def values(*shape):
+        return (torch.rand(shape, generator=generator, dtype=torch.float64) * 2 - 1).to(device, dtype)
+
+    def given(rows):
+        return torch.tensor(rows, device=device)
+
+    x, heads, points = values(2, 3, 4), values(2, 2, 3, 6), values(2, 3, 2)
+    mask, ids, offsets = given([[0, 1, 1], [1, 1, 0]]), given([[0, 2, 2], [4, 0, 1]]), given([1, 0])
+    paired, scaled = Rotary(layout="interleaved", dim=4), Rotary(scaling=YARN)
+    half, flat, square = Sinusoidal(amplitude=0.5, start=3), Grid((1, 2), prefix=1), Grid((2, 3))
+    f = fastpe
+    return {
+        "add": (lambda x: f.add_positional(x, offset=3), [x]),
+        "add-real": (
+            lambda x, p: f.add_positional(x, half, positions=p, mask=mask, offset=offsets, scale=2),
+            [x, values(3)],
+        ),
+        "add-table": (lambda x, t: f.add_positional(x, t, mask=mask, offset=offsets), [x, values(5, 4)]),
+        "add-shared-table": (lambda x, t: f.add_positional(x, t, seq_axis=0), [x, values(5, 4)]),
+        "add-grid": (lambda x: f.add_positional(x, flat), [x]),
+        "add-real-grid": (lambda x, p: f.add_positional(x, square, positions=p), [x, points]),
+        "add-flat-real-grid": (lambda x, p: f.add_positional(x, flat, positions=p), [x, values(3, 2)]),
+        "concat": (lambda x, p: f.concat_positional(x, 5, "whisper", positions=p), [x, values(2, 3)]),
+        "concat-table": (lambda x, t: f.concat_positional(x, 2, t), [x, values(3, 2)]),
+        "embed": (lambda w, p: f.embed(ids, w, positions=p, scale=3), [values(5, 4), values(1, 3)]),
+        "embed-table": (lambda w, t: f.embed(ids, w, t, positions=ids), [values(5, 4), values(6, 4)]),
+        "encode": (lambda p: f.encode(p, 6, "stable-diffusion", dtype=dtype), [values(3)]),
+        "rotate": (lambda x: f.apply_rotary(x, scaled, offset=offsets), [heads]),
+        "rotate-real": (lambda x, p: f.apply_rotary(x, scaled, positions=p), [heads, values(3)]),
+        "rotate-pairs": (lambda x, p: f.apply_rotary(x, paired, positions=p), [heads, values(2, 3)]),
+        "fourier": (
+            lambda p, w, s: f.fourier_features(p, w, phase=s, dim=5, amplitude=0.5),
+            [points, values(3, 2), values(3)],
+        ),
+        "fourier-wide": (
+            lambda p, w: f.fourier_features(p, w, layout="interleaved"),
+            [values(2, 33), values(2, 33)],
+        ),
+        "nerf": (lambda p: f.nerf_features(p, 2), [points]),
+        "nerf-with-input": (lambda p: f.nerf_features(p, 2, convention="shap-e"), [points]),
+    }
+
+
+NAMES = tuple(calls())
+
+
+def leaves(tensors):
+    return [each.detach().clone().requires_grad_() for each in tensors]

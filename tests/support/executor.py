@@ -1,0 +1,276 @@
+"""Runs PTX on the CPU: translates it to C, and checks every access for bounds and alignment.
+
+It serves kernels with no barriers or shared memory, whose threads can run one after another. An
+instruction that it does not know is an error, never a no-op.
+"""
+
+import ctypes
+import functools
+import hashlib
+import os
+import re
+import subprocess
+import tempfile
+from pathlib import Path
+
+from fastpe_kernels import store
+
+
+class Fault(AssertionError):
+    """The kernel did something that a GPU would refuse, or get wrong."""
+
+
+class Region(ctypes.Structure):
+    """An allocation. `writes`, if not null, has a counter for each of its bytes."""
+
+    _fields_ = tuple((name, ctypes.c_uint64) for name in ("first", "size", "writes"))
+
+
+_PRELUDE = r"""
+#include <math.h>
+#include <stdint.h>
+#include <string.h>
+typedef uint64_t u64; typedef int64_t s64; typedef uint32_t u32; typedef int32_t s32;
+typedef uint16_t u16; typedef int16_t s16; typedef uint8_t u8; typedef int8_t s8;
+typedef struct { u64 first, size, writes; } Region;
+typedef struct { const Region *regions; u64 count, executed, fault, address; } State;
+static inline float f32(u64 r) { u32 b = r; float f; memcpy(&f, &b, 4); return f; }
+static inline double f64(u64 r) { double f; memcpy(&f, &r, 8); return f; }
+static inline u64 of_f32(float f) { u32 b; memcpy(&b, &f, 4); return b; }
+static inline u64 of_f64(double f) { u64 b; memcpy(&b, &f, 8); return b; }
+/* To a 16-bit float with that many bits of mantissa, by scaling and rounding to nearest even. */
+static u64 narrow(float f, int mantissa) {
+  int bias = (1 << (14 - mantissa)) - 1, exponent;
+  u64 sign = of_f32(f) >> 31 << 15, infinity = (u64)(2 * bias + 1) << mantissa, bits;
+  if (isnan(f)) return 0x7fff;
+  if (isinf(f)) return sign | infinity;
+  frexp(f, &exponent);
+  exponent = f == 0 || exponent - 1 < 1 - bias ? 1 - bias : exponent - 1;
+  bits = (u64)rint(ldexp(fabs(f), mantissa - exponent)) + ((u64)(exponent + bias - 1) << mantissa);
+  return sign | (bits < infinity ? bits : infinity);
+}
+static float from_f16(u64 h) {
+  int exponent = h >> 10 & 31, mantissa = h & 1023;
+  float size = exponent == 31 ? (mantissa ? NAN : INFINITY)
+             : exponent ? ldexpf(1024 + mantissa, exponent - 25) : ldexpf(mantissa, -24);
+  return h & 0x8000 ? -size : size;
+}
+static u64 field(u64 length) { return length >= 64 ? ~(u64)0 : ((u64)1 << length) - 1; }
+static __attribute__((noinline)) int bad(State *s, u64 at, u64 size, int write) {
+  s->address = at;
+  if (at % size) return s->fault = 1;
+  for (const Region *r = s->regions + s->count; r-- != s->regions;)
+    if (at >= r->first && at - r->first < r->size && size <= r->size - (at - r->first)) {
+      if (write && r->writes) for (u64 i = 0; i < size; i++) ((u8 *)r->writes)[at - r->first + i]++;
+      return 0;
+    }
+  return s->fault = 2 + write;
+}
+"""
+_DRIVER = r"""
+void run(State *s, const u64 *param, u64 first, u64 last, u64 ntid) {
+  for (u64 block = first; block < last; block++)
+    for (u64 tid = 0; tid < ntid && !s->fault; tid++) thread(s, param, block, ntid, tid);
+}
+"""
+_FAULTS = {1: "misaligned access", 2: "read out of bounds", 3: "write out of bounds"}
+_SPECIAL = {"%ctaid.x": "ctaid", "%ntid.x": "ntid", "%tid.x": "tid"}
+_INFIX = {"add": "+", "sub": "-", "mul": "*", "mul.lo": "*", "and": "&", "or": "|", "xor": "^"}
+_COMPARE = {"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">="}
+
+
+def _bits(kind):
+    return 1 if kind == "pred" else int(kind.lstrip("bfsu"))
+
+
+def _raw(operand):
+    if operand in _SPECIAL:
+        return _SPECIAL[operand]
+    if re.fullmatch(r"%[a-z]+\d+|tmp", operand):
+        return operand.replace("%", "_")
+    if re.fullmatch(r"0[fd][0-9A-F]+", operand):
+        return f"0x{operand[2:]}ull"
+    return f"{int(operand.rstrip('U'), 0) % 2**64}ull"
+
+
+def _get(operand, kind):
+    if kind in ("f32", "f64"):
+        return f"{kind}({_raw(operand)})"
+    if kind == "pred":
+        return f"({_raw(operand)} & 1)"
+    value = f"({kind.replace('b', 'u')}){_raw(operand)}"
+    return f"(s64){value}" if kind[0] == "s" else f"(u64){value}"
+
+
+def _set(register, kind, value):
+    if register == "_":
+        return ""
+    if kind in ("f32", "f64"):
+        return f"{_raw(register)} = of_{kind}({value});"
+    if kind == "pred":
+        return f"{_raw(register)} = ({value}) & 1;"
+    return f"{_raw(register)} = ({kind.replace('b', 'u')})({value});"  # signed types extend
+
+
+def _list(operand):
+    return [each.strip() for each in operand.strip("{}").split(",")]
+
+
+def _access(name, kind, operands):
+    write = name.startswith("st")
+    place, values = operands if write else operands[::-1]
+    base, _, displacement = place.strip("[]").partition("+")
+    values, size = _list(values), _bits(kind) // 8
+    ctype = f"{'s' if kind[0] == 's' else 'u'}{8 * size}"
+    lines = [f"u64 at = {_raw(base)} + {_raw(displacement or '0')};"]
+    lines.append(f"if (bad(s, at, {size * len(values)}, {int(write)})) return;")
+    for i, value in enumerate(values):
+        cell = f"(({ctype} *)at)[{i}]"
+        lines.append(f"{cell} = {_raw(value)};" if write else _set(value, ctype, cell))
+    return " ".join(lines)
+
+
+def _convert(opcode, to, source, target, *operands):
+    value, mantissa = _get(operands[0], "u16" if source == "f16" else source), {"f": 10, "b": 7}
+    if re.fullmatch(r"cvt\.rn\.b?f16(x2)?\.f32", opcode):
+        halves = [f"narrow({_get(each, 'f32')}, {mantissa[to[0]]})" for each in operands]
+        return _set(target, "u32", " << 16 | ".join(halves))
+    if opcode == "cvt.f32.f16":
+        return _set(target, to, f"from_f16({value})")
+    if opcode == "cvt.rni.f64.f64":
+        return _set(target, to, f"rint({value})")
+    if re.fullmatch(r"cvt\.(f64\.f32|rn\.f32\.f64|rn\.f(32|64)\.[su]\d+|[su]\d+\.[su]\d+)", opcode):
+        return _set(target, to, value)
+    return None
+
+
+def _move(kind, target, source):
+    if target.startswith("{"):
+        size = _bits(kind) // len(parts := _list(target))
+        return " ".join(_set(p, f"u{size}", f"{_raw(source)} >> {i * size}") for i, p in enumerate(parts))
+    if source.startswith("{"):
+        size = _bits(kind) // len(parts := _list(source))
+        joined = " | ".join(f"{_get(p, f'u{size}')} << {i * size}" for i, p in enumerate(parts))
+        return _set(target, kind.replace("f", "u"), joined)
+    kind = kind.replace("f", "u")
+    return _set(target, kind, _get(source, kind))
+
+
+def _compute(name, kind, target, *operands):
+    real, bits = kind[0] == "f", _bits(kind)
+    a, b, c, *_ = [_get(each, kind) for each in operands] + [None] * 2
+    if name in ("shl", "shr"):
+        count = _get(operands[1], "u32")
+        shift = f"{a} {'<<' if name == 'shl' else '>>'} ({count} > 63 ? 63 : {count})"
+        keeps_sign = name == "shr" and kind[0] == "s"
+        return _set(target, kind, shift if keeps_sign else f"{count} >= {bits} ? 0 : {shift}")
+    if name == "selp":
+        return _set(target, kind, f"{_get(operands[2], 'pred')} ? {a} : {b}")
+    if name.startswith("setp."):
+        test = name[5:]
+        unordered = f"(isnan({a}) || isnan({b}))" if real else "0"
+        tests = {key: f"!{unordered} && {a} {symbol} {b}" for key, symbol in _COMPARE.items()}
+        tests |= {f"{key}u": f"{unordered} || {a} {symbol} {b}" for key, symbol in _COMPARE.items()}
+        tests |= {"nan": unordered, "num": f"!{unordered}"}
+        return test in tests and _set(target, "pred", tests[test])
+    if name in ("mul.wide", "mad.wide"):
+        wide = f"{kind[0]}{2 * bits}"
+        return _set(target, wide, f"{a} * {b}" + (f" + {_get(operands[2], wide)}" if c else ""))
+    if name in ("bfi", "bfe") and kind[0] != "s":
+        at, length = (_get(each, "u8") for each in operands[-2:])
+        mask = f"(field({length}) << {at})"
+        inserted = f"({b} & ~{mask}) | ({a} << {at} & {mask})"
+        return _set(target, kind, inserted if name == "bfi" else f"({a} & {mask}) >> {at}")
+    if name == "prmt" and operands[2].isdecimal() and not int(operands[2]) & 0x8888:
+        picks = (int(operands[2]) >> 4 * i & 7 for i in range(4))
+        moved = (f"(({b} << 32 | {a}) >> {8 * k} & 255) << {8 * i}" for i, k in enumerate(picks))
+        return _set(target, kind, " | ".join(moved))
+    forms = {key: f"{a} {symbol} {b}" for key, symbol in _INFIX.items()}
+    forms |= {"neg": f"-{a}", "not": f"~{a}"}
+    if real:
+        forms["abs"] = f"fabs({a})"
+        forms["fma.rn"] = f"{'fmaf' if bits == 32 else 'fma'}({a}, {b}, {c})"
+    else:
+        forms |= {"abs": f"{a} < 0 ? -{a} : {a}", "mad.lo": f"{a} * {b} + {c}"}
+        forms |= {"min": f"{a} < {b} ? {a} : {b}", "max": f"{a} > {b} ? {a} : {b}"}
+    if kind == "u64":
+        forms["mul.hi"] = f"(unsigned __int128){a} * {b} >> 64"
+    return name in forms and _set(target, kind, forms[name])
+
+
+def _statement(opcode, operands):
+    name, _, kind = opcode.rpartition(".")
+    if opcode == "ret":
+        return "s->executed += n; return;"
+    if opcode in ("bra", "bra.uni"):
+        return f"goto {operands[0].replace('$', '')};"
+    if not re.fullmatch(r"pred|[bfsu](8|16|32|64)", kind):
+        return None
+    if name == "ld.param":
+        index, displacement = re.search(r"_param_(\d+)(\+\d+)?\]", operands[1]).groups("0")
+        return _set(operands[0], kind, f"param[{index}] >> 8 * {displacement}")
+    if re.fullmatch(r"(ld|st)\.global(\.v[24])?", name):
+        return _access(name, kind, operands)
+    if name.startswith("cvt."):
+        return _convert(opcode, name.rpartition(".")[2], kind, *operands)
+    return _move(kind, *operands) if name == "mov" else _compute(name, kind, *operands)
+
+
+def instructions(ptx):
+    """(guard, opcode, operands) for each instruction, and (None, None, name) for each label."""
+    text = re.sub(r"//.*", "", ptx)
+    body = text[text.index("{", text.index(".entry")) + 1 : text.rindex("}")]
+    for line in re.sub(r"(?m)^(\$\w+:)", r"\1;", body).split(";"):
+        line = re.sub(r"^[\s{}]+", "", line).strip()
+        if line.endswith(":"):
+            yield None, None, line[:-1]
+        elif line and not line.startswith((".reg", ".pragma")):
+            guard, opcode, rest = re.fullmatch(r"(?:@(\S+)\s+)?(\S+)\s*(.*)", line, re.S).groups()
+            yield guard, opcode, [each.strip() for each in re.findall(r"\{[^}]*\}|[^,\s][^,]*", rest)]
+
+
+def translate(ptx):
+    declared = re.findall(r"\.reg \S+\s+%([a-z]+)<(\d+)>", ptx)
+    names = ", ".join(f"_{prefix}{i}" for prefix, count in declared for i in range(int(count)))
+    lines = [f"u64 n = 0, tmp, {names};"]
+    for guard, opcode, operands in instructions(ptx):
+        if opcode is None:
+            lines.append(f"{operands.replace('$', '')}:;")
+            continue
+        statement = _statement(opcode, operands)
+        if not statement:
+            raise NotImplementedError(f"the executor does not know {opcode} {operands}")
+        condition = "" if guard is None else f"if ({'!' * ('!' in guard)}{_raw(guard.lstrip('!'))})"
+        lines.append(f"n++; {condition} {{ {statement} }}")
+    head = "static void thread(State *s, const u64 *param, u64 ctaid, u64 ntid, u64 tid) {"
+    return "\n".join([_PRELUDE, head, *lines, "}", _DRIVER])
+
+
+@functools.cache
+def _compiled(ptx):
+    source = translate(ptx)
+    folder = store.directory() / "executor"
+    folder.mkdir(parents=True, exist_ok=True)
+    library = folder / f"{hashlib.sha256(source.encode()).hexdigest()[:32]}.so"
+    if not library.exists():
+        with tempfile.TemporaryDirectory(dir=folder) as scratch:
+            flags = ["-O0", "-w", "-shared", "-fPIC", "-fwrapv", "-ffp-contract=off", "-xc", "-"]
+            command = [os.environ.get("CC", "cc"), *flags, "-lm", "-o", f"{scratch}/kernel.so"]
+            subprocess.run(command, input=source.encode(), check=True)
+            Path(scratch, "kernel.so").replace(library)
+    run = ctypes.CDLL(str(library)).run
+    run.argtypes = (ctypes.c_void_p, ctypes.c_char_p, *[ctypes.c_uint64] * 3)
+    return run
+
+
+def execute(ptx, parameters, blocks, threads, regions):
+    """Run a range of blocks, and return how many instructions they executed."""
+    declared = re.findall(r"\.param (\S+)", ptx[ptx.index(".entry") :].partition(")")[0])
+    if set(declared) != {".u64"} or len(parameters) != 8 * len(declared):
+        raise Fault(f"{len(parameters)} bytes of arguments for the parameters {declared}")
+    table = (Region * len(regions))(*regions)
+    state = (ctypes.c_uint64 * 5)(ctypes.addressof(table), len(regions))
+    _compiled(ptx)(state, parameters, blocks.start, blocks.stop, threads)
+    if state[3]:
+        raise Fault(f"{_FAULTS[state[3]]} at {state[4]:#x}")
+    return state[2]

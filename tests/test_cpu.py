@@ -1,0 +1,207 @@
+"""The CPU backend's threads, stores, memory and disk cache."""
+
+import concurrent.futures
+import gc
+import sys
+import tracemalloc
+
+import numpy as np
+import pytest
+import torch
+
+import fastpe
+from fastpe_kernels import memo
+from fastpe_kernels.cpu import launch, memory, threads
+
+from .support.cases import NAMES, assert_same_bits, cases
+from .support.places import NumPy
+from .support.processes import run_python
+
+linux = pytest.mark.skipif(sys.platform != "linux", reason="uses fork, affinity or /proc")
+UNSET = {"FASTPE_NUM_THREADS": None, "OMP_NUM_THREADS": None}
+LARGE = "numpy.zeros((4, 1024, 1024), 'f4')"
+
+
+@pytest.fixture
+def eager(monkeypatch):
+    """Small arrays get the threads and the streaming stores of large ones."""
+
+    def enable(on_team):
+        for name in ("SMALL_BYTES", "TEAM_BYTES", "POOL_BYTES", "CHUNK_BYTES", "TILE_BYTES"):
+            monkeypatch.setattr(launch, name, 512)
+        monkeypatch.setattr(memory, "cache_bytes", lambda: 0)
+        monkeypatch.setattr(threads, "_chosen", 3)
+        usable = threads.team_size() and on_team
+        monkeypatch.setattr(threads, "team_size", lambda: 3 if usable else 0)
+        memo.forget()
+
+    yield enable
+    memo.forget()
+
+
+@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("on_team", [False, True])
+def test_threads_and_streaming_stores_change_no_bit(eager, name, on_team):
+    case = cases("float32", batch=11)[name]
+    expected = case.run(NumPy())
+    eager(on_team)
+    assert_same_bits(case.run(NumPy(), out=np.full_like(expected, np.nan)), expected)
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16", "float64"])
+@pytest.mark.parametrize("width", [40, 37])
+def test_streaming_other_dtypes_and_rows_that_cannot_stream(eager, dtype, width):
+    case = cases(dtype, width)["add"]
+    expected = case.run(NumPy())
+    eager(False)
+    for skew in (0, 1):
+        out = np.empty(expected.size + 1, dtype)[skew:][: expected.size].reshape(expected.shape)
+        assert_same_bits(fastpe.add_positional(*case.args, **case.kwargs, out=out), expected)
+
+
+@pytest.mark.parametrize("shape", [(2, 5, 64), (4, 512, 1024)])
+def test_many_python_threads_at_once(shape):
+    x = torch.rand(shape)
+
+    def call(offset):
+        return np.asarray(fastpe.add_positional(x if offset % 2 else x.numpy(), offset=offset))[-1, -1].copy()
+
+    with concurrent.futures.ThreadPoolExecutor(6) as pool:
+        np.testing.assert_array_equal(list(pool.map(call, range(48))), [call(k) for k in range(48)])
+
+
+@linux
+@pytest.mark.parametrize(
+    ("settings", "prelude", "expected"),
+    [
+        ({"FASTPE_NUM_THREADS": 3, "OMP_NUM_THREADS": 1}, "", 3),
+        ({"OMP_NUM_THREADS": "1,4"}, "", 1),
+        ({"FASTPE_NUM_THREADS": "many"}, "os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])", 1),
+        ({"FASTPE_NUM_THREADS": 1}, "fastpe.set_num_threads(2)", 2),
+    ],
+)
+def test_the_number_of_threads(settings, prelude, expected):
+    script = f"""
+        import os, threading, numpy, fastpe
+        {prelude}
+        before = dict(os.environ), os.sched_getaffinity(0)
+        fastpe.add_positional({LARGE})
+        assert before == (dict(os.environ), os.sched_getaffinity(0))
+        print(fastpe.get_num_threads(), threading.active_count())
+    """
+    limit, running = map(int, run_python(script, **UNSET | settings).split())
+    assert limit == expected and min(expected, 2) <= running <= expected
+
+
+def test_tensors_follow_torchs_count_and_leave_it_alone(monkeypatch):
+    before = torch.get_num_threads()
+    for name in ("run_on_team", "run_on_pool"):
+        monkeypatch.setattr(threads, name, None)
+    try:
+        torch.set_num_threads(1)
+        fastpe.add_positional(torch.zeros(4, 512, 1024))
+        assert torch.get_num_threads() == 1
+    finally:
+        torch.set_num_threads(before)
+
+
+@linux
+@pytest.mark.parametrize("early", ["import fastpe; fastpe.add_positional(x)", ""])
+def test_fork_and_dataloader_workers_after_openmp_has_run(early):
+    script = f"""
+        import os, signal, numpy, torch
+        x = torch.from_numpy({LARGE})
+        x + 1
+        {early}
+        def work(_):
+            signal.alarm(120)
+            import fastpe
+            return float(fastpe.add_positional(x)[3, 0, 1]) + float(fastpe.add_positional(x.numpy())[3, 0, 1])
+        if os.fork() == 0:
+            os._exit(int(work(0)))
+        loader = torch.utils.data.DataLoader(range(2), num_workers=2, collate_fn=work)
+        print(os.waitstatus_to_exitcode(os.wait()[1]), list(loader))
+    """
+    assert run_python(script, **UNSET) == "2 [2.0, 2.0]"
+
+
+@linux
+def test_fork_while_another_thread_compiles(tmp_path):
+    script = """
+        import os, signal, sys, threading, time, numpy, fastpe
+        threading.Thread(target=fastpe.add_positional, args=[numpy.zeros((2, 4))]).start()
+        while "fastpe_kernels.cpu.worker" not in sys.modules:
+            time.sleep(0.01)
+        if os.fork() == 0:
+            signal.alarm(120)
+            os._exit(int(7 * fastpe.add_positional(numpy.zeros((2, 4), "f4"))[0, 1]))
+        print(os.waitstatus_to_exitcode(os.wait()[1]))
+    """
+    assert run_python(script, FASTPE_CACHE_DIR=tmp_path) == "7"
+
+
+def test_a_call_while_the_interpreter_exits():
+    script = f"import atexit, numpy, fastpe; atexit.register(lambda: print(fastpe.add_positional({LARGE})[3, 0, 1]))"
+    assert run_python(script, FASTPE_NUM_THREADS=2) == "1.0"
+
+
+def test_the_disk_cache_spares_numba_and_is_never_fatal(tmp_path):
+    script = """
+        import sys, numpy, fastpe
+        assert not {"numba", "llvmlite", "torch", "cupy"} & set(sys.modules)
+        print(fastpe.add_positional(numpy.zeros((1, 2), "f4"))[0, 1], "numba" in sys.modules)
+    """
+    assert run_python(script, FASTPE_CACHE_DIR=tmp_path, NUMBA_DISABLE_JIT=1) == "1.0 True"
+    assert run_python(script, FASTPE_CACHE_DIR=tmp_path) == "1.0 False"
+    first, second = tmp_path.iterdir()
+    first.write_bytes(second.read_bytes())  # another kernel's code under this one's name
+    second.write_bytes(second.read_bytes()[:99])
+    assert run_python(script, FASTPE_CACHE_DIR=tmp_path) == "1.0 True"
+    assert run_python(script, FASTPE_CACHE_DIR=first / "not-a-folder") == "1.0 True"
+
+
+@pytest.mark.parametrize("processor", [None, "generic"])
+def test_every_16_bit_value_with_and_without_hardware_conversion(processor):
+    script = """
+        import ml_dtypes, numpy, fastpe
+        for dtype in (numpy.float16, ml_dtypes.bfloat16):
+            x = numpy.arange(2**16, dtype="u2").view(dtype).reshape(-1, 64)
+            for scale in (1, 1.5, 0.37, 2**-9, 777):
+                got = fastpe.add_positional(x, fastpe.Sinusoidal(amplitude=0), scale=scale)
+                expected = (x.astype("f4") * numpy.float32(scale)).astype(dtype)
+                numpy.testing.assert_array_equal(got.astype("f4"), expected.astype("f4"))
+        print(abs(fastpe.encode(99, 40) - fastpe.reference.encode(99, 40)).max() < 3e-7)
+    """
+    assert run_python(script, NUMBA_CPU_NAME=processor) == "True"
+
+
+@linux
+def test_memory_beyond_the_result_does_not_grow_with_the_length():
+    script = """
+        import re, numpy, fastpe
+        def peak():
+            return int(re.findall(r"VmHWM:\\s+(\\d+)", open("/proc/self/status").read())[0])
+        x = numpy.ones((1, 200_000, 512), "f4")
+        fastpe.add_positional(x[:, :20_000], out=x[:, :20_000])
+        fastpe.encode(20_000, 512, out=x[0, :20_000])
+        open("/proc/self/clear_refs", "w").write("5")
+        before = peak()
+        fastpe.add_positional(x, out=x)
+        fastpe.encode(200_000, 512, out=x[0])
+        print(peak() - before)
+    """
+    run_python(script)  # so that the run that counts compiles nothing
+    assert int(run_python(script)) < 1024  # KiB; a table would be 400,000
+
+
+def test_host_caches_are_bounded_in_bytes(monkeypatch):
+    monkeypatch.setattr(memo, "BUDGET", 2 << 20)
+    x = np.zeros((1, 1024), "f4")
+    fastpe.add_positional(x)
+    tracemalloc.start()
+    for base in range(2, 60):  # a quarter of a MiB each
+        fastpe.add_positional(x, fastpe.Sinusoidal(base))
+    gc.collect()
+    held, _ = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert held < 2.5 * 2**20

@@ -1,0 +1,148 @@
+"""Bad input is refused before anything is written, with a message that names it."""
+
+import numpy as np
+import pytest
+import torch
+
+import fastpe
+from fastpe import Grid, Rotary, Sinusoidal
+
+X = np.zeros((4, 8, 6), "f4")
+IDS, POINTS, WEIGHTS = np.zeros((4, 8), "i8"), X[..., :2].copy(), np.ones((3, 2))
+ADD, ROTATE, FOURIER = "add_positional", "apply_rotary", "fourier_features"
+
+BAD_CALLS = [
+    (ADD, [X.astype("i8")], {}, TypeError, "int64.*fastpe.embed"),
+    (ADD, [X.astype("c8")], {}, TypeError, "complex64"),
+    (ADD, ["text"], {}, TypeError, "is a builtins.str"),
+    (ADD, [None], {}, TypeError, "x is None"),
+    (ADD, [X[0, 0]], {}, ValueError, r"\(6,\).*two axes"),
+    (ADD, [X, "wisper"], {}, ValueError, "'wisper'.*'whisper'"),
+    (ADD, [X, 3], {}, TypeError, "encoding must be"),
+    (ADD, [X, Rotary()], {}, TypeError, "apply_rotary"),
+    (ADD, [X, Sinusoidal(freq_shift=3)], {}, ValueError, "freq_shift is 3.0.*less than 3"),
+    (ADD, [X, np.zeros((9, 5))], {}, ValueError, r"\(9, 5\).*\(positions, 6\)"),
+    (ADD, [X, np.zeros((1, 9, 6))], {}, ValueError, "must be a matrix"),
+    (ADD, [X, np.zeros((9, 6), "i4")], {}, TypeError, "encoding has dtype int32"),
+    (ADD, [X, np.zeros((9, 6))], {"offset": 2}, IndexError, "position 9 .* 0 to 8"),
+    (ADD, [X, np.zeros((9, 6))], {"offset": [0, 0, -1, 0]}, IndexError, "position -1"),
+    (ADD, [X, np.zeros((9, 6))], {"positions": np.zeros(8)}, TypeError, "integers to look up"),
+    (ADD, [X], {"seq_axis": -1}, ValueError, "seq_axis is -1.*channels"),
+    (ADD, [X], {"seq_axis": 3}, ValueError, "seq_axis is 3"),
+    (ADD, [X], {"seq_axis": 1.0}, TypeError, "seq_axis must be an int"),
+    (ADD, [X], {"offset": 2**40 + 1}, ValueError, r"offset is 1099511627777.*2\*\*40"),
+    (ADD, [X], {"offset": np.array(-(2**41))}, ValueError, r"2\*\*40"),
+    (ADD, [X], {"offset": 0.5}, TypeError, "pass real numbers as positions"),
+    (ADD, [X], {"offset": True}, TypeError, "offset must be"),
+    (ADD, [X], {"offset": np.zeros(4)}, TypeError, "offset has dtype float64"),
+    (ADD, [X], {"offset": np.zeros(8, "i8")}, ValueError, r"\(8,\).*\(4,\), one per batch row"),
+    (ADD, [X], {"scale": np.nan}, ValueError, "scale is nan"),
+    (ADD, [X], {"scale": np.ones(1)}, TypeError, "scale must be a Python number"),
+    (ADD, [X], {"positions": np.zeros((4, 9))}, ValueError, r"needs \(8,\), \(1, 8\) or \(4, 8\)$"),
+    (ADD, [X], {"positions": np.zeros((4, 1))}, ValueError, "positions has shape"),
+    (ADD, [X], {"positions": np.zeros(4)}, ValueError, "positions has shape"),
+    (ADD, [X[None, None]], {"positions": IDS[:1]}, ValueError, "positions has shape"),
+    (ADD, [X], {"positions": np.zeros(8, bool)}, TypeError, "positions has dtype bool"),
+    (ADD, [X], {"mask": np.ones(8)}, TypeError, "mask has dtype float64"),
+    (ADD, [X], {"mask": np.ones((8, 4), bool)}, ValueError, "mask has shape"),
+    (ADD, [X, Grid((3, 3))], {}, ValueError, "9 tokens along seq_axis"),
+    (ADD, [X, Grid((4, 8), prefix=1)], {}, ValueError, "33 tokens"),
+    (ADD, [X, Grid((4, 8), widths=(2, 2))], {}, ValueError, "add up to the width, 6"),
+    (ADD, [X, Grid((4, 8))], {"offset": 1}, ValueError, "Grid takes none"),
+    (ADD, [X, Grid((4, 8))], {"positions": IDS}, ValueError, r"\(4, 8, 2\)"),
+    (ADD, [np.zeros((1, 65537), "f4")], {}, ValueError, "65537.*65536"),
+    ("concat_positional", [X, 0], {}, ValueError, "dim is 0"),
+    ("concat_positional", [X, 2.0], {}, TypeError, "dim must be an int"),
+    ("embed", [X[..., 0], X[0]], {}, TypeError, "ids has dtype float32"),
+    ("embed", [IDS, X], {}, ValueError, "weight has shape"),
+    ("embed", [IDS + 8, X[0]], {}, IndexError, "id 8 is outside weight"),
+    ("encode", [-1, 6], {}, ValueError, "positions is -1"),
+    ("encode", [4, 6], {"dtype": "int32"}, TypeError, "dtype is int32"),
+    (ROTATE, [X[..., :5]], {}, ValueError, r"odd width needs Rotary\(dim=4\)"),
+    (ROTATE, [X, Rotary(dim=8)], {}, ValueError, "dim is 8, wider than x"),
+    (ROTATE, [X, "halves"], {}, TypeError, "rotary must be"),
+    (FOURIER, [X, WEIGHTS], {}, ValueError, r"\(3, 2\).*\(frequencies, 6\)"),
+    (FOURIER, [POINTS.astype("i4"), WEIGHTS], {}, TypeError, "points has dtype int32"),
+    (FOURIER, [POINTS, WEIGHTS], {"dim": 7}, ValueError, "dim is 7.*1 to 6"),
+    (FOURIER, [POINTS, WEIGHTS], {"phase": np.ones(6)}, ValueError, "phase has shape"),
+    (FOURIER, [POINTS, WEIGHTS], {"layout": "pairs"}, ValueError, "'halves', 'interleaved'"),
+    (FOURIER, [POINTS, WEIGHTS], {"amplitude": np.inf}, ValueError, "amplitude is inf"),
+    ("nerf_features", [POINTS, 0], {}, ValueError, "levels is 0"),
+    ("nerf_features", [POINTS, 2], {"convention": "mip"}, ValueError, "'nerfstudio'"),
+]
+
+
+@pytest.mark.parametrize(("name", "args", "kwargs", "error", "message"), BAD_CALLS)
+def test_a_bad_call(name, args, kwargs, error, message):
+    fastpe.add_positional(X), fastpe.add_positional(X, seq_axis=1)  # shortcuts must check no less
+    out = np.full_like(X, 7)
+    for function, more in ((getattr(fastpe, name), {"out": out}), (getattr(fastpe.reference, name), {})):
+        with pytest.raises(error, match=message):
+            function(*args, **kwargs, **more)
+    with pytest.raises(error, match=message):
+        getattr(fastpe, name)(*args, **kwargs)
+    assert (out == 7).all()
+
+
+@pytest.mark.parametrize(
+    ("make", "error", "message"),
+    [
+        (lambda: Sinusoidal(base=0), ValueError, "base is 0"),
+        (lambda: Sinusoidal(amplitude=np.nan), ValueError, "amplitude is nan"),
+        (lambda: Sinusoidal(layout="split"), ValueError, "'interleaved', 'halves'"),
+        (lambda: Sinusoidal(start=0.5), TypeError, "start must be an int"),
+        (lambda: Sinusoidal(cos_first="no"), TypeError, "True or False"),
+        (lambda: fastpe.encode(2, 8, Sinusoidal(base=1e-300)), ValueError, "too high to reduce"),
+        (lambda: Grid(4), TypeError, "shape must be a sequence"),
+        (lambda: Grid((4, 0)), ValueError, "shape is 0"),
+        (lambda: Grid((4, 4), order=(0, 0)), ValueError, "each of 0..1 once"),
+        (lambda: Grid((4, 4), step=(1, 2, 3)), ValueError, "2 entries"),
+        (lambda: Rotary(dim=5), ValueError, "must be even"),
+        (lambda: Rotary(scaling={"rope_type": "longrope"}), ValueError, "'longrope'.*'yarn'"),
+        (lambda: Rotary(scaling={"rope_type": "llama3", "factor": 8}), ValueError, "low_freq_factor"),
+        (lambda: Rotary(scaling={"factor": 8}), ValueError, r"\['factor'\].*'default'"),
+        (lambda: fastpe.gaussian_weights(2, 4, -1, seed=0), ValueError, "sigma is -1"),
+        (lambda: fastpe.gaussian_weights(2, 4, 1, seed=None), TypeError, "seed must be an int"),
+        (lambda: fastpe.padded_positions([0.0]), TypeError, "mask has dtype float64"),
+        (lambda: fastpe.packed_positions([3, 5]), ValueError, "start at 0"),
+        (lambda: fastpe.packed_positions([0, 5, 3]), ValueError, "never decrease"),
+        (lambda: fastpe.packed_positions([0, 5], 4), ValueError, "total is 4"),
+        (lambda: fastpe.set_num_threads(0), ValueError, "n is 0"),
+        (lambda: fastpe.add_positional(X, backend="gpu"), ValueError, "'cpu', 'cuda', 'reference'"),
+        (lambda: fastpe.add_positional(np.ma.zeros((2, 2))), TypeError, "masked array"),
+        (lambda: fastpe.add_positional(torch.eye(2).to_sparse()), TypeError, "sparse"),
+    ],
+)
+def test_a_bad_value(make, error, message):
+    with pytest.raises(error, match=message):
+        make()
+
+
+def test_a_bad_out():
+    wide = np.zeros((4, 9, 6), "f4")
+    x, frozen = wide[:, :8], np.broadcast_to(X, X.shape)
+    repeating = np.lib.stride_tricks.as_strided(X, X.shape, (0, 24, 4))
+    for out, error, message in (
+        (X[:2], ValueError, r"out has shape \(2, 8, 6\)"),
+        (X.astype("f8"), ValueError, "dtype float64"),
+        (frozen, ValueError, "read-only"),
+        (repeating, ValueError, "elements share memory"),
+        (wide[:, 1:], ValueError, "out overlaps x"),
+        (x[::-1], ValueError, "out overlaps x"),
+        (torch.zeros(X.shape), ValueError, "same library"),
+        (X.tolist(), TypeError, "out must be an array"),
+    ):
+        with pytest.raises(error, match=message):
+            fastpe.add_positional(x, out=out)
+    with pytest.raises(ValueError, match="out overlaps encoding"):
+        fastpe.add_positional(x, x[0], out=x)
+    with pytest.raises(ValueError, match="out overlaps weight"):
+        fastpe.embed(IDS[0], x[0], out=x[0])
+    assert not wide.any() and not X.any()
+
+
+def test_a_missing_backend_is_never_replaced_silently():
+    if "cuda" in fastpe.available_backends():
+        pytest.skip("this machine has a GPU")
+    with pytest.raises(fastpe.BackendError, match=r"cannot run: .*install"):
+        fastpe.add_positional(X, backend="cuda")

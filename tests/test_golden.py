@@ -1,0 +1,53 @@
+"""The lines of docs/recipes.md give what the packages they stand in for gave."""
+
+import json
+import re
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import fastpe
+
+FOLDER = Path(__file__).parent / "data" / "golden"
+CASES = {case["name"]: case for case in json.loads((FOLDER / "index.json").read_text())}
+_PAGE = (Path(__file__).parents[1] / "docs" / "recipes.md").read_text(encoding="utf-8")
+RECIPES = {
+    name: call for names, call in re.findall(r"<!-- (.*) --> \| `(.*)` \|", _PAGE) for name in names.split()
+}
+
+
+def _variables(name):
+    """What the page's line refers to, and the recorded result in our layout."""
+    case, given = CASES[name], dict(np.load(FOLDER / CASES[name]["file"]))
+    out, args = given.pop("out"), case["args"]
+    if name == "detr":
+        sums = [given["mask"].cumsum(axis) for axis in (1, 2)]
+        scaled = [each / (each.take([-1], axis) + 1e-6) for axis, each in enumerate(sums, 1)]
+        given |= {"yx": 2 * np.pi * np.stack(scaled, -1), "H": 6, "W": 8}
+        out = out.transpose(0, 2, 3, 1)
+    elif name in ("dit_2d", "mae_2d", "video_3d"):
+        side = args.get("side") or (args.get("grid_size") or args["spatial_size"])[0]
+        given |= {"T": args.get("temporal_size"), "H": side, "W": side}
+    if name == "video_3d" or case["family"] == "relative":
+        out = out.reshape(-1, out.shape[-1])
+    if "input_ids" in given:
+        given["mask"] = given["input_ids"] != args["padding_idx"]
+    if "attention_mask" in given:
+        given["mask"] = given["attention_mask"]
+    return {"x": np.zeros_like(out), "D": out.shape[-1], "config": args, **args, **given}, out
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_the_recipe_reproduces_the_package(place, name):
+    variables, expected = _variables(name)
+    kernels = ("add_positional", "encode", "apply_rotary", "fourier_features", "nerf_features")
+
+    def there(function):
+        return lambda first, *rest, **how: place.call(function, np.asarray(first), *rest, **how)
+
+    names = vars(fastpe) | {each: there(getattr(fastpe, each)) for each in kernels}
+    names |= {"pi": np.pi, "log": np.log, "sqrt": np.sqrt}
+    got = eval(RECIPES[name], names | variables)
+    assert got.shape == expected.shape
+    assert abs(got - expected).max() <= 1e-4
