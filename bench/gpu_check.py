@@ -15,7 +15,18 @@ import time
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
-PYTEST = [sys.executable, "-m", "pytest", "-q", "--tb=short", "-rs", "-p", "no:cacheprovider", "-m", "gpu"]
+PYTEST = [
+    sys.executable,
+    "-m",
+    "pytest",
+    "-q",
+    "--tb=short",
+    "-rs",
+    "-p",
+    "no:cacheprovider",
+    "-m",
+    "gpu",
+]
 SANITIZED = "cupy and (oracle or strides or outside or single_tokens) or gradient_kernel"
 
 
@@ -24,8 +35,26 @@ def stages(folder: Path) -> dict[str, tuple[int, list[str] | None]]:
     workers = ["-n", str(min(12, os.cpu_count() or 1))] if importlib.util.find_spec("xdist") else []
     sanitizer = shutil.which("compute-sanitizer")
     fastpe = [sys.executable, "-m", "fastpe"]
-    suite = ["bench", "--suite", "--device", "cuda", "--rounds", "9", "--json", str(folder / "cuda.json")]
-    checked = [sanitizer, "--error-exitcode", "1", "--report-api-errors", "no", *PYTEST, "-k", SANITIZED]
+    suite = [
+        "bench",
+        "--suite",
+        "--device",
+        "cuda",
+        "--rounds",
+        "9",
+        "--json",
+        str(folder / "cuda.json"),
+    ]
+    checked = [
+        sanitizer,
+        "--error-exitcode",
+        "1",
+        "--report-api-errors",
+        "no",
+        *PYTEST,
+        "-k",
+        SANITIZED,
+    ]
     return {
         "machine": (15, [*fastpe, "info"]),
         "tests": (170, [*PYTEST, *workers]),
@@ -38,7 +67,9 @@ def stages(folder: Path) -> dict[str, tuple[int, list[str] | None]]:
 def run(name: str, limit: int, command: list[str]) -> tuple[str, str]:
     """The verdict and the output."""
     environment = os.environ | {
-        "PYTHONPATH": os.pathsep.join([str(ROOT), str(ROOT / "kernels"), os.environ.get("PYTHONPATH", "")]),
+        "PYTHONPATH": os.pathsep.join(
+            [str(ROOT), str(ROOT / "kernels"), os.environ.get("PYTHONPATH", "")]
+        ),
         "PYTHONUNBUFFERED": "1",
         "FASTPE_REQUIRE_GPU": "1",
     }
@@ -74,7 +105,9 @@ def main() -> int:
         summary.append(f"| {name} | {verdict} | {time.monotonic() - start:.0f} |")
         sections += ["", f"## {name.capitalize()}", "", "```text", output, "```"]
         print(summary[-1], flush=True)
-        (args.folder / "gpu-check.md").write_text("\n".join([*summary, *sections, ""]), encoding="utf-8")
+        (args.folder / "gpu-check.md").write_text(
+            "\n".join([*summary, *sections, ""]), encoding="utf-8"
+        )
     print(f"wrote {args.folder / 'gpu-check.md'}")
     return int(any("FAILED" in line or "TIMED OUT" in line for line in summary))
 

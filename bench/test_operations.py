@@ -16,12 +16,21 @@ from fastpe._benchmark.settings import SUITES
 from fastpe._benchmark.timing import error_of
 
 CONTENDERS = ["fastpe", "copy", "fill", "torch", "build-then-add", "torch.compile"]
-CONTENDERS += ["positional-encodings", "RBFSampler", "fastpe (NumPy)", "NumPy", "fastpe (CuPy)", "CuPy"]
+CONTENDERS += [
+    "positional-encodings",
+    "RBFSampler",
+    "fastpe (NumPy)",
+    "NumPy",
+    "fastpe (CuPy)",
+    "CuPy",
+]
 bout_for = functools.lru_cache(maxsize=1)(prepare)
 
 
 @pytest.mark.parametrize("name", CONTENDERS)
-@pytest.mark.parametrize("setting", [*SUITES["cpu"], *SUITES["cuda"]], ids=lambda s: f"{s.device} {s.label}")
+@pytest.mark.parametrize(
+    "setting", [*SUITES["cpu"], *SUITES["cuda"]], ids=lambda s: f"{s.device} {s.label}"
+)
 def test_speed(benchmark, setting, name):
     if setting.device not in fastpe.available_backends():
         pytest.skip(f"no {setting.device} backend")

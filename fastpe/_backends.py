@@ -37,7 +37,7 @@ def set_num_threads(n: int) -> None:
 
 def get_num_threads() -> int:
     """The most threads that a call uses. For tensors, torch's own count is a further limit."""
-    return threads.limit()
+    return threads.limits()[0]
 
 
 def bind(plan: kernel_plan.Plan, device: int | None, tensors: bool) -> kernel_plan.Launch:

@@ -22,7 +22,9 @@ both = pytest.mark.parametrize("dtype", EPSILON)
 def test_the_oracle(encoding, width):
     positions = [0, 1, -2, 7.25, 100]
     expected = exact.sinusoidal(positions, width, encoding)
-    np.testing.assert_allclose(fastpe.reference.encode(positions, width, encoding), expected, 0, 1e-13)
+    np.testing.assert_allclose(
+        fastpe.reference.encode(positions, width, encoding), expected, 0, 1e-13
+    )
 
 
 @both
@@ -65,7 +67,9 @@ def test_fourier_features_on_both_routes(place, dtype, in_dim):
     weights = fastpe.gaussian_weights(in_dim, 32, 1000.0, seed=0)
     with mpmath.workdps(60):
         angles = mpmath.matrix(points.tolist()) * mpmath.matrix(weights.T.tolist())
-        expected = np.hstack([np.array(angles.apply(f).tolist(), float) for f in (mpmath.cos, mpmath.sin)])
+        expected = np.hstack(
+            [np.array(angles.apply(f).tolist(), float) for f in (mpmath.cos, mpmath.sin)]
+        )
     allowed = EPSILON[dtype] + DELTA[dtype] * np.tile(abs(points) @ abs(weights.T), 2)
     assert (abs(place.call(fastpe.fourier_features, points, weights) - expected) <= allowed).all()
 

@@ -58,7 +58,9 @@ def test_channels_first_in_place(place):
     images = np.random.default_rng(0).uniform(-1, 1, (5, 32, 5, 7)).astype("f4")
     view, grid = place.put(images.transpose(0, 2, 3, 1)), Grid((5, 7))
     fastpe.add_positional(view, grid, out=view)
-    assert_meets_contract(place.get(view), fastpe.reference.add_positional(images.transpose(0, 2, 3, 1), grid))
+    assert_meets_contract(
+        place.get(view), fastpe.reference.add_positional(images.transpose(0, 2, 3, 1), grid)
+    )
 
 
 def test_the_other_byte_order():
@@ -81,8 +83,12 @@ def test_lists_broadcast_arrays_and_mapped_files(tmp_path):
     shared = np.broadcast_to(X[0, 0], X.shape)
     assert_array_equal(fastpe.add_positional(shared), fastpe.add_positional(shared.copy()))
     np.save(tmp_path / "x.npy", X)
-    assert_array_equal(fastpe.add_positional(np.load(tmp_path / "x.npy", "r")), fastpe.add_positional(X))
-    assert_array_equal(fastpe.add_positional(X, offset=np.int32(3)), fastpe.add_positional(X, offset=3))
+    assert_array_equal(
+        fastpe.add_positional(np.load(tmp_path / "x.npy", "r")), fastpe.add_positional(X)
+    )
+    assert_array_equal(
+        fastpe.add_positional(X, offset=np.int32(3)), fastpe.add_positional(X, offset=3)
+    )
 
 
 @pytest.mark.parametrize("shape", [(0, 3, 4), (2, 0, 4), (2, 3, 0)])
@@ -116,5 +122,7 @@ def test_padded_and_packed_positions(place):
         got = place.call(fastpe.padded_positions, np.array([[0, 0, 1, 1], [1, 0, 1, 0]], dtype))
         assert_array_equal(got, np.array([[0, 0, 0, 1], [0, 0, 1, 0]], "i8"), strict=True)
     ends = np.array([0, 2, 2, 5], "i4")
-    assert_array_equal(place.call(fastpe.packed_positions, ends), np.array([0, 1, 0, 1, 2], "i8"), strict=True)
+    assert_array_equal(
+        place.call(fastpe.packed_positions, ends), np.array([0, 1, 0, 1, 2], "i8"), strict=True
+    )
     assert_array_equal(place.call(fastpe.packed_positions, ends, 7), [0, 1, 0, 1, 2, 0, 1])

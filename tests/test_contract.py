@@ -123,7 +123,9 @@ def test_decoding_equals_prefill(place, function, dtype):
     start = 2**33 - 20
     whole = place.call(function, x, offset=start)
     for t in (0, 19, 20, 36):
-        assert_same_bits(place.call(function, x[1:2, t : t + 1], offset=start + t), whole[1:2, t : t + 1])
+        assert_same_bits(
+            place.call(function, x[1:2, t : t + 1], offset=start + t), whole[1:2, t : t + 1]
+        )
     assert_same_bits(place.call(function, x[:, 11:], offset=start + 11), whole[:, 11:])
 
 
@@ -154,7 +156,9 @@ def test_special_values_pass_through(place, dtype):
     np.testing.assert_array_equal(got[special], x.astype("f8")[special])
 
 
-@pytest.mark.parametrize("name", ["add-real", "encode-timesteps", "fourier", "fourier-wide", "nerf"])
+@pytest.mark.parametrize(
+    "name", ["add-real", "encode-timesteps", "fourier", "fourier-wide", "nerf"]
+)
 @pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
 @pytest.mark.parametrize("value", [np.nan, np.inf])
 def test_a_coordinate_that_is_not_finite_spoils_only_its_row(place, name, dtype, value):
@@ -170,7 +174,9 @@ def test_a_coordinate_that_is_not_finite_spoils_only_its_row(place, name, dtype,
 def test_copied_columns_keep_every_bit(place):
     x = np.random.default_rng(0).integers(0, 2**32, (5, 37, 32), "u4").view("f4")
     assert_same_bits(place.call(fastpe.concat_positional, x, 8)[..., :32], x)
-    assert_same_bits(place.call(fastpe.apply_rotary, x, fastpe.Rotary(dim=16))[..., 16:], x[..., 16:])
+    assert_same_bits(
+        place.call(fastpe.apply_rotary, x, fastpe.Rotary(dim=16))[..., 16:], x[..., 16:]
+    )
 
 
 def test_more_axes_than_a_kernel_takes(place):
@@ -179,7 +185,9 @@ def test_more_axes_than_a_kernel_takes(place):
     positions = rng.integers(0, 99, (2, 1, 2, 1, 1, 5))
     got = place.call(fastpe.add_positional, x, positions=positions)
     assert_same_bits(got, place.call(fastpe.add_positional, x.copy(), positions=positions))
-    np.testing.assert_allclose(got, fastpe.reference.add_positional(x, positions=positions), atol=5e-7)
+    np.testing.assert_allclose(
+        got, fastpe.reference.add_positional(x, positions=positions), atol=5e-7
+    )
     video, grid = x[0, 0], fastpe.Grid((3, 2, 5))
     got = place.call(fastpe.add_positional, video, grid)
     np.testing.assert_allclose(got, fastpe.reference.add_positional(video, grid), atol=5e-7)
@@ -199,7 +207,9 @@ def test_a_position_outside_the_table(place):
     expected = place.call(fastpe.add_positional, x, table, positions=positions)
     for bad in (-1, len(table), -(2**40)):
         positions[1, 2] = bad
-        _assert_refused_or_nan(place, expected, (1, 2), fastpe.add_positional, x, table, positions=positions)
+        _assert_refused_or_nan(
+            place, expected, (1, 2), fastpe.add_positional, x, table, positions=positions
+        )
     _assert_refused_or_nan(place, expected, np.s_[:, 36], fastpe.add_positional, x, table[:36])
     masked = place.call(fastpe.add_positional, x, table, positions=positions, mask=positions >= 0)
     expected[1, 2] = x[1, 2]

@@ -27,12 +27,18 @@ def eager(monkeypatch):
     """Small arrays get the threads and the streaming stores of large ones."""
 
     def enable(on_team):
-        for name in ("SMALL_BYTES", "TEAM_BYTES", "POOL_BYTES", "CHUNK_BYTES", "TILE_BYTES"):
+        for name in (
+            "SMALL_BYTES",
+            "TEAM_BYTES",
+            "POOL_BYTES",
+            "CHUNK_BYTES",
+            "TILE_BYTES",
+            "PREFETCH_BYTES",
+        ):
             monkeypatch.setattr(launch, name, 512)
         monkeypatch.setattr(memory, "cache_bytes", lambda: 0)
-        monkeypatch.setattr(threads, "_chosen", 3)
-        usable = threads.team_size() and on_team
-        monkeypatch.setattr(threads, "team_size", lambda: 3 if usable else 0)
+        usable = on_team and threads.openmp()
+        monkeypatch.setattr(threads, "available", lambda tensors: (3, 3 if usable else 0))
         memo.forget()
 
     yield enable
@@ -64,7 +70,9 @@ def test_many_python_threads_at_once(shape):
     x = torch.rand(shape)
 
     def call(offset):
-        return np.asarray(fastpe.add_positional(x if offset % 2 else x.numpy(), offset=offset))[-1, -1].copy()
+        return np.asarray(fastpe.add_positional(x if offset % 2 else x.numpy(), offset=offset))[
+            -1, -1
+        ].copy()
 
     with concurrent.futures.ThreadPoolExecutor(6) as pool:
         np.testing.assert_array_equal(list(pool.map(call, range(48))), [call(k) for k in range(48)])
@@ -76,7 +84,11 @@ def test_many_python_threads_at_once(shape):
     [
         ({"FASTPE_NUM_THREADS": 3, "OMP_NUM_THREADS": 1}, "", 3),
         ({"OMP_NUM_THREADS": "1,4"}, "", 1),
-        ({"FASTPE_NUM_THREADS": "many"}, "os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])", 1),
+        (
+            {"FASTPE_NUM_THREADS": "many"},
+            "os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])",
+            1,
+        ),
         ({"FASTPE_NUM_THREADS": 1}, "fastpe.set_num_threads(2)", 2),
     ],
 )
@@ -95,11 +107,12 @@ def test_the_number_of_threads(settings, prelude, expected):
 
 def test_tensors_follow_torchs_count_and_leave_it_alone(monkeypatch):
     before = torch.get_num_threads()
-    for name in ("run_on_team", "run_on_pool"):
-        monkeypatch.setattr(threads, name, None)
+    seen, available = [], threads.available
+    monkeypatch.setattr(threads, "available", lambda t: seen.append(available(t)) or seen[-1])
     try:
         torch.set_num_threads(1)
         fastpe.add_positional(torch.zeros(4, 512, 1024))
+        assert [limit for limit, _ in seen] == [1]
         assert torch.get_num_threads() == 1
     finally:
         torch.set_num_threads(before)

@@ -76,7 +76,10 @@ BAD_CALLS = [
 def test_a_bad_call(name, args, kwargs, error, message):
     fastpe.add_positional(X), fastpe.add_positional(X, seq_axis=1)  # shortcuts must check no less
     out = np.full_like(X, 7)
-    for function, more in ((getattr(fastpe, name), {"out": out}), (getattr(fastpe.reference, name), {})):
+    for function, more in (
+        (getattr(fastpe, name), {"out": out}),
+        (getattr(fastpe.reference, name), {}),
+    ):
         with pytest.raises(error, match=message):
             function(*args, **kwargs, **more)
     with pytest.raises(error, match=message):
@@ -99,7 +102,11 @@ def test_a_bad_call(name, args, kwargs, error, message):
         (lambda: Grid((4, 4), step=(1, 2, 3)), ValueError, "2 entries"),
         (lambda: Rotary(dim=5), ValueError, "must be even"),
         (lambda: Rotary(scaling={"rope_type": "longrope"}), ValueError, "'longrope'.*'yarn'"),
-        (lambda: Rotary(scaling={"rope_type": "llama3", "factor": 8}), ValueError, "low_freq_factor"),
+        (
+            lambda: Rotary(scaling={"rope_type": "llama3", "factor": 8}),
+            ValueError,
+            "low_freq_factor",
+        ),
         (lambda: Rotary(scaling={"factor": 8}), ValueError, r"\['factor'\].*'default'"),
         (lambda: fastpe.gaussian_weights(2, 4, -1, seed=0), ValueError, "sigma is -1"),
         (lambda: fastpe.gaussian_weights(2, 4, 1, seed=None), TypeError, "seed must be an int"),

@@ -37,12 +37,16 @@ def test_inner_products_converge_to_the_gaussian_kernel():
 @pytest.mark.parametrize("dim", [8, 7])
 def test_positional_weights_give_the_transformers_encoding(dim):
     weights = fastpe.positional_weights(1, dim, base=50)
-    got = fastpe.fourier_features(np.arange(9.0)[:, None], weights, dim=dim, layout="interleaved", cos_first=False)
+    got = fastpe.fourier_features(
+        np.arange(9.0)[:, None], weights, dim=dim, layout="interleaved", cos_first=False
+    )
     assert_allclose(got, fastpe.reference.encode(9, dim, fastpe.Sinusoidal(50)), 0, 1e-14)
 
 
 def test_power2_weights():
-    assert_array_equal(fastpe.power2_weights(2, 7, offset=1) / np.pi, [[0.5, 0], [0, 0.5], [1, 0], [0, 1]])
+    assert_array_equal(
+        fastpe.power2_weights(2, 7, offset=1) / np.pi, [[0.5, 0], [0, 0.5], [1, 0], [0, 1]]
+    )
 
 
 def test_the_order_of_nerfs_columns(place):
@@ -55,7 +59,9 @@ def test_the_order_of_nerfs_columns(place):
     }.items():
         got = place.call(fastpe.nerf_features, np.array(point), 2, convention=convention)
         assert_allclose(got, expected, 0, 1e-14)
-        assert_allclose(fastpe.reference.nerf_features(point, 2, convention=convention), expected, 0, 1e-14)
+        assert_allclose(
+            fastpe.reference.nerf_features(point, 2, convention=convention), expected, 0, 1e-14
+        )
 
 
 def test_one_phase_for_all_and_integer_weights(place):

@@ -13,7 +13,9 @@ FOLDER = Path(__file__).parent / "data" / "golden"
 CASES = {case["name"]: case for case in json.loads((FOLDER / "index.json").read_text())}
 _PAGE = (Path(__file__).parents[1] / "docs" / "recipes.md").read_text(encoding="utf-8")
 RECIPES = {
-    name: call for names, call in re.findall(r"<!-- (.*) --> \| `(.*)` \|", _PAGE) for name in names.split()
+    name: call
+    for names, call in re.findall(r"<!-- (.*) --> \| `(.*)` \|", _PAGE)
+    for name in names.split()
 }
 
 

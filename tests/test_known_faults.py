@@ -14,7 +14,9 @@ def _add(place, shape, dtype="f4", **how):
 
 
 def test_an_odd_width(place):
-    assert_allclose(_add(place, (2, 5))[1], [0.841471, 0.540302, 0.025116, 0.999685, 0.000631], 0, 1e-6)
+    assert_allclose(
+        _add(place, (2, 5))[1], [0.841471, 0.540302, 0.025116, 0.999685, 0.000631], 0, 1e-6
+    )
 
 
 def test_no_maximum_length(place):
@@ -52,7 +54,10 @@ def test_a_view_that_spans_more_than_2_to_the_31_elements():
 
 def test_the_two_rotary_layouts(place):
     x = np.array([[1, 0, 0, 0]], "f4")
-    for layout, expected in (("interleaved", [0.5403, 0.8415, 0, 0]), ("halves", [0.5403, 0, 0.8415, 0])):
+    for layout, expected in (
+        ("interleaved", [0.5403, 0.8415, 0, 0]),
+        ("halves", [0.5403, 0, 0.8415, 0]),
+    ):
         got = place.call(fastpe.apply_rotary, x, fastpe.Rotary(layout=layout), offset=1)
         assert_allclose(got[0], expected, 0, 1e-4)
 

@@ -20,7 +20,9 @@ def test_heads_in_any_place(place):
     got = place.call(fastpe.apply_rotary, tokens_first, seq_axis=1)
     assert_same_bits(got.transpose(0, 2, 1, 3), expected)
     positions = fastpe.packed_positions([0, 9, 18])
-    packed = place.call(fastpe.apply_rotary, tokens_first.reshape(18, 4, 32), positions=positions, seq_axis=0)
+    packed = place.call(
+        fastpe.apply_rotary, tokens_first.reshape(18, 4, 32), positions=positions, seq_axis=0
+    )
     assert_same_bits(packed.reshape(got.shape), got)
 
 
@@ -56,7 +58,11 @@ def test_dynamic_scaling_follows_the_length_unless_it_is_fixed(place):
     assert_same_bits(place.call(fastpe.apply_rotary, X, rotary), place.call(fastpe.apply_rotary, X))
     for offset in (20, 40):
         expected = place.call(fastpe.apply_rotary, X, rotary.at_length(offset + 9), offset=offset)
-        for how in ({"offset": offset}, {"offset": np.array(offset)}, {"positions": offset + np.arange(9)}):
+        for how in (
+            {"offset": offset},
+            {"offset": np.array(offset)},
+            {"positions": offset + np.arange(9)},
+        ):
             assert_same_bits(place.call(fastpe.apply_rotary, X, rotary, **how), expected)
     first = place.call(fastpe.apply_rotary, X[:, :, :1], rotary.at_length(49), offset=40)
     assert_same_bits(first, expected[:, :, :1])
@@ -65,7 +71,9 @@ def test_dynamic_scaling_follows_the_length_unless_it_is_fixed(place):
 def test_both_spellings_of_a_config():
     sizes = {"hidden_size": 4096, "num_attention_heads": 32}
     old = Rotary.from_config(sizes | {"rope_theta": 5e5, "rope_scaling": LLAMA3})
-    new = Rotary.from_config(sizes | {"head_dim": None, "rope_parameters": LLAMA3 | {"rope_theta": 5e5}})
+    new = Rotary.from_config(
+        sizes | {"head_dim": None, "rope_parameters": LLAMA3 | {"rope_theta": 5e5}}
+    )
     assert old == new == Rotary(5e5, dim=128, scaling=LLAMA3)
     assert hash(old) == hash(new)
 
@@ -78,11 +86,19 @@ def test_both_spellings_of_a_config():
         ({"head_dim": 64, "rotary_pct": 0.25, "rotary_emb_base": 500}, Rotary(500, dim=16)),
         ({"model_type": "gptj", "rotary_dim": 64}, Rotary(layout="interleaved", dim=64)),
         (
-            {"head_dim": 8, "max_position_embeddings": 16, "rope_scaling": {"type": "dynamic", "factor": 2}},
+            {
+                "head_dim": 8,
+                "max_position_embeddings": 16,
+                "rope_scaling": {"type": "dynamic", "factor": 2},
+            },
             Rotary(dim=8, scaling=DYNAMIC),
         ),
         (
-            {"head_dim": 8, "max_position_embeddings": 256, "rope_scaling": YARN | {"factor": None}},
+            {
+                "head_dim": 8,
+                "max_position_embeddings": 256,
+                "rope_scaling": YARN | {"factor": None},
+            },
             Rotary(dim=8, scaling=YARN),
         ),
     ],

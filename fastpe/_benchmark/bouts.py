@@ -119,7 +119,12 @@ def add(setting: Setting) -> Bout:
     if x is None:
         raise ImportError("this benchmark needs PyTorch: pip install torch")
     checked, first = _tail(setting.shape)
-    bout = Bout(calls, 2 * x.nbytes, fastpe.reference.add_positional(values(x[checked]), offset=first), checked)
+    bout = Bout(
+        calls,
+        2 * x.nbytes,
+        fastpe.reference.add_positional(values(x[checked]), offset=first),
+        checked,
+    )
     if setting.operation == "add-after-matmul":
         matrix = _random(setting, 256, 256)
         bout.before = lambda: matrix @ matrix
@@ -153,7 +158,9 @@ def add_token(setting: Setting) -> Bout:
     return Bout(calls, 2 * x.nbytes, exact, ..., restart=restart)
 
 
-def _around(setting: Setting, like: Array, ours: Callable[..., Array], yardstick: str) -> dict[str, Any]:
+def _around(
+    setting: Setting, like: Array, ours: Callable[..., Array], yardstick: str
+) -> dict[str, Any]:
     """Our call, and a copy or a fill of as many bytes as its result."""
     out, source = ours(None), like.new_empty(0)
     if yardstick == "copy":
@@ -169,7 +176,9 @@ def per_token(setting: Setting) -> Bout:
     x, rng, how = _random(setting, *setting.shape), np.random.default_rng(0), {}
     pe = peers.table(length, width, x)
     if setting.operation == "padded":
-        mask = torch.tensor(np.arange(length) >= rng.integers(0, length // 2 + 1, (batch, 1))).to(x.device)
+        mask = torch.tensor(np.arange(length) >= rng.integers(0, length // 2 + 1, (batch, 1))).to(
+            x.device
+        )
         how = {"positions": fastpe.padded_positions(mask), "mask": mask}
     elif setting.operation == "packed":
         ends = np.minimum(np.cumsum(rng.integers(1, length + 1, batch * length)), batch * length)
@@ -213,15 +222,27 @@ def _trained(leaf: Array, gradient: Array, **forwards: Callable[[], Array]) -> d
 def train_add(setting: Setting) -> Bout:
     x, gradient = _random(setting, *setting.shape), _random(setting, *setting.shape)
     pe, scale, checked = peers.table(*x.shape[-2:], x), x.shape[-1] ** 0.5, _tail(setting.shape)[0]
-    calls = _trained(x, gradient, fastpe=lambda: fastpe.add_positional(x, scale=scale), torch=lambda: x * scale + pe)
+    calls = _trained(
+        x,
+        gradient,
+        fastpe=lambda: fastpe.add_positional(x, scale=scale),
+        torch=lambda: x * scale + pe,
+    )
     return Bout(calls, 4 * x.nbytes, scale * values(gradient[checked]), checked)
 
 
 def embed(setting: Setting) -> Bout:
     """From 32,000 rows, scaled by the root of the width."""
     *tokens, width = setting.shape
-    weight, ids = _random(setting, 32000, width), _torch().randint(32000, tokens, device=setting.device)
-    pe, scale, (checked, first) = peers.table(tokens[-1], width, weight), width**0.5, _tail(setting.shape)
+    weight, ids = (
+        _random(setting, 32000, width),
+        _torch().randint(32000, tokens, device=setting.device),
+    )
+    pe, scale, (checked, first) = (
+        peers.table(tokens[-1], width, weight),
+        width**0.5,
+        _tail(setting.shape),
+    )
     moved = 2 * ids.numel() * weight[0].nbytes
 
     def ours(out: Array = None) -> Array:
@@ -242,9 +263,18 @@ def embed(setting: Setting) -> Bout:
 
 
 def encode(setting: Setting) -> Bout:
-    (length, width), like, (checked, first) = setting.shape, _random(setting, 1), _tail(setting.shape)
+    (length, width), like, (checked, first) = (
+        setting.shape,
+        _random(setting, 1),
+        _tail(setting.shape),
+    )
     positions = length if setting.device == "cpu" else _torch().arange(length, device=like.device)
-    calls = _around(setting, like, lambda out: fastpe.encode(positions, width, dtype=like.dtype, out=out), "fill")
+    calls = _around(
+        setting,
+        like,
+        lambda out: fastpe.encode(positions, width, dtype=like.dtype, out=out),
+        "fill",
+    )
     calls["torch"] = lambda: peers.table(length, width, like)
     exact = fastpe.reference.encode(np.arange(first, length), width)
     return Bout(calls, length * width * like.nbytes, exact, checked)
@@ -287,22 +317,36 @@ def features(setting: Setting) -> Bout:
     if setting.operation.startswith("train"):
         gradient, some = _random(setting, *result.shape), points[checked].double().requires_grad_()
         (exact,) = torch.autograd.grad(by_hand(some, precise), some, gradient[checked].double())
-        calls = _trained(points, gradient, fastpe=lambda: function(points, argument), torch=lambda: by_hand(points, rounded))
+        calls = _trained(
+            points,
+            gradient,
+            fastpe=lambda: function(points, argument),
+            torch=lambda: by_hand(points, rounded),
+        )
         return Bout(calls, 2 * result.nbytes, values(exact), checked)
     calls = _around(setting, points, lambda out: function(points, argument, out=out), "fill")
     if not setting.out:
         calls["torch"] = lambda: by_hand(points, rounded)
         calls["torch.compile"] = _compiled(by_hand, points, rounded)
-        if by_hand is peers.gaussian and setting.device == "cpu" and setting.dtype in ("float32", "float64") and installed("sklearn"):
+        if (
+            by_hand is peers.gaussian
+            and setting.device == "cpu"
+            and setting.dtype in ("float32", "float64")
+            and installed("sklearn")
+        ):
             from sklearn.kernel_approximation import RBFSampler
 
             array = points.numpy()
-            sampler = RBFSampler(gamma=(math.tau * 10) ** 2 / in_dim / 2, n_components=size, random_state=0).fit(array)
+            sampler = RBFSampler(
+                gamma=(math.tau * 10) ** 2 / in_dim / 2, n_components=size, random_state=0
+            ).fit(array)
             calls["RBFSampler"] = lambda: sampler.transform(array)
     exact = getattr(fastpe.reference, name)(points[checked], argument)
     # RBFSampler draws its own weights, and 16-bit angles are noise.
     noise = ("torch", "torch.compile") if points.element_size() == 2 else ()
-    return Bout(calls, result.nbytes + points.nbytes, exact, checked, ("fill", "RBFSampler", *noise))
+    return Bout(
+        calls, result.nbytes + points.nbytes, exact, checked, ("fill", "RBFSampler", *noise)
+    )
 
 
 #: Each operation's bout and default shape.
@@ -324,5 +368,7 @@ OPERATIONS: dict[str, tuple[Callable[[Setting], Bout], tuple[int, ...]]] = {
 def prepare(setting: Setting) -> Bout:
     build, usual = OPERATIONS[setting.operation]
     if len(setting.shape) != len(usual) and (build is not add or len(setting.shape) < 2):
-        raise ValueError(f"shape is {setting.shape}, but {setting.operation} needs one like {usual}")
+        raise ValueError(
+            f"shape is {setting.shape}, but {setting.operation} needs one like {usual}"
+        )
     return build(setting)

@@ -24,7 +24,12 @@ def _counts(text: str) -> tuple[int, ...]:
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("--op", choices=OPERATIONS, metavar="OP", help=f"one of {', '.join(OPERATIONS)}; default add")
+    add(
+        "--op",
+        choices=OPERATIONS,
+        metavar="OP",
+        help=f"one of {', '.join(OPERATIONS)}; default add",
+    )
     add("--shape", type=_counts, action="append", help="such as 32,512,768; may be repeated")
     add("--dtype", choices=FLOATS, default="float32")
     add("--device", choices=SUITES, default="cpu")
@@ -38,7 +43,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def _progress(prefix: str, step: str) -> None:
     if sys.stderr.isatty():
-        print(f"\r\033[K{prefix}: {step}" if step else "\r\033[K", end="", file=sys.stderr, flush=True)
+        print(
+            f"\r\033[K{prefix}: {step}" if step else "\r\033[K", end="", file=sys.stderr, flush=True
+        )
     elif step.startswith("making"):
         print(f"{prefix}...", file=sys.stderr, flush=True)
 
@@ -66,7 +73,9 @@ def run(args: argparse.Namespace) -> int:
             print(report.table(results[-1]), end="\n\n", flush=True)
     whole = args.suite and args.device == "cpu" and not args.op
     if args.json:
-        text = report.dumps(report.document(results, **{"startup": timing.startup()} if whole else {}))
+        text = report.dumps(
+            report.document(results, **{"startup": timing.startup()} if whole else {})
+        )
         if args.json == "-":
             print(text, end="")
         else:

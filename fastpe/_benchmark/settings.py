@@ -25,7 +25,9 @@ def _cpu() -> list[Setting]:
 
     def add(operation: str, shape: tuple[int, ...], dtype: str = "float32", *, out: bool = False,
             targets: dict[str, float] | None = None) -> None:  # fmt: skip
-        settings.append(Setting(operation, shape, dtype, "cpu", out, tuple((targets or {}).items())))
+        settings.append(
+            Setting(operation, shape, dtype, "cpu", out, tuple((targets or {}).items()))
+        )
 
     large = [(32, 512, 768), (1, 32768, 1024), (8, 4096, 1024)]
     for dtype, slack in (("float32", 1.05), ("float16", 1.25), ("bfloat16", 1.25)):
@@ -70,7 +72,10 @@ def _cuda() -> list[Setting]:
     for dtype in ("float32", "bfloat16"):
         rows += [
             ("add", (1, 131072, 4096), dtype, False, (("torch", 1.35), ("build-then-add", 3))),
-            *((name, (128, 1024, 1024), dtype, True, roof) for name in ("padded", "packed", "learned", "grid")),
+            *(
+                (name, (128, 1024, 1024), dtype, True, roof)
+                for name in ("padded", "packed", "learned", "grid")
+            ),
             ("embed", (128, 1024, 1024), dtype, True, roof),
             ("concat", (128, 1024, 1024), dtype, True, roof),
             ("encode", (131072, 1024), dtype, True, ()),

@@ -75,7 +75,11 @@ def _clocks(setting: Setting, bout: Bout, names: list[str]) -> tuple[str, dict[s
     if setting.device == "cpu" or setting.operation.endswith("token"):
         settle = sys.modules["torch"].cuda.synchronize if setting.device == "cuda" else lambda: None
         return "host", {name: _host_clock(calls[name], bout.before, settle) for name in names}
-    if bout.moved >= 2 * _GRAPH_BYTES or "fastpe" not in calls or setting.operation.startswith("train"):
+    if (
+        bout.moved >= 2 * _GRAPH_BYTES
+        or "fastpe" not in calls
+        or setting.operation.startswith("train")
+    ):
         return "events", {name: _event_clock(calls[name]) for name in names}
     from fastpe_kernels.cuda import driver
 
@@ -105,7 +109,9 @@ def error_of(name: str, bout: Bout) -> float | None:
     result = bout.contenders[name]()
     if name in bout.unchecked:
         return None
-    error = float(abs(values(result[bout.checked]) - bout.exact).max() / max(1, abs(bout.exact).max()))
+    error = float(
+        abs(values(result[bout.checked]) - bout.exact).max() / max(1, abs(bout.exact).max())
+    )
     if not error < _DISAGREEMENT:
         raise ArithmeticError(f"{name} is {error:.2g} from the oracle, so its time means nothing")
     return error

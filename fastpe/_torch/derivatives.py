@@ -167,7 +167,10 @@ def _table_rows(site: Site, device: torch.device) -> tuple[Tensor, Tensor | None
 def _pull_features(site: Site, gradient: Tensor, wanted: Collection[str]) -> dict[str, Tensor]:
     request, problem, found = site.request, site.problem, {}
     points, weights = request.arrays.positions, request.arrays.table
-    coded, fused = gradient.narrow(-1, problem.copied, problem.coded), _plan.fuses(points.shape[-1], points.is_cuda)
+    coded, fused = (
+        gradient.narrow(-1, problem.copied, problem.coded),
+        _plan.fuses(points.shape[-1], points.is_cuda),
+    )
     if "positions" in wanted and fused and _final():
         found["positions"] = run(request.having(operation="pullback", source=coded))
     if missing := set(wanted) - set(found):

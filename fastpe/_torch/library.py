@@ -158,12 +158,15 @@ class _Torch(Library):
             return None
 
     def shortcut(self, like: Tensor, launch: Launch, start: int) -> Shortcut:
-        if not like.is_contiguous() or (like.is_cpu and like.nbytes >= 2 * HUGE_PAGE):
+        if not like.is_contiguous():
             return super().shortcut(like, launch, start)
         device, empty_like = like.get_device(), torch.empty_like  # the quickest way to allocate
+        huge = like.nbytes if like.is_cpu and like.nbytes >= 2 * HUGE_PAGE else 0
 
         def run(x: Tensor, offset: int) -> Any:
             out = empty_like(x)
+            if huge:
+                use_huge_pages(out.data_ptr(), huge)
             stream = 0 if device < 0 else _current_stream(device)
             launch(stream, offset + start, out.data_ptr(), x.data_ptr())
             return out

@@ -94,7 +94,9 @@ def _backward(ctx: Any, gradient: Tensor | None) -> tuple[Any, ...]:
 def _jvp(ctx: Any, _settings: None, *given: Any) -> Tensor:
     # PyTorch calls this with forward mode off, which would silently zero an enclosing jvp's
     # derivative. So turn it on, with this level's own tangents taken off the inputs.
-    primals = [a if a is None else forward_ad.unpack_dual(a, level=0).primal for a in ctx.saved_tensors]
+    primals = [
+        a if a is None else forward_ad.unpack_dual(a, level=0).primal for a in ctx.saved_tensors
+    ]
     tangents = Arrays(*(t if t is not None and t.is_floating_point() else None for t in given))
     on_gpu = any(each is not None and each.is_cuda for each in primals)
     with (

@@ -39,7 +39,10 @@ def test_each_output_is_written_exactly_once(data):
     dtype = draw(st.sampled_from(["float16", "float32"]))
     name = draw(st.sampled_from(["add_positional", "apply_rotary", "concat_positional"]))
     more = [draw(st.sampled_from([3, 8]))] if name == "concat_positional" else []
-    how = {"offset": draw(st.integers(-(10**6), 10**6)), "seq_axis": draw(st.integers(0, len(tokens) - 1))}
+    how = {
+        "offset": draw(st.integers(-(10**6), 10**6)),
+        "seq_axis": draw(st.integers(0, len(tokens) - 1)),
+    }
     x = draw(views(shape, dtype))
     x[...] = np.random.default_rng(0).uniform(-1, 1, shape)
     exact = getattr(fastpe.reference, name)(x, *more, **how)

@@ -110,10 +110,19 @@ def test_the_gradient_kernel(emulator):
 
     rng = np.random.default_rng(0)
     weights, phase = rng.uniform(-9, 9, (16, 3)), rng.uniform(-1, 1, 16)
-    for dtype, dim, tolerance in (("f4", 32, 2e-5), ("f4", 31, 2e-5), ("f2", 32, 2e-2), ("f8", 32, 1e-12)):
+    for dtype, dim, tolerance in (
+        ("f4", 32, 2e-5),
+        ("f4", 31, 2e-5),
+        ("f2", 32, 2e-2),
+        ("f8", 32, 1e-12),
+    ):
         points, gradient = (rng.uniform(-1, 1, (2, 70, n)).astype(dtype) for n in (3, dim))
-        request = _request.fourier(emulator.cupy.asarray(points), weights, dim, phase, 2, "halves", True)
-        got = _dispatch.run(request.having(operation="pullback", source=emulator.cupy.asarray(gradient)))
+        request = _request.fourier(
+            emulator.cupy.asarray(points), weights, dim, phase, 2, "halves", True
+        )
+        got = _dispatch.run(
+            request.having(operation="pullback", source=emulator.cupy.asarray(gradient))
+        )
         angles = points @ weights.T + phase
         slopes = 2 * np.concatenate([-np.sin(angles), np.cos(angles)], -1)[..., :dim]
         expected = (gradient * slopes) @ np.tile(weights, (2, 1))[:dim]
@@ -121,7 +130,10 @@ def test_the_gradient_kernel(emulator):
 
 
 def test_an_old_driver():
-    with pytest.raises(fastpe.BackendError, match=r"CUDA 11\.8.*update the driver"), emulated(version=11080):
+    with (
+        pytest.raises(fastpe.BackendError, match=r"CUDA 11\.8.*update the driver"),
+        emulated(version=11080),
+    ):
         pass
 
 

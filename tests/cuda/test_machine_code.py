@@ -28,7 +28,9 @@ def _sass(cubin, folder):
         files = importlib.metadata.files("nvidia-cuda-nvdisasm")
         tool = next(file for file in files if file.name == "nvdisasm").locate()
     (folder / "kernel.cubin").write_bytes(cubin)
-    text = subprocess.run([tool, "-c", folder / "kernel.cubin"], capture_output=True, check=True, text=True)
+    text = subprocess.run(
+        [tool, "-c", folder / "kernel.cubin"], capture_output=True, check=True, text=True
+    )
     return re.findall(r"/\*[0-9a-f]{4,}\*/\s+(?:@!?U?P\d+\s+)?([A-Z][\w.]*)", text.stdout)
 
 
@@ -79,7 +81,9 @@ def test_the_other_operations(architecture, dtype, name, tmp_path):
 @pytest.mark.parametrize("in_dim", [3, 8])
 def test_features_stay_in_registers(dtype, in_dim, tmp_path):
     points = np.random.default_rng(0).uniform(-1, 1, (64, in_dim)).astype(dtype)
-    case = cases(dtype)["fourier"]._replace(args=(points, fastpe.gaussian_weights(in_dim, 64, 1, seed=0)), kwargs={})
+    case = cases(dtype)["fourier"]._replace(
+        args=(points, fastpe.gaussian_weights(in_dim, 64, 1, seed=0)), kwargs={}
+    )
     _assert_lean(_launch(case, 90)[0], tmp_path, reads=False, float64=True)
 
 

@@ -24,7 +24,9 @@ def test_gradcheck(device, name):
 @every_call
 def test_gradgradcheck(device, name):
     function, inputs = calls(device)[name]
-    assert gradgradcheck(function, leaves(inputs), nondet_tol=ATOMICS, check_fwd_over_rev=True, fast_mode=True)
+    assert gradgradcheck(
+        function, leaves(inputs), nondet_tol=ATOMICS, check_fwd_over_rev=True, fast_mode=True
+    )
 
 
 @every_call
@@ -36,7 +38,9 @@ def test_torch_func_agrees_with_autograd(device, name):
     assert_close(func.jacfwd(function, every)(*inputs), expected)
 
 
-@pytest.mark.parametrize("name", ["encode", "nerf-with-input", "rotate-real", "fourier", "add-real"])
+@pytest.mark.parametrize(
+    "name", ["encode", "nerf-with-input", "rotate-real", "fourier", "add-real"]
+)
 def test_second_derivatives_in_every_nesting(device, name):
     function, (*fixed, last) = calls(device)[name]
 
@@ -54,10 +58,17 @@ def test_second_derivatives_in_every_nesting(device, name):
 def test_vmap_over_each_input(device, name):
     function, inputs = calls(device)[name]
     for chosen in [*([k] for k in range(len(inputs))), range(len(inputs))]:
-        examples = [[t * (i + 1) if k in chosen else t for k, t in enumerate(inputs)] for i in range(3)]
-        stacked = [torch.stack(ts, -1) if k in chosen else ts[0] for k, ts in enumerate(zip(*examples, strict=True))]
+        examples = [
+            [t * (i + 1) if k in chosen else t for k, t in enumerate(inputs)] for i in range(3)
+        ]
+        stacked = [
+            torch.stack(ts, -1) if k in chosen else ts[0]
+            for k, ts in enumerate(zip(*examples, strict=True))
+        ]
         dims = tuple(-1 if k in chosen else None for k in range(len(inputs)))
-        assert_close(func.vmap(function, dims)(*stacked), torch.stack([function(*e) for e in examples]))
+        assert_close(
+            func.vmap(function, dims)(*stacked), torch.stack([function(*e) for e in examples])
+        )
 
 
 def test_vmap_over_integer_inputs(device):
@@ -84,13 +95,17 @@ def test_the_gradient_kernel_agrees_with_plain_pytorch(device, dtype, dim):
     gradient = torch.randn(300, dim, device=device).to(dtype)
     angles = points.double() @ weights.T
     plain = torch.cat([angles.cos(), angles.sin()], -1)[:, :dim]
-    (got,) = torch.autograd.grad(fastpe.fourier_features(points, weights, dim=dim), points, gradient)
+    (got,) = torch.autograd.grad(
+        fastpe.fourier_features(points, weights, dim=dim), points, gradient
+    )
     assert_close(got, torch.autograd.grad(plain, points, gradient.double())[0])
 
 
 def _saved_bytes(function, *inputs):
     sizes = []
-    with torch.autograd.graph.saved_tensors_hooks(lambda t: sizes.append(t.nbytes) or t, lambda t: t):
+    with torch.autograd.graph.saved_tensors_hooks(
+        lambda t: sizes.append(t.nbytes) or t, lambda t: t
+    ):
         function(*inputs)
     return sum(sizes)
 
@@ -107,7 +122,10 @@ def test_backward_saves_only_what_it_needs():
 def test_a_plain_add_hands_its_gradient_on_uncopied():
     x, gradient = torch.rand(4, 8, 16, requires_grad=True), torch.rand(4, 8, 16)
     fastpe.add_positional(x.detach())  # a learnt shortcut must not swallow the gradient
-    assert torch.autograd.grad(fastpe.add_positional(x), x, gradient)[0].data_ptr() == gradient.data_ptr()
+    assert (
+        torch.autograd.grad(fastpe.add_positional(x), x, gradient)[0].data_ptr()
+        == gradient.data_ptr()
+    )
 
 
 def test_a_permuted_x_and_a_gradient_with_no_strides(device):

@@ -57,7 +57,9 @@ def _gradients(mesh):
         whole = leaves(inputs)
         expected = torch.autograd.grad(function(*whole).square().sum(), whole)
         placements = [Shard(axis)] + [Replicate()] * len(inputs)
-        sharded = leaves(distribute_tensor(t, mesh, [p]) for t, p in zip(inputs, placements, strict=False))
+        sharded = leaves(
+            distribute_tensor(t, mesh, [p]) for t, p in zip(inputs, placements, strict=False)
+        )
         got = torch.autograd.grad(function(*sharded).square().sum().full_tensor(), sharded)
         assert_close(tuple(each.full_tensor() for each in got), expected)
 

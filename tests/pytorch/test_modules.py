@@ -17,7 +17,9 @@ class Tutorial(torch.nn.Module):
 
     def __init__(self, shape=(5000, 1, 32), base=10000.0):
         super().__init__()
-        angles = torch.arange(5000)[:, None] * torch.exp(torch.arange(0, 32, 2) * (-math.log(base) / 32))
+        angles = torch.arange(5000)[:, None] * torch.exp(
+            torch.arange(0, 32, 2) * (-math.log(base) / 32)
+        )
         self.register_buffer("pe", torch.stack([angles.sin(), angles.cos()], -1).reshape(shape))
 
 
@@ -28,7 +30,10 @@ def _modules():
         "learned": (nn.LearnedPositionalEncoding(9, 8), [x]),
         "embedding": (nn.PositionalEmbedding(9, 8, padding_idx=0), [ids]),
         "learned-embedding": (nn.PositionalEmbedding(9, 8, max_length=6), [ids]),
-        "rotary": (nn.RotaryEmbedding(fastpe.Rotary(scaling={"type": "linear", "factor": 2})), [x, x]),
+        "rotary": (
+            nn.RotaryEmbedding(fastpe.Rotary(scaling={"type": "linear", "factor": 2})),
+            [x, x],
+        ),
         "random": (nn.RandomFourierFeatures(3, 9, 10.0), [points]),
         "trainable": (nn.RandomFourierFeatures(3, 8, 10.0, trainable=True), [points]),
         "fourier": (nn.FourierEmbedding(fastpe.power2_weights, 3, 11), [points]),
@@ -84,7 +89,11 @@ def test_a_tutorial_checkpoint_loads_strictly(shape, dtype):
 @pytest.mark.parametrize("strict", [True, False])
 def test_a_table_that_is_another_encoding_is_an_error(strict):
     tuned = Tutorial().pe + 1e-3 * torch.randn(5000, 1, 32)
-    for encoding, table in ((None, Tutorial(base=9990).pe), ("marian", Tutorial().pe), (None, tuned)):
+    for encoding, table in (
+        (None, Tutorial(base=9990).pe),
+        ("marian", Tutorial().pe),
+        (None, tuned),
+    ):
         with pytest.raises(RuntimeError, match="pe is not this module's encoding: row"):
             nn.PositionalEncoding(encoding).load_state_dict({"pe": table}, strict=strict)
 
@@ -104,7 +113,9 @@ def test_padding_idx_behaves_as_in_nn_embedding(device):
 def test_features_are_fixed_unless_trainable():
     assert not list(nn.RandomFourierFeatures(2, 8, 1.0).parameters())
     module = nn.RandomFourierFeatures(2, 8, 1.0, seed=3, trainable=True)
-    assert_close(module.weights.detach(), torch.tensor(fastpe.gaussian_weights(2, 8, 1.0, seed=3)).float())
+    assert_close(
+        module.weights.detach(), torch.tensor(fastpe.gaussian_weights(2, 8, 1.0, seed=3)).float()
+    )
     module(torch.rand(5, 2)).sum().backward()
     assert module.weights.grad.all()
 

@@ -4,7 +4,6 @@ import io
 
 import pytest
 import torch
-from torch._dynamo.testing import CompileCounterWithBackend
 from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -75,7 +74,10 @@ def test_opcheck(device, name):
     assert record.calls
     for operator, args in {operator: args for operator, args in reversed(record.calls)}.items():
         real = operator != torch.ops.fastpe.pullback.default  # only ever the last derivative
-        fresh = [a.detach().requires_grad_(real and a.is_floating_point()) if torch.is_tensor(a) else a for a in args]
+        fresh = [
+            a.detach().requires_grad_(real and a.is_floating_point()) if torch.is_tensor(a) else a
+            for a in args
+        ]
         assert set(torch.library.opcheck(operator, tuple(fresh)).values()) == {"SUCCESS"}
 
 
@@ -92,23 +94,28 @@ def test_compile_forward_and_backward(device, name):
 
 @pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
 def test_lengths_and_offsets_change_without_recompiling(device, backend):
-    model, counter = Everything().to(device), CompileCounterWithBackend(backend)
-    compiled = torch.compile(model, fullgraph=True, dynamic=True, backend=counter)
-    with torch.no_grad():
+    model = Everything().to(device)
+    compiled = torch.compile(model, fullgraph=True, dynamic=True, backend=backend)
+    with torch.no_grad(), torch._dynamo.config.patch(error_on_recompile=True):
         for length, offset in ((5, 2), (9, 7), (40, 100), (7, 3)):
             ids = _ids(length, device)
             assert_close(compiled(ids, offset), model(ids, offset))
-    assert counter.frame_count == 1
 
 
 def test_encodings_and_out_inside_a_compiled_function():
     def function(x, out):
-        x = fastpe.add_positional(x, fastpe.Sinusoidal(base=50.0, layout="halves"), positions=[0.1, 2, 4])
+        x = fastpe.add_positional(
+            x, fastpe.Sinusoidal(base=50.0, layout="halves"), positions=[0.1, 2, 4]
+        )
         x = fastpe.add_positional(x, fastpe.Grid((2, 3)))
         x = fastpe.fourier_features(x, weights)
         return fastpe.apply_rotary(x, fastpe.Rotary(dim=2), out=out)
 
-    x, out, weights = torch.rand(2, 3, 4), torch.empty(2, 3, 4), fastpe.gaussian_weights(4, 4, 1, seed=0)
+    x, out, weights = (
+        torch.rand(2, 3, 4),
+        torch.empty(2, 3, 4),
+        fastpe.gaussian_weights(4, 4, 1, seed=0),
+    )
     torch.compile(function, fullgraph=True, backend="aot_eager")(x, out)
     assert_close(out, function(x, None))
 
@@ -116,7 +123,9 @@ def test_encodings_and_out_inside_a_compiled_function():
 @pytest.mark.parametrize("transform", [torch.func.vmap, torch.func.jacrev, torch.func.jacfwd])
 def test_torch_func_inside_compile(transform):
     function, points = transform(lambda p: fastpe.nerf_features(p, 2)), torch.rand(4, 3)
-    assert_close(torch.compile(function, fullgraph=True, backend="aot_eager")(points), function(points))
+    assert_close(
+        torch.compile(function, fullgraph=True, backend="aot_eager")(points), function(points)
+    )
 
 
 @pytest.mark.parametrize("strict", [False, True])
@@ -145,18 +154,26 @@ def test_the_meta_device(name):
     function, inputs = calls("meta")[name]
     result = function(*(given := leaves(inputs)))
     expected = calls()[name][0](*calls()[name][1])
-    assert (result.device.type, result.shape, result.dtype) == ("meta", expected.shape, expected.dtype)
+    assert (result.device.type, result.shape, result.dtype) == (
+        "meta",
+        expected.shape,
+        expected.dtype,
+    )
     assert [g.shape for g in torch.autograd.grad(result.sum(), given)] == [t.shape for t in inputs]
 
 
 def _in_onnxruntime(model, examples, **options):
     import onnxruntime
 
-    program = torch.onnx.export(model.eval(), tuple(examples), dynamo=True, verbose=False, **options)
+    program = torch.onnx.export(
+        model.eval(), tuple(examples), dynamo=True, verbose=False, **options
+    )
     session = onnxruntime.InferenceSession(program.model_proto.SerializeToString())
 
     def run(*inputs):
-        feed = {slot.name: each.numpy() for slot, each in zip(session.get_inputs(), inputs, strict=True)}
+        feed = {
+            slot.name: each.numpy() for slot, each in zip(session.get_inputs(), inputs, strict=True)
+        }
         return torch.from_numpy(session.run(None, feed)[0])
 
     return run
@@ -177,7 +194,10 @@ def test_onnx_of_every_operation():
 def test_onnx_with_a_dynamic_length_at_far_positions():
     model = Wrapped(lambda x: fastpe.add_positional(x, offset=10**6))
     shapes = {"inputs": ({1: torch.export.Dim("length")},)}
-    run, x = _in_onnxruntime(model, [torch.zeros(2, 5, 64)], dynamic_shapes=shapes), torch.zeros(2, 999, 64)
+    run, x = (
+        _in_onnxruntime(model, [torch.zeros(2, 5, 64)], dynamic_shapes=shapes),
+        torch.zeros(2, 999, 64),
+    )
     assert abs(run(x).numpy() - fastpe.reference.add_positional(x, offset=10**6)).max() < 4e-8
 
 

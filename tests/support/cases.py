@@ -30,7 +30,9 @@ class Case(NamedTuple):
         def each(value):
             return change(value) if isinstance(value, np.ndarray) else value
 
-        return Case(self.name, tuple(map(each, self.args)), {k: each(v) for k, v in self.kwargs.items()})
+        return Case(
+            self.name, tuple(map(each, self.args)), {k: each(v) for k, v in self.kwargs.items()}
+        )
 
 
 def cases(dtype, width=32, batch=5, length=37, seed=0):
@@ -67,7 +69,10 @@ def cases(dtype, width=32, batch=5, length=37, seed=0):
             Grid((5, 7), "fairseq", order=(1, 0), widths=blocks, prefix=2),
         ),
         "add-real-grid": case(
-            "add_positional", values(batch, 5, 7, width), Grid((5, 7)), positions=values(batch, 5, 7, 2, dtype="f4")
+            "add_positional",
+            values(batch, 5, 7, width),
+            Grid((5, 7)),
+            positions=values(batch, 5, 7, 2, dtype="f4"),
         ),
         "concat": case("concat_positional", x, width + 8, "marian", offset=5),
         "embed": case("embed", ids, weight, scale=0.75),
@@ -78,7 +83,9 @@ def cases(dtype, width=32, batch=5, length=37, seed=0):
         "rotate-pairs": case(
             "apply_rotary", heads, Rotary(layout="interleaved", dim=even), positions=integers
         ),
-        "rotate-part": case("apply_rotary", x, Rotary(dim=16 if width > 16 else 2, scaling=YARN), positions=reals),
+        "rotate-part": case(
+            "apply_rotary", x, Rotary(dim=16 if width > 16 else 2, scaling=YARN), positions=reals
+        ),
         "fourier": case(
             "fourier_features", points, weights, dim=width, phase=values(len(weights), dtype="f4")
         ),
@@ -102,7 +109,9 @@ def assert_meets_contract(got, exact, gain=1.0, reach=100.0):
     assert got.shape == exact.shape
     about = ml_dtypes.finfo(got.dtype)
     allowed = gain * (EPSILON.get(got.dtype.name, EPSILON["float32"]) + 4e-16 * reach)
-    allowed = allowed + float(about.eps) / 2 * (abs(exact) + allowed) + float(about.smallest_subnormal)
+    allowed = (
+        allowed + float(about.eps) / 2 * (abs(exact) + allowed) + float(about.smallest_subnormal)
+    )
     error = abs(got.astype(np.float64) - exact)
     assert (error <= allowed).all(), f"the largest error is {error.max():.3g}"
 
@@ -115,4 +124,6 @@ def assert_case(case, got):
 def assert_same_bits(got, expected):
     assert (got.shape, got.dtype) == (expected.shape, expected.dtype)
     bits = f"u{got.itemsize}"
-    np.testing.assert_array_equal(np.ascontiguousarray(got).view(bits), np.ascontiguousarray(expected).view(bits))
+    np.testing.assert_array_equal(
+        np.ascontiguousarray(got).view(bits), np.ascontiguousarray(expected).view(bits)
+    )

@@ -13,7 +13,9 @@ def calls(device="cpu", dtype=torch.float64):
     generator = torch.Generator().manual_seed(0)
 
     def values(*shape):
-        return (torch.rand(shape, generator=generator, dtype=torch.float64) * 2 - 1).to(device, dtype)
+        return (torch.rand(shape, generator=generator, dtype=torch.float64) * 2 - 1).to(
+            device, dtype
+        )
 
     def given(rows):
         return torch.tensor(rows, device=device)
@@ -29,19 +31,34 @@ def calls(device="cpu", dtype=torch.float64):
             lambda x, p: f.add_positional(x, half, positions=p, mask=mask, offset=offsets, scale=2),
             [x, values(3)],
         ),
-        "add-table": (lambda x, t: f.add_positional(x, t, mask=mask, offset=offsets), [x, values(5, 4)]),
+        "add-table": (
+            lambda x, t: f.add_positional(x, t, mask=mask, offset=offsets),
+            [x, values(5, 4)],
+        ),
         "add-shared-table": (lambda x, t: f.add_positional(x, t, seq_axis=0), [x, values(5, 4)]),
         "add-grid": (lambda x: f.add_positional(x, flat), [x]),
         "add-real-grid": (lambda x, p: f.add_positional(x, square, positions=p), [x, points]),
-        "add-flat-real-grid": (lambda x, p: f.add_positional(x, flat, positions=p), [x, values(3, 2)]),
-        "concat": (lambda x, p: f.concat_positional(x, 5, "whisper", positions=p), [x, values(2, 3)]),
+        "add-flat-real-grid": (
+            lambda x, p: f.add_positional(x, flat, positions=p),
+            [x, values(3, 2)],
+        ),
+        "concat": (
+            lambda x, p: f.concat_positional(x, 5, "whisper", positions=p),
+            [x, values(2, 3)],
+        ),
         "concat-table": (lambda x, t: f.concat_positional(x, 2, t), [x, values(3, 2)]),
         "embed": (lambda w, p: f.embed(ids, w, positions=p, scale=3), [values(5, 4), values(1, 3)]),
-        "embed-table": (lambda w, t: f.embed(ids, w, t, positions=ids), [values(5, 4), values(6, 4)]),
+        "embed-table": (
+            lambda w, t: f.embed(ids, w, t, positions=ids),
+            [values(5, 4), values(6, 4)],
+        ),
         "encode": (lambda p: f.encode(p, 6, "stable-diffusion", dtype=dtype), [values(3)]),
         "rotate": (lambda x: f.apply_rotary(x, scaled, offset=offsets), [heads]),
         "rotate-real": (lambda x, p: f.apply_rotary(x, scaled, positions=p), [heads, values(3)]),
-        "rotate-pairs": (lambda x, p: f.apply_rotary(x, paired, positions=p), [heads, values(2, 3)]),
+        "rotate-pairs": (
+            lambda x, p: f.apply_rotary(x, paired, positions=p),
+            [heads, values(2, 3)],
+        ),
         "fourier": (
             lambda p, w, s: f.fourier_features(p, w, phase=s, dim=5, amplitude=0.5),
             [points, values(3, 2), values(3)],

@@ -44,7 +44,9 @@ class Memory:
         emulator.memory[id(self)] = self
 
     def region(self):
-        return Region(self.ptr, self.bytes.size, 0 if self.writes is None else self.writes.ctypes.data)
+        return Region(
+            self.ptr, self.bytes.size, 0 if self.writes is None else self.writes.ctypes.data
+        )
 
 
 class Emulator:
@@ -67,7 +69,9 @@ class Emulator:
         return self.contexts[-1] - 100
 
     def _find(self, address, size=0):
-        inside = (m for m in self.memory.values() if m.ptr <= address <= m.ptr + m.bytes.size - size)
+        inside = (
+            m for m in self.memory.values() if m.ptr <= address <= m.ptr + m.bytes.size - size
+        )
         return next(inside)
 
     def cuInit(self, flags):
@@ -156,7 +160,10 @@ class Emulator:
         if not (0 < x < 2**31 and 0 < threads <= 1024 and (y, z, ty, tz) == (1, 1, 1, 1)):
             raise Fault(f"a grid of {x, y, z} blocks of {threads, ty, tz} threads")
         first, buffer, second, size, end = (ctypes.c_size_t * 5).from_address(extra)
-        keys = self.api.CU_LAUNCH_PARAM_BUFFER_POINTER_AS_INT, self.api.CU_LAUNCH_PARAM_BUFFER_SIZE_AS_INT
+        keys = (
+            self.api.CU_LAUNCH_PARAM_BUFFER_POINTER_AS_INT,
+            self.api.CU_LAUNCH_PARAM_BUFFER_SIZE_AS_INT,
+        )
         assert (first, second, end, params, shared) == (*keys, 0, 0, 0)
         arguments = ctypes.string_at(buffer, ctypes.c_size_t.from_address(size).value)
         regions = [memory.region() for memory in self.memory.values() if memory.device == device]
@@ -184,7 +191,12 @@ def _cupy(emulator):
     class ndarray:
         def __init__(self, memory, view):
             self.memory, self.view, self.device = memory, view, Device(memory.device)
-            self.shape, self.strides, self.dtype, self.ndim = view.shape, view.strides, view.dtype, view.ndim
+            self.shape, self.strides, self.dtype, self.ndim = (
+                view.shape,
+                view.strides,
+                view.dtype,
+                view.ndim,
+            )
             self.data = types.SimpleNamespace(ptr=view.ctypes.data if view.size else 0)
 
         def get(self):

@@ -147,7 +147,9 @@ def _convert(opcode, to, source, target, *operands):
 def _move(kind, target, source):
     if target.startswith("{"):
         size = _bits(kind) // len(parts := _list(target))
-        return " ".join(_set(p, f"u{size}", f"{_raw(source)} >> {i * size}") for i, p in enumerate(parts))
+        return " ".join(
+            _set(p, f"u{size}", f"{_raw(source)} >> {i * size}") for i, p in enumerate(parts)
+        )
     if source.startswith("{"):
         size = _bits(kind) // len(parts := _list(source))
         joined = " | ".join(f"{_get(p, f'u{size}')} << {i * size}" for i, p in enumerate(parts))
@@ -226,7 +228,11 @@ def instructions(ptx):
             yield None, None, line[:-1]
         elif line and not line.startswith((".reg", ".pragma")):
             guard, opcode, rest = re.fullmatch(r"(?:@(\S+)\s+)?(\S+)\s*(.*)", line, re.S).groups()
-            yield guard, opcode, [each.strip() for each in re.findall(r"\{[^}]*\}|[^,\s][^,]*", rest)]
+            yield (
+                guard,
+                opcode,
+                [each.strip() for each in re.findall(r"\{[^}]*\}|[^,\s][^,]*", rest)],
+            )
 
 
 def translate(ptx):

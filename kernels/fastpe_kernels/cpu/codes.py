@@ -91,13 +91,30 @@ class Anchored(Direct):
         self.machine.store(memory + a.schedule.pitch + column * self.size, amplitude * minus_sine)
 
     def value(self, a: Job, memory: Value, token: Token, column: Value, lanes: int) -> Value:
-        pitch = a.schedule.pitch
-        step = a.tables.steps + (token.where & STEPS - 1) * 2 * pitch
-        cosine, minus_sine, step_cosine, step_sine = (
+        cosine, minus_sine = (
             self.machine.load(row + column * self.size, self.variant.compute, lanes)
-            for row in (memory, memory + pitch, step, step + pitch)
+            for row in (memory, memory + a.schedule.pitch)
         )
+        step_cosine, step_sine = self._step(a, token.where & STEPS - 1, column, lanes)
         return masked(token, fma(cosine, step_cosine, minus_sine * step_sine))
+
+    def _step(self, a: Job, step: Value, column: Value, lanes: int) -> list[Value]:
+        pitch, dtype = a.schedule.pitch, self.variant.compute
+        cosines = a.tables.steps + step * 2 * pitch + column * self.size
+        return [self.machine.load(at, dtype, lanes) for at in (cosines, cosines + pitch)]
+
+
+class Paired(Anchored):
+    """With a step table whose rows alternate cosines and sines. Vectors start on even columns."""
+
+    def _step(self, a: Job, step: Value, column: Value, lanes: int) -> list[Value]:
+        at = (
+            a.tables.steps
+            + step * a.schedule.pitch
+            + (column & -2 if lanes == 1 else column) * self.size
+        )
+        both = self.machine.load(at, self.variant.compute, max(lanes, 2))
+        return [both.pick([lane & -2 | odd for lane in range(lanes)]) for odd in (0, 1)]
 
 
 class Staged(Direct):
@@ -110,5 +127,7 @@ class Staged(Direct):
         return self.machine.load(token.where + column * self.size, self.variant.compute, lanes)
 
 
-def choose(machine: Machine, variant: Variant) -> Any:
-    return {"integer": Anchored, "weights": Expanded}.get(variant.code, Direct)(machine, variant)
+def choose(machine: Machine, variant: Variant, paired: bool) -> Direct:
+    if variant.code == "integer":
+        return (Paired if paired else Anchored)(machine, variant)
+    return (Expanded if variant.code == "weights" else Direct)(machine, variant)

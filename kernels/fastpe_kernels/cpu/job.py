@@ -15,8 +15,13 @@ PADDING = 16
 class Form(NamedTuple):
     #: Encode a tile of tokens once into scratch memory, then use it along the shared axes.
     staged: bool
+    #: Ask for the source ahead of its use.
+    prefetches: bool
     #: Write past the caches.
     streams: bool
+    #: Columns 2k and 2k + 1 have one rate, so they share a cosine and a sine in the step table.
+    #: That halves what is read from the L2 cache, which limits a batch of one.
+    paired: bool
 
 
 def lanes(variant: Variant) -> int:

@@ -20,7 +20,9 @@ TEAM_BYTES = 64 << 10
 POOL_BYTES = 2 << 20
 #: Large jobs come in chunks of about this size, so that a slow thread does not hold up the rest.
 CHUNK_BYTES = 16 << 20
-TILE_BYTES = 16 << 10
+#: Prefetching took a third off bfloat16's time beyond the cache, and is wasted work inside it.
+PREFETCH_BYTES = 16 << 20
+TILE_BYTES = 32 << 10
 #: How many rows along a shared axis use one staged tile, when they lie far apart. More would
 #: spread a thread over so many huge pages that two threads fault in, and clear, the same ones.
 GROUP = 8
@@ -41,28 +43,38 @@ def _padded(values: np.ndarray) -> np.ndarray:
     return result
 
 
-def _step_table(rates: np.ndarray, dtype: str, pitch: int) -> np.ndarray:
-    table = _aligned((STEPS, 2, pitch // ITEMSIZE[dtype]), dtype)
+def _paired(waves: Waves | None) -> bool:
+    if waves is None or waves.rates is None or waves.rates.dtype != np.uint64:
+        return False
+    whole = not any(block.first % 2 for block in waves.blocks)
+    return whole and np.array_equal(waves.rates[::2], waves.rates[1::2])
+
+
+def _step_table(rates: np.ndarray, dtype: str, pitch: int, paired: bool) -> np.ndarray:
+    table = _aligned((STEPS, 1 if paired else 2, pitch // ITEMSIZE[dtype]), dtype)
     exact = np.longdouble if dtype == "float64" else np.float64
     radians_per_unit = np.arctan(exact(1)) * exact(2.0**-61)
-    for step in range(STEPS):
+    for step, rows in enumerate(table[..., : rates.size]):
         angles = (rates * np.uint64(step)).view(np.int64).astype(exact) * radians_per_unit
-        table[step, :, : rates.size] = np.cos(angles), np.sin(angles)
+        if paired:
+            rows[0, ::2], rows[0, 1::2] = np.cos(angles[::2]), np.sin(angles[::2])
+        else:
+            rows[:] = np.cos(angles), np.sin(angles)
     return table
 
 
-def _lay_out(waves: Waves | None, dtype: str, pitch: int) -> tuple[Tables, object]:
+def _lay_out(waves: Waves | None, dtype: str, pitch: int, paired: bool) -> tuple[Tables, object]:
     """The addresses of the wave tables, and what keeps them alive."""
     if waves is None:
         return Tables(), None
-    if found := _tables.get((waves, dtype)):
+    if found := _tables.get(key := (waves, dtype, pitch, paired)):
         return found  # type: ignore[no-any-return]
     arrays = {name: _padded(values) for name, values in waves.arrays(dtype).items()}
     if waves.rates is not None and waves.rates.dtype == np.uint64:
-        arrays["steps"] = _step_table(waves.rates, dtype, pitch)
+        arrays["steps"] = _step_table(waves.rates, dtype, pitch, paired)
     tables = Tables(**{name: values.ctypes.data for name, values in arrays.items()})
     size = sum(values.nbytes for values in arrays.values())
-    return memo.remember(_tables, (waves, dtype), (tables, arrays), size)
+    return memo.remember(_tables, key, (tables, arrays), size)
 
 
 def _schedule(plan: Plan, staged: bool) -> Schedule:
@@ -107,46 +119,56 @@ def _can_stream(plan: Plan) -> bool:
     return 2 * plan.out_bytes > memory.cache_bytes() and not any(n % 16 for n in starts)
 
 
+def _on_pool(worker: int, job: Job, count: int, keep: object) -> Launch:
+    work, packed = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(worker), pack(job)
+    block = ctypes.c_int64 * (len(packed) // 8)
+
+    def launch(_stream: int, *call: Any, _keep: object = keep) -> None:
+        words = block.from_buffer_copy(packed)
+        words[: len(call)] = [word if type(word) is int else word.ctypes.data for word in call]
+        threads.run_on_pool(work, words, count)
+        if words[FINISHED] != job.schedule.chunks:
+            raise MemoryError(f"cannot allocate {job.schedule.scratch} bytes of scratch memory")
+
+    return launch
+
+
 def bind(plan: Plan, tensors: bool) -> Launch:
     """`tensors`: whether the arrays are torch's, whose thread count then applies."""
     variant, size = plan.variant, plan.out_bytes
-    staged = plan.axes[-1].size > 1 and variant.code != "table" and variant.combine != "pullback"
+    paired = not variant.rotates and _paired(plan.waves)
+    # Staging costs a pass of its own, which a cheap code earns back only over several uses.
+    staged = plan.axes[-1].size > (3 if paired else 1) and variant.code != "table"
+    staged = staged and variant.combine != "pullback"
+    form = Form(staged, prefetches=size >= PREFETCH_BYTES, streams=False, paired=paired)
     schedule = _schedule(plan, staged)
-    tables, keep = _lay_out(plan.waves, variant.compute, schedule.pitch)
+    tables, keep = _lay_out(plan.waves, variant.compute, schedule.pitch, paired)
 
-    @functools.cache
-    def words(chunks: int) -> bytes:
+    def job(chunks: int) -> Job:
         timed = schedule._replace(chunks=chunks)
-        return pack(Job(Call(), Progress(), plan.row, tables, timed, *plan.axes))
-
-    @functools.cache
-    def worker(streams: bool) -> tuple[int, Any]:
-        address = compiler.address("worker", variant, Form(staged, streams))
-        return address, ctypes.CFUNCTYPE(None, ctypes.c_void_p)(address)
+        return Job(Call(), Progress(), plan.row, tables, timed, *plan.axes)
 
     if size < SMALL_BYTES:
-        return entry.bind(worker(False)[0], words(1), keep)
+        return entry.bind(entry.How(compiler.address("worker", variant, form)), job(1), keep)
 
-    block = ctypes.c_int64 * (len(words(1)) // 8)
+    @functools.cache
+    def runner(limit: int, team: int, streams: bool) -> Launch:
+        worker = compiler.address("worker", variant, form._replace(streams=streams))
+        on_team = team >= limit
+        count = max(1, min(limit, schedule.items, size // (TEAM_BYTES if on_team else POOL_BYTES)))
+        if count == 1:
+            return entry.bind(entry.How(worker, 1), job(1), keep)
+        chunks = min(schedule.items, count * max(1, size // (count * CHUNK_BYTES)))
+        if not on_team:
+            return _on_pool(worker, job(chunks), count, keep)
+        # The whole team starts, since OpenMP would end the spare threads of a smaller one. They
+        # find nothing to do if there are only `count` chunks.
+        how = entry.How(worker, team, threads.openmp())
+        return entry.bind(how, job(chunks if count == team else count), keep)
+
     can_stream = _can_stream(plan)
 
-    def launch(_stream: int, *call: Any, _keep: object = keep) -> None:
-        count, team = threads.limit(tensors), threads.team_size()
-        on_team = team >= count
-        count = max(1, min(count, schedule.items, size // (TEAM_BYTES if on_team else POOL_BYTES)))
-        chunks = count
-        if count >= team or not on_team:  # else the team's spare threads would take chunks too
-            chunks = min(schedule.items, count * max(1, size // (count * CHUNK_BYTES)))
-        job = block.from_buffer_copy(words(chunks))
-        job[: len(call)] = [word if type(word) is int else word.ctypes.data for word in call]
-        address, work = worker(can_stream and job[1] % 16 == 0)
-        if count == 1:
-            work(job)
-        elif on_team:
-            threads.run_on_team(address, job, team)
-        else:
-            threads.run_on_pool(work, job, count)
-        if job[FINISHED] != chunks:
-            raise MemoryError(f"cannot allocate {schedule.scratch} bytes of scratch memory")
+    def launch(*words: Any) -> None:
+        runner(*threads.available(tensors), can_stream and words[2] % 16 == 0)(*words)
 
     return launch

@@ -7,7 +7,7 @@ from typing import Any
 from numba import njit
 
 from ..parts.combine import Combine, Rows
-from ..parts.lanes import Value, constant, vector
+from ..parts.lanes import Value, constant, vector, where
 from ..parts.machine import Machine
 from ..parts.tokens import Token
 from ..plan import Cursor, Variant
@@ -16,7 +16,7 @@ from .job import Job, lanes
 
 
 def build(machine: Machine, variant: Variant, code: Direct) -> Any:
-    """`row(a, at, scratch)`. Column c always joins lane c % lanes, so strides change no bits."""
+    """A `row` kernel. Column c always joins lane c % lanes, so strides change no bits."""
     wide = lanes(variant)
 
     def sums(a: Job, scratch: Value) -> list[Value]:
@@ -28,19 +28,22 @@ def build(machine: Machine, variant: Variant, code: Direct) -> Any:
             machine.store(address, vector([constant(0, "float64")] * wide))
         return Combine(machine, variant, wide).rows(a, at), code.locate(a, at, scratch)
 
-    def step(count: int) -> Any:
+    def step(whole: bool) -> Any:
         def pull(a: Job, scratch: Value, token: Token, rows: Rows, column: Value) -> None:
-            how = Combine(machine, variant, count)
-            lane = (column & wide - 1) * 8 if count == 1 else 0
-            addresses = [address + lane for address in sums(a, scratch)]
-            totals = how.pull(
-                how.fetch(a, rows, column),
-                code.value(a, scratch, token, column, count),
-                code.columns(a, scratch, column, count),
-                [machine.load(address, "float64", count) for address in addresses],
-            )
-            for address, total in zip(addresses, totals, strict=True):
-                machine.store(address, total)
+            how, columns = Combine(machine, variant, wide), [column + k for k in range(wide)]
+            if whole:
+                (gradient,) = how.fetch(a, rows, column)
+            else:  # lane by lane, at any stride, and not beyond the row's end
+                single, inside = Combine(machine, variant, 1), a.row.width
+                clamped = [where(each < inside, each, column) for each in columns]
+                gradient = vector([single.fetch(a, rows, each)[0] for each in clamped])
+            before = [machine.load(address, "float64", wide) for address in sums(a, scratch)]
+            slope = code.value(a, scratch, token, column, wide)
+            after = how.pull([gradient], slope, code.columns(a, scratch, column, wide), before)
+            for address, old, new in zip(sums(a, scratch), before, after, strict=True):
+                machine.store(
+                    address, new if whole else where(vector(columns) < a.row.width, new, old)
+                )
 
         return machine.part(pull)
 
@@ -49,18 +52,16 @@ def build(machine: Machine, variant: Variant, code: Direct) -> Any:
         totals = [machine.load(address, "float64", wide) for address in sums(a, scratch)]
         Combine(machine, variant, wide).finish_pull(a, rows, totals)
 
-    pull_vector, pull_one = step(wide), step(1)
+    pull_vector, pull_gathered = step(True), step(False)
 
     @njit(inline="always")
-    def row(a: Job, at: Cursor, scratch: int) -> None:
+    def row(a: Job, at: Cursor, _following: Cursor, scratch: int) -> None:
         rows, token = begin(a, at, scratch)
-        column = 0
-        while a.schedule.dense and column + wide <= a.row.width:
-            pull_vector(a, scratch, token, rows, column)
-            column += wide
-        while column < a.row.width:
-            pull_one(a, scratch, token, rows, column)
-            column += 1
+        vectors = a.row.width // wide if a.schedule.dense else 0
+        for start in range(vectors):
+            pull_vector(a, scratch, token, rows, start * wide)
+        for start in range(vectors, (a.row.width + wide - 1) // wide):
+            pull_gathered(a, scratch, token, rows, start * wide)
         finish(a, scratch, rows)
 
     return row

@@ -14,10 +14,13 @@ from ..parts.tokens import Token, Tokens
 from ..plan import Cursor, Variant
 from .codes import Anchored, Direct
 from .job import Job, lanes
+from .vectors import prefetch
+
+_AHEAD = 2048  # bytes; the hardware's own prefetcher stops at the end of each 4 KiB page
 
 
-def build(machine: Machine, variant: Variant, code: Direct) -> Any:
-    """`row(a, at, scratch)`. Whole vectors go first; one lane serves the rest, and any strides."""
+def build(machine: Machine, variant: Variant, code: Direct, prefetches: bool = False) -> Any:
+    """`row(a, at, following, scratch)`. Whole vectors go first; one lane serves the rest, and any strides."""
     wide = lanes(variant)
     anchored, copies, grid = isinstance(code, Anchored), variant.copies, variant.grid
     span = 2 if variant.rotates else 1
@@ -25,7 +28,11 @@ def build(machine: Machine, variant: Variant, code: Direct) -> Any:
     overlaps = variant.combine == "write"
 
     def step(count: int) -> Any:
-        def combine(a: Job, memory: Value, token: Token, rows: Rows, column: Value) -> None:
+        def combine(
+            a: Job, memory: Value, token: Token, rows: Rows, ahead: Value, column: Value
+        ) -> None:
+            if prefetches and count > 1 and variant.combine != "write":
+                prefetch(ahead + column * (span * variant.itemsize))
             how = Combine(machine, variant, count)
             columns = code_columns(a, variant, column)
             values = [code.value(a, memory, token, each, count) for each in columns]
@@ -56,20 +63,23 @@ def build(machine: Machine, variant: Variant, code: Direct) -> Any:
         assert isinstance(code, Anchored)
         code.anchor(a, memory, token, column, wide)
 
-    find_rows = machine.part(Combine(machine, variant, wide).rows)
+    @machine.part
+    def find_rows(a: Job, at: Cursor, following: Cursor) -> tuple[Rows, Value]:
+        """The token's rows, and the source to prefetch while combining them."""
+        rows = Combine(machine, variant, wide).rows
+        return rows(a, at), rows(a, following).source if variant.ids else at.source + _AHEAD
+
     combine_vector, combine_one, copy_vector, copy_one = step(wide), step(1), copy(wide), copy(1)
 
     @njit(inline="always")
-    def row(a: Job, at: Cursor, scratch: int) -> None:
-        rows = find_rows(a, at)
+    def row(a: Job, at: Cursor, following: Cursor, scratch: int) -> None:
+        rows, ahead = find_rows(a, at, following)
         if copies:
-            column = 0
-            while a.schedule.dense and column + wide <= a.row.copied:
-                copy_vector(a, rows, column)
-                column += wide
-            while column < a.row.copied:
+            body = a.row.copied & -wide if a.schedule.dense else 0
+            for start in range(body // wide):
+                copy_vector(a, rows, start * wide)
+            for column in range(body, a.row.copied):
                 copy_one(a, rows, column)
-                column += 1
         block = 0
         while block < (a.schedule.blocks if grid else 1):
             first, last, token, memory = begin(a, at, scratch, block)
@@ -78,18 +88,16 @@ def build(machine: Machine, variant: Variant, code: Direct) -> Any:
                 while column < span * last:
                     anchor(a, memory, token, column)
                     column += wide
-            column = first
-            if a.schedule.dense and last - first >= wide:
-                while column + wide <= last:
-                    combine_vector(a, memory, token, rows, column)
-                    column += wide
-                if overlaps:
-                    if column < last:
-                        combine_vector(a, memory, token, rows, last - wide)
-                    column = last
-            while column < last:
-                combine_one(a, memory, token, rows, column)
-                column += 1
+            vectors = (last - first) // wide if a.schedule.dense else 0
+            for start in range(vectors):
+                combine_vector(a, memory, token, rows, ahead, first + start * wide)
+            body = first + vectors * wide
+            if overlaps:
+                if first < body < last:
+                    combine_vector(a, memory, token, rows, ahead, last - wide)
+                    body = last
+            for column in range(body, last):
+                combine_one(a, memory, token, rows, ahead, column)
             block += 1
 
     return row

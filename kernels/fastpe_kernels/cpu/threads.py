@@ -9,21 +9,27 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import functools
+import math
 import os
 import sys
 from collections.abc import Callable
+from time import monotonic
 from typing import Any
 
 _PF_FORKNOEXEC = 0x40  # in a Linux process's flags
 
+#: Reading the environment and the affinity takes 5 us, so a reading serves for this long.
+_FRESH_SECONDS = 0.02
+
 _chosen: int | None = None
+_limits, _read_at = (1, 1), -math.inf
 _pool: Any = None
 _forked = False
 
 
 def _after_fork() -> None:
-    global _pool, _forked
-    _pool, _forked = None, True
+    global _pool, _forked, _read_at
+    _pool, _forked, _read_at = None, True, -math.inf
 
 
 if hasattr(os, "register_at_fork"):
@@ -31,8 +37,8 @@ if hasattr(os, "register_at_fork"):
 
 
 def choose(count: int) -> None:
-    global _chosen
-    _chosen = count
+    global _chosen, _read_at
+    _chosen, _read_at = count, -math.inf
 
 
 def _setting(name: str) -> int | None:
@@ -46,46 +52,42 @@ def _processors() -> int:
     return os.cpu_count() or 1
 
 
-def limit(tensors: bool = False) -> int:
-    """The most threads a call may use now."""
-    own = _chosen or _setting("FASTPE_NUM_THREADS")
-    if tensors:  # torch's count began as OMP_NUM_THREADS, and is the later word on it
-        theirs: int = sys.modules["torch"].get_num_threads()
-        return min(own or _processors(), theirs)
-    return own or min(_setting("OMP_NUM_THREADS") or sys.maxsize, _processors())
+def limits() -> tuple[int, int]:
+    """The most threads for arrays, and for tensors before torch's own count applies."""
+    global _limits, _read_at
+    own, processors = _chosen or _setting("FASTPE_NUM_THREADS"), _processors()
+    # torch's count began as OMP_NUM_THREADS, and is the later word on it.
+    _limits = own or min(_setting("OMP_NUM_THREADS") or processors, processors), own or processors
+    _read_at = monotonic()
+    return _limits
 
 
 @functools.cache
-def _openmp() -> Any:
-    """`GOMP_parallel` from the OpenMP runtime that torch itself uses, if it is safe to call."""
+def openmp() -> int:
+    """The address of `GOMP_parallel` in the runtime that torch uses, or 0 if it is not safe to call.
+
+    That team's workers spin for a while after each torch operation. They start on our job within a
+    microsecond or two, whereas threads of our own would have to fight them for the cores.
+    """
     try:
         # The team of a forked process is gone, and the fork may have come before our import.
         with open("/proc/self/stat") as stat:
             if int(stat.read().rpartition(")")[2].split()[6]) & _PF_FORKNOEXEC:
-                return None
+                return 0
         parallel = ctypes.CDLL(sys.modules["torch"]._C.__file__).GOMP_parallel
     except (OSError, AttributeError):
-        return None
-    parallel.argtypes = (ctypes.c_void_p, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint)
-    parallel.restype = None
-    return parallel
-
-
-def team_size() -> int:
-    """The size of torch's OpenMP team, or 0 if we cannot use it.
-
-    Its workers spin for a while after each torch operation. They start on our job within a
-    microsecond or two, whereas threads of our own would have to fight them for the cores.
-    """
-    torch = sys.modules.get("torch")
-    if _forked or not hasattr(torch, "get_num_threads") or _openmp() is None:
         return 0
-    return int(torch.get_num_threads())  # type: ignore[union-attr]
+    return ctypes.cast(parallel, ctypes.c_void_p).value or 0
 
 
-def run_on_team(worker: int, job: Any, size: int) -> None:
-    """Always with the whole team: OpenMP would end the spare threads of a smaller one."""
-    _openmp()(worker, job, size, 0)
+def available(tensors: bool) -> tuple[int, int]:
+    """The most threads that a call may use now, and the size of torch's team if we can use it."""
+    limit = (_limits if monotonic() - _read_at < _FRESH_SECONDS else limits())[tensors]
+    count = getattr(sys.modules.get("torch"), "get_num_threads", None)
+    if count is None:
+        return limit, 0
+    team = count()
+    return min(limit, team) if tensors else limit, team if not _forked and openmp() else 0
 
 
 def run_on_pool(work: Callable[[Any], None], job: Any, count: int) -> None:

@@ -22,8 +22,8 @@ def _pointer(address: Value, to: ir.Type) -> ir.Value:
 
 
 class Cpu(Machine):
-    def __init__(self, streams: bool = False) -> None:
-        self.streams = streams
+    def __init__(self, streams: bool = False, short_nans: bool = False) -> None:
+        self.streams, self.short_nans = streams, short_nans
 
     def part(self, function: Callable[..., Any]) -> Any:
         return part(function, intrinsic, cpu_target.target_context)
@@ -80,8 +80,16 @@ def count_up(address: Value) -> Value:
 
 
 def prefetch(address: Value) -> None:
+    """Any address will do: a prefetch cannot fault."""
     read, keep, data = (constant(n, "int32").raw for n in (0, 3, 1))
-    call("llvm.prefetch.p0", ir.VoidType(), _pointer(address, _POINTER.pointee), read, keep, data)
+    call(
+        "llvm.prefetch.p0",
+        ir.VoidType(),
+        builder().inttoptr(address.raw, _POINTER),
+        read,
+        keep,
+        data,
+    )
 
 
 def allocate(size: Value) -> Value:

@@ -14,16 +14,20 @@ from .job import CLAIMED, FINISHED, Form, Job
 
 
 def build(variant: Variant, form: Form) -> Any:
-    cached, writer = vectors.Cpu(), vectors.Cpu(form.streams)
-    code = codes.choose(cached, variant)
+    short_nans = variant.code == "integer" or (variant.code, variant.table) == ("table", "bfloat16")
+    cached, writer = vectors.Cpu(), vectors.Cpu(form.streams, short_nans)
+    code = codes.choose(cached, variant, form.paired)
     staged, anchored, expanded = form.staged, variant.code == "integer", variant.code == "weights"
     if staged:
         alone = variant._replace(combine="write", dtype=variant.compute, copies=False, ids=None)
         encode = row.build(cached, alone, code)
-        combine = row.build(writer, variant._replace(grid=False), codes.Staged(cached, variant))
+        combine = row.build(
+            writer, variant._replace(grid=False), codes.Staged(cached, variant), form.prefetches
+        )
+    elif variant.combine == "pullback":
+        encode, combine = None, pullback.build(writer, variant, code)
     else:
-        kernel = pullback if variant.combine == "pullback" else row
-        encode, combine = None, kernel.build(writer, variant, code)
+        encode, combine = None, row.build(writer, variant, code, form.prefetches)
 
     @cached.part
     def read(job: Value) -> Any:
@@ -80,10 +84,12 @@ def build(variant: Variant, form: Form) -> Any:
                 count = min(plan.tile, a.own.size - tile * plan.tile)
                 if staged:
                     for token in range(count):
-                        encode(staging(a), into_stage(a, at, scratch, token), scratch)  # type: ignore[misc]
+                        here = into_stage(a, at, scratch, token)
+                        encode(staging(a), here, here, scratch)  # type: ignore[misc]
                 for copy in range(group * plan.group, min((group + 1) * plan.group, a.shared.size)):
                     for token in range(count):
-                        combine(a, place(a, at, scratch, token, copy), scratch)
+                        following = place(a, at, scratch, min(token + 1, count - 1), copy)
+                        combine(a, place(a, at, scratch, token, copy), following, scratch)
                 item += 1
             count_up(job + 8 * FINISHED)  # a locked instruction also drains streaming stores
             chunk = count_up(job + 8 * CLAIMED)

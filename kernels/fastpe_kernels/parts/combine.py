@@ -99,8 +99,10 @@ class Combine:
         return [fma(pulled, rate, total) for rate, total in zip(columns.rates, sums, strict=True)]
 
     def finish_pull(self, a: Any, rows: Rows, sums: Sequence[Value]) -> None:
-        for k, lanes in enumerate(sums):
-            total = sum(lanes.each()[1:], lanes[0]) * (2 * math.pi)  # the rates are in turns
+        for k, total in enumerate(sums):
+            while (half := total.lanes // 2) > 0:
+                total = total.pick(range(half)) + total.pick(range(half, 2 * half))
+            total *= 2 * math.pi  # the rates are in turns
             address = rows.out + k * a.row.out_step
             self.machine.write(address, total.to(self.variant.compute), self.variant.dtype)
 

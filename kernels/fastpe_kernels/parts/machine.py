@@ -11,6 +11,10 @@ from .lanes import Value, where
 
 
 class Machine(ABC):
+    #: Whether every NaN to be rounded has 16 low zero bits, and so cannot carry into its sign.
+    #: Those that arithmetic makes do, and those read from bfloat16.
+    short_nans = False
+
     @abstractmethod
     def part(self, function: Callable[..., Any]) -> Any:
         """Make a function of `Value`s callable from this target's kernels."""
@@ -40,7 +44,9 @@ class Machine(ABC):
     def to_bfloat16(self, value: Value) -> Value:
         bits = value.view("int32")
         rounded = (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16
-        return where(value.equals(value), rounded, 0x7FC0).to("int16")
+        if not self.short_nans:
+            rounded = where(value.equals(value), rounded, 0x7FC0)
+        return rounded.to("int16")
 
     def fetch(self, address: Value, dtype: str, lanes: int = 1) -> Value:
         """Elements of an array as stored; 16-bit floats and unsigned types as plain integers."""
