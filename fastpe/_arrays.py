@@ -1,4 +1,4 @@
-"""One adapter for each array library, chosen by type among the libraries already imported."""
+"""What an array library's adapter does, NumPy's, and choosing one by an array's type."""
 
 from __future__ import annotations
 
@@ -10,7 +10,6 @@ from typing import Any
 
 import numpy as np
 
-from fastpe_kernels.errors import BackendError
 from fastpe_kernels.plan import Launch
 
 from ._request import FLOATS, Array
@@ -20,7 +19,7 @@ Shortcut = Callable[[Array, int], Array]
 
 
 @functools.cache
-def _name(dtype: np.dtype[Any]) -> str:
+def name_of(dtype: np.dtype[Any]) -> str:
     return dtype.name  # takes NumPy a microsecond each time
 
 
@@ -72,7 +71,7 @@ class Library(ABC):
 
     @abstractmethod
     def compute(self, function: Callable[..., Array], *arrays: Array) -> Array:
-        """`function(module, *arrays)` on the first array's device, with the library's own operations."""
+        """`function(module, *arrays)` on the first array's device, in the library's own terms."""
 
     def readable(self, array: Array) -> Array:
         """The array, or a copy whose memory holds its values as the kernels read them."""
@@ -116,7 +115,7 @@ class _NumPy(Library):
     name = "NumPy"
 
     def layout(self, array: Array) -> Layout:
-        return Layout(array.shape, _name(array.dtype), array.strides, None)
+        return Layout(array.shape, name_of(array.dtype), array.strides, None)
 
     def address(self, array: Array) -> int:
         return int(array.ctypes.data)
@@ -159,120 +158,9 @@ class _NumPy(Library):
         return run
 
 
-class _CuPy(Library):
-    name = "CuPy"
-
-    def __init__(self) -> None:
-        self.cupy: Any = sys.modules["cupy"]
-
-    def layout(self, array: Array) -> Layout:
-        return Layout(array.shape, _name(array.dtype), array.strides, array.device.id)
-
-    def address(self, array: Array) -> int:
-        return int(array.data.ptr)
-
-    def stream(self, array: Array) -> int:
-        return int(self.cupy.cuda.get_current_stream(array.device.id).ptr)
-
-    def empty(self, shape: Shape, dtype: str, like: Array) -> Array:
-        with like.device:
-            return self.cupy.empty(shape, numpy_dtype(dtype))
-
-    def to_host(self, array: Array) -> Array:
-        return array.get()
-
-    def assign(self, target: Array, host: Array) -> None:
-        with target.device:
-            target[...] = self.cupy.asarray(host.astype(target.dtype, copy=False))
-
-    def compute(self, function: Callable[..., Array], *arrays: Array) -> Array:
-        with arrays[0].device:
-            return function(self.cupy, *(self._adopt(each) for each in arrays))
-
-    def _adopt(self, array: Array) -> Array:
-        if array is None or isinstance(array, self.cupy.ndarray):
-            return array
-        library = library_of(array)
-        on_host = library.layout(array).device is None
-        return self.cupy.asarray(library.host_values(array) if on_host else array)
-
-
-class _Numba(Library):
-    """Numba device arrays, each of which carries its stream."""
-
-    name = "Numba"
-
-    def __init__(self) -> None:
-        from fastpe_kernels.cuda import driver
-
-        self.cuda: Any = sys.modules["numba.cuda"]
-        self.driver = driver
-
-    def _device(self, array: Array) -> int:
-        address = self.address(array)
-        return self.driver.device_of(address) if address else self.driver.current_device()
-
-    def layout(self, array: Array) -> Layout:
-        shape, strides = tuple(map(int, array.shape)), tuple(map(int, array.strides))
-        return Layout(shape, _name(array.dtype), strides, self._device(array))
-
-    def address(self, array: Array) -> int:
-        return int(array.__cuda_array_interface__["data"][0])
-
-    def stream(self, array: Array) -> int:
-        return int(array.stream)
-
-    def empty(self, shape: Shape, dtype: str, like: Array) -> Array:
-        with self.cuda.gpus[self._device(like)]:
-            return self.cuda.device_array(shape, numpy_dtype(dtype), stream=like.stream)
-
-    def _span(self, array: Array) -> tuple[int, np.ndarray, np.ndarray]:
-        """Its first byte, a host copy of all from there to its last, and the array within that."""
-        layout = self.layout(array)
-        reach = [(n - 1) * stride for n, stride in zip(layout.shape, layout.strides, strict=True)]
-        before = -sum(each for each in reach if each < 0)
-        span = np.empty(sum(map(abs, reach)) + array.dtype.itemsize, np.uint8)
-        first = self.address(array) - before
-        self.driver.download(self._device(array), first, span, self.stream(array))
-        return first, span, np.ndarray(layout.shape, array.dtype, span, before, layout.strides)
-
-    def to_host(self, array: Array) -> Array:
-        # Numba's own copies refuse arrays with gaps.
-        return self._span(array)[2] if array.size else np.empty(array.shape, array.dtype)
-
-    def assign(self, target: Array, host: Array) -> None:
-        if target.size:
-            first, span, view = self._span(target)
-            view[...] = host
-            self.driver.upload(self._device(target), first, span, self.stream(target))
-
-    def compute(self, function: Callable[..., Array], *arrays: Array) -> Array:
-        try:
-            import cupy
-        except ImportError as error:
-            raise BackendError(
-                "Numba device arrays have no operations of their own, so this call needs CuPy"
-            ) from error
-
-        def view(array: Array) -> Array:
-            if array is None or library_of(array) is not self:
-                return array
-            memory = cupy.cuda.UnownedMemory(self.address(array), 0, array, self._device(array))
-            pointer = cupy.cuda.MemoryPointer(memory, 0)
-            return cupy.ndarray(array.shape, array.dtype, pointer, array.strides)
-
-        first = arrays[0]
-        with cupy.cuda.Device(self._device(first)), cupy.cuda.ExternalStream(self.stream(first)):
-            result = library_of(view(first)).compute(function, *map(view, arrays))
-            own = self.empty(result.shape, result.dtype.name, first)
-            view(own)[...] = result
-        return own
-
-
 NUMPY = _NumPy()
 #: The adapter of each type met so far.
 LIBRARIES: dict[type, Library] = dict.fromkeys((np.ndarray, list, tuple, int, float), NUMPY)
-_once = functools.cache(lambda adapter: adapter())
 
 
 def is_tensor(value: Any) -> bool:
@@ -290,12 +178,15 @@ def _discover(array: Array, name: str) -> Library:
 
         return TORCH
     for module, kind, adapter in (
-        ("cupy", "ndarray", _CuPy),
-        ("numba.cuda.cudadrv.devicearray", "DeviceNDArray", _Numba),
+        ("cupy", "ndarray", "CuPy"),
+        ("numba.cuda.cudadrv.devicearray", "DeviceNDArray", "Numba"),
     ):
         if isinstance(array, getattr(sys.modules.get(module), kind, ())):
-            library: Library = _once(adapter)
-            return library
+            from . import _device_arrays
+
+            # A subclass shares its base's adapter, so that both count as one library.
+            base = getattr(sys.modules[module], kind)
+            return LIBRARIES.setdefault(base, getattr(_device_arrays, adapter)())
     raise TypeError(
         f"{name} is a {type(array).__module__}.{type(array).__qualname__}, but must be a NumPy or "
         "CuPy array, a PyTorch tensor, a Numba device array or a nested list"

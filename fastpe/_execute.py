@@ -14,7 +14,6 @@ from . import _backends, _indices, _overlap, _plan, _shapes, _shortcuts, _transf
 from ._arrays import NUMPY, Library, library_of
 from ._request import Array, Arrays, Options, Request
 from ._shapes import Layout
-from ._spec import Fourier
 from .encodings import Rotary
 
 _checked = memo.cache()
@@ -66,7 +65,7 @@ class _Checked:
         if target not in self.launches:
             layouts = list(given or self.given)
             for k in self.strays:
-                layouts[k] = _plan.contiguous(*layouts[k][:2], self.device)
+                layouts[k] = _plan.contiguous(layouts[k].shape, layouts[k].dtype, self.device)
             plan = _plan.plan(self.options, self.problem, Arrays(*layouts), self.out, target)
             self.launches[target] = _backends.bind(plan, self.device, self.tensors)
         return self.launches[target]
@@ -95,12 +94,11 @@ def _launch(
     stream = library.stream(getattr(arrays, options.leader(arrays)))
     given, held = None, []
     for k in checked.strays:
-        held.append(constant := _transfer.resident(arrays[k], checked.device))
+        held.append(constant := _transfer.resident(arrays[k], checked.out.device or 0))
         at[k] = constant.use(stream)
     if options.operation == "features":
         at[0] = at[2]  # some conventions copy the points
-        on_gpu = checked.device is not None
-        if isinstance(options.encoding, Fourier) and not _plan.fuses(problem.coordinates, on_gpu):
+        if _plan.projects(options, problem, on_gpu=checked.device is not None):
             angles = library.compute(_plan.project, arrays.positions, arrays.table, arrays.phase)
             given, at[2] = (
                 checked.given._replace(positions=library.layout(angles)),
@@ -132,10 +130,11 @@ def execute(request: Request, out: Array = None, settings: tuple[Any, ...] | Non
             )
         library.check_writable(out)
 
-    key = (options, *given, None if out is None else library.layout(out), library)
+    out_layout = None if out is None else library.layout(out)
+    key = (options, *given, out_layout, library)
     checked = _checked.get(key)
     if checked is None:
-        checked = _Checked(options, Arrays(*given), key[-2], library.name == "PyTorch")
+        checked = _Checked(options, Arrays(*given), out_layout, library.name == "PyTorch")
         memo.remember(_checked, key, checked)
     problem, device, backend = checked.problem, checked.device, options.backend
     if request.offset:

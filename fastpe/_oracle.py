@@ -85,7 +85,8 @@ def _rotary_frequencies(rotary: Rotary, dim: int) -> np.ndarray:
         ratio = max(scaling["length"] / scaling["max_position_embeddings"], 1)
         base *= (factor * ratio - (factor - 1)) ** (dim / (dim - 2))
     plain = base ** (-2 * k / dim)
-    length = scaling.get("original_max_position_embeddings")
+    length = scaling.get("original_max_position_embeddings", 0)
+    kept: Any
     if kind == "llama3":
         band = [scaling["low_freq_factor"], scaling["high_freq_factor"]]
         kept = np.interp(length * plain / (2 * np.pi), band, [0, 1])

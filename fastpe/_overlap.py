@@ -50,7 +50,7 @@ def overlap(a: Layout, a_address: int, b: Layout, b_address: int) -> bool:
 
 
 def overlaps_itself(layout: Layout) -> bool:
-    """False if each axis steps over all that the finer axes cover, as any slice or transpose does."""
+    """False if each axis steps over all that finer axes cover, as in any slice or transpose."""
     covered = ITEMSIZE[layout.dtype]
     for stride, size in sorted(zip(map(abs, layout.strides), layout.shape, strict=True)):
         if size > 1 and stride < covered:

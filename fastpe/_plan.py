@@ -22,8 +22,13 @@ def fuses(inputs: int, on_gpu: bool) -> bool:
     return inputs <= FUSED_INPUTS["cuda" if on_gpu else "cpu"]
 
 
+def projects(options: Options, problem: Problem, on_gpu: bool) -> bool:
+    """Whether the array library has to `project` the points first."""
+    return isinstance(options.encoding, Fourier) and not fuses(problem.coordinates or 1, on_gpu)
+
+
 def project(xp: Any, points: Array, weights: Array, phase: Array) -> Array:
-    """The angles of points too wide to fuse. In float64, which keeps the fused kernel's accuracy."""
+    """Their angles, in float64 so as to keep the fused kernel's accuracy."""
 
     def double(array: Array) -> Array:
         return array.double() if hasattr(array, "double") else array.astype(xp.float64, copy=False)

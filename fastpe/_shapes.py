@@ -203,7 +203,7 @@ def _sequence(options: Options, given: Arrays) -> Problem:
     if carrier == "ids" and not shape:
         raise ValueError("ids has shape (), but needs a sequence axis: pass [id] for one token")
     if carrier == "positions" and grid and shape[-1:] != tail:
-        raise ValueError(f"positions has shape {shape}, but a Grid needs (..., {tail[0]})")
+        raise ValueError(f"positions has shape {shape}, but a Grid needs (..., {len(grid.shape)})")
     tokens = shape[:-1] if carrier == "source" or (carrier == "positions" and grid) else shape
     counted = _counted(options, tokens, len(shape), whose)
 

@@ -91,7 +91,7 @@ class Nerf(Spec):
 
 @dataclass(frozen=True, eq=False)
 class Cells(Spec):
-    """Any tokens of a `Grid`, such as a shard's. Its positions are multiplied by the grid's step."""
+    """Any tokens of a `Grid`, such as a shard's, at positions that the grid's step multiplies."""
 
     grid: Any
 

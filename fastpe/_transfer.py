@@ -2,18 +2,19 @@
 
 from __future__ import annotations
 
-import contextlib
+import math
+import weakref
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
+
+from fastpe_kernels.cuda import constants, driver
+from fastpe_kernels.plan import ITEMSIZE
 
 from . import _indices, _oracle, _plan
 from ._arrays import LIBRARIES, Library, library_of
 from ._request import Array, Arrays, Request
 from ._shapes import Layout, Problem, Shape
-from ._spec import Fourier
 
 
 def _each(request: Request, change: Callable[[Library, Array], Array]) -> Request:
@@ -25,10 +26,8 @@ def on_host(request: Request) -> Request:
     return _each(request, lambda library, array: library.to_host(array))
 
 
-def resident(array: Array, device: int) -> Any:
+def resident(array: Array, device: int) -> constants.Constant:
     """A contiguous copy on the device, kept for later calls with the same values."""
-    from fastpe_kernels.cuda import constants
-
     return constants.resident(device, library_of(array).host_bits(array).tobytes())
 
 
@@ -40,13 +39,16 @@ def by_reference(problem: Problem, request: Request, library: Library, out: Arra
         library.assign(out, exact if problem.dtype == "float64" else exact.astype(np.float32))
 
 
-@dataclass
 class _Buffer:
     """A contiguous array in the driver's own memory, so that no GPU array library is needed."""
 
-    layout: Layout
-    address: int
+    #: For points too wide to fuse, their projection, which the host's library has made.
     angles: _Buffer | None = None
+
+    def __init__(self, shape: Shape, dtype: str, device: int) -> None:
+        self.layout, self.device = _plan.contiguous(shape, dtype, device), device
+        self.address = driver.allocate(device, math.prod(shape) * ITEMSIZE[dtype])
+        weakref.finalize(self, driver.free, device, self.address).atexit = False
 
 
 class _Buffers(Library):
@@ -58,48 +60,38 @@ class _Buffers(Library):
     def address(self, array: _Buffer) -> int:
         return array.address
 
+    def empty(self, shape: Shape, dtype: str, like: _Buffer) -> _Buffer:
+        return _Buffer(shape, dtype, like.device)
+
+    def to_host(self, array: _Buffer) -> np.ndarray:
+        bits = np.empty(array.layout.shape, f"i{ITEMSIZE[array.layout.dtype]}")
+        driver.download(array.device, array.address, bits, 0)
+        return bits
+
+    def assign(self, target: _Buffer, host: np.ndarray) -> None:
+        driver.upload(target.device, target.address, np.ascontiguousarray(host))
+
     def compute(self, function: Callable[..., Array], *arrays: Array) -> Array:
-        return arrays[0].angles  # `through_device` has projected them on the host
-
-    def _unused(self, *_: Any) -> Any:
-        raise NotImplementedError("buffers are only passed to a launch")
-
-    empty = to_host = assign = _unused
+        return arrays[0].angles
 
 
-LIBRARIES[_Buffer] = _Buffers()
+_BUFFERS = LIBRARIES[_Buffer] = _Buffers()
+
+
+def _upload(library: Library, array: Array) -> _Buffer:
+    layout = library.layout(array)
+    buffer = _Buffer(layout.shape, layout.dtype, driver.current_device())
+    _BUFFERS.assign(buffer, library.host_bits(array))
+    return buffer
 
 
 def through_device(
     problem: Problem, request: Request, library: Library, out: Array, execute: Callable[..., Array]
 ) -> None:
     """Copy host arrays to the current GPU, run there, and copy the result to `out`."""
-    from fastpe_kernels.cuda import driver
-
-    device = driver.current_device()
-    with contextlib.ExitStack() as buffers:
-
-        def allocate(shape: Shape, dtype: str, size: int) -> _Buffer:
-            address = driver.allocate(device, size)
-            buffers.callback(driver.free, device, address)
-            return _Buffer(_plan.contiguous(shape, dtype, device), address)
-
-        def upload(its: Library, array: Array) -> _Buffer:
-            bits, layout = its.host_bits(array), its.layout(array)
-            buffer = allocate(layout.shape, layout.dtype, bits.nbytes)
-            driver.upload(device, buffer.address, np.ascontiguousarray(bits))
-            return buffer
-
-        there, arrays = _each(request, upload), request.arrays
-        if isinstance(request.options.encoding, Fourier) and not _plan.fuses(
-            problem.coordinates or 1, True
-        ):
-            angles = library.compute(_plan.project, arrays.positions, arrays.table, arrays.phase)
-            there.arrays.positions.angles = upload(library, angles)
-        bits = library.host_bits(out)
-        result = allocate(problem.shape, problem.dtype, bits.nbytes)
-        execute(there, result)
-        landed = bits if bits.flags.c_contiguous else np.empty(bits.shape, bits.dtype)
-        driver.download(device, result.address, landed, 0)
-        if landed is not bits:
-            bits[...] = landed
+    there, arrays = _each(request, _upload), request.arrays
+    if _plan.projects(request.options, problem, on_gpu=True):
+        angles = library.compute(_plan.project, arrays.positions, arrays.table, arrays.phase)
+        there.arrays.positions.angles = _upload(library, angles)
+    bits = library.host_bits(out)
+    bits[...] = _BUFFERS.to_host(execute(there)).view(bits.dtype)

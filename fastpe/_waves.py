@@ -66,7 +66,9 @@ def _grid(grid: Grid, width: int, stepped: bool) -> list[_Column]:
 def _nerf(nerf: Nerf, coordinates: int) -> list[_Column]:
     order, rate = NERF_CONVENTIONS[nerf.convention]
     values: dict[str, Any] = {"a": range(coordinates), "k": nerf.levels, "t": (_SINE, _COSINE)}
-    picks = (dict(zip(order, p, strict=True)) for p in itertools.product(*map(values.get, order)))
+    picks = (
+        dict(zip(order, p, strict=True)) for p in itertools.product(*(values[k] for k in order))
+    )
     return [_Column(math.ldexp(rate, pick["k"]), pick["t"], pick["a"]) for pick in picks]
 
 

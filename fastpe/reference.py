@@ -62,7 +62,7 @@ def add_positional(
     seq_axis: int = -2,
 ) -> np.ndarray:
     """`fastpe.add_positional` in float64."""
-    where = {"offset": offset, "positions": positions, "mask": mask, "axis": seq_axis}
+    where: Any = {"offset": offset, "positions": positions, "mask": mask, "axis": seq_axis}
     return _evaluate(_request.sequence("add", x, encoding, scale=scale, **where))
 
 
@@ -77,7 +77,7 @@ def concat_positional(
     seq_axis: int = -2,
 ) -> np.ndarray:
     """`fastpe.concat_positional` in float64."""
-    where = {"offset": offset, "positions": positions, "mask": mask, "axis": seq_axis}
+    where: Any = {"offset": offset, "positions": positions, "mask": mask, "axis": seq_axis}
     return _evaluate(_request.sequence("concat", x, encoding, width=dim, **where))
 
 
@@ -93,7 +93,7 @@ def embed(
     seq_axis: int = -1,
 ) -> np.ndarray:
     """`fastpe.embed` in float64."""
-    where = {"offset": offset, "positions": positions, "mask": mask, "axis": seq_axis}
+    where: Any = {"offset": offset, "positions": positions, "mask": mask, "axis": seq_axis}
     return _evaluate(_request.sequence("embed", weight, encoding, ids=ids, scale=scale, **where))
 
 
@@ -110,7 +110,7 @@ def encode(
         nothing = np.empty((_values.integer("positions", positions, 0), 0))
         exact = concat_positional(nothing, dim, encoding, mask=mask)
     else:
-        where = {"positions": positions, "mask": mask, "width": dim, "dtype": "float64"}
+        where: Any = {"positions": positions, "mask": mask, "width": dim, "dtype": "float64"}
         exact = _evaluate(_request.sequence("encode", None, encoding, **where))
     return exact if dtype is None else exact.astype(numpy_dtype(dtype_name(dtype)))
 
@@ -124,7 +124,7 @@ def apply_rotary(
     seq_axis: int = -2,
 ) -> np.ndarray:
     """`fastpe.apply_rotary` in float64."""
-    where = {"offset": offset, "positions": positions, "axis": seq_axis}
+    where: Any = {"offset": offset, "positions": positions, "axis": seq_axis}
     return _evaluate(_request.sequence("rotate", x, rotary, **where))
 
 

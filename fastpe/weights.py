@@ -28,7 +28,7 @@ def _log(x: np.ndarray) -> np.ndarray:
 
 
 def _normals(count: int, seed: int) -> np.ndarray:
-    """Marsaglia's polar method on PCG64's raw bits, which NumPy keeps the same; `normal` it may not."""
+    """Marsaglia's polar method on PCG64's raw bits. NumPy keeps those stable, but not `normal`."""
     bits, found = np.random.PCG64(seed), np.empty(0)
     while found.size < count:
         pairs = (bits.random_raw((count, 2)) >> np.uint64(11)) * 2.0**-52 - 1
@@ -62,7 +62,7 @@ def _one_coordinate_each(frequencies: np.ndarray, in_dim: int) -> np.ndarray:
 
 
 def power2_weights(in_dim: int, dim: int, *, offset: float = 0) -> np.ndarray:
-    """Row r has frequency `2**(k - offset) * pi` on coordinate `r % in_dim`, with `k = r // in_dim`.
+    """Row r has `2**(k - offset) * pi` on coordinate `r % in_dim`, with `k = r // in_dim`.
 
     >>> fastpe.power2_weights(2, 6) / np.pi
     array([[1., 0.],

@@ -129,7 +129,7 @@ def test_fork_and_dataloader_workers_after_openmp_has_run(early):
         def work(_):
             signal.alarm(120)
             import fastpe
-            return float(fastpe.add_positional(x)[3, 0, 1]) + float(fastpe.add_positional(x.numpy())[3, 0, 1])
+            return sum(float(fastpe.add_positional(each)[3, 0, 1]) for each in (x, x.numpy()))
         if os.fork() == 0:
             os._exit(int(work(0)))
         loader = torch.utils.data.DataLoader(range(2), num_workers=2, collate_fn=work)
@@ -154,7 +154,10 @@ def test_fork_while_another_thread_compiles(tmp_path):
 
 
 def test_a_call_while_the_interpreter_exits():
-    script = f"import atexit, numpy, fastpe; atexit.register(lambda: print(fastpe.add_positional({LARGE})[3, 0, 1]))"
+    script = f"""
+        import atexit, numpy, fastpe
+        atexit.register(lambda: print(fastpe.add_positional({LARGE})[3, 0, 1]))
+    """
     assert run_python(script, FASTPE_NUM_THREADS=2) == "1.0"
 
 

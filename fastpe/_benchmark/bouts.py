@@ -221,7 +221,11 @@ def _trained(leaf: Array, gradient: Array, **forwards: Callable[[], Array]) -> d
 
 def train_add(setting: Setting) -> Bout:
     x, gradient = _random(setting, *setting.shape), _random(setting, *setting.shape)
-    pe, scale, checked = peers.table(*x.shape[-2:], x), x.shape[-1] ** 0.5, _tail(setting.shape)[0]
+    pe, scale, checked = (
+        peers.table(x.shape[-2], x.shape[-1], x),
+        x.shape[-1] ** 0.5,
+        _tail(setting.shape)[0],
+    )
     calls = _trained(
         x,
         gradient,
@@ -305,6 +309,7 @@ def features(setting: Setting) -> Bout:
     """The shape is (points, in_dim, dim), or (points, in_dim, levels) for NeRF."""
     torch, (count, in_dim, size) = _torch(), setting.shape
     points, checked = _random(setting, count, in_dim), slice(-_CHECKED, None)
+    by_hand: Callable[..., Array]
     if setting.operation.endswith("nerf"):
         name, argument, by_hand = "nerf_features", size, peers.nerf
         numbers = math.pi * 2.0 ** np.arange(size)

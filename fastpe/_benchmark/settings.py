@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 
 class Setting(NamedTuple):
@@ -64,7 +64,7 @@ def _cpu() -> list[Setting]:
 
 def _cuda() -> list[Setting]:
     roof, fill = (("copy", 0.95),), (("fill", 0.85),)
-    rows = [
+    rows: list[Any] = [
         ("add", shape, dtype, True, roof)
         for dtype in ("float32", "float16", "bfloat16")
         for shape in ((1, 131072, 1024), (8, 4096, 4096), (64, 2048, 1024))
@@ -81,7 +81,7 @@ def _cuda() -> list[Setting]:
             ("encode", (131072, 1024), dtype, True, ()),
             ("rotary", (4, 32, 8192, 128), dtype, True, roof),
             ("gaussian", (1048576, 3, 256), dtype, True, fill),
-        ]  # type: ignore[list-item]
+        ]
     rows += [
         ("nerf", (4194304, 3, 10), "float32", True, fill),
         ("rotary", (4, 32, 8192, 128), "bfloat16", False, ()),
@@ -92,7 +92,7 @@ def _cuda() -> list[Setting]:
         ("add", (8, 512, 512), "float32", False, ()),
         ("add-token", (1, 1, 512), "float32", False, (("torch", 1 / 1.5),)),
         ("rotary-token", (1, 32, 1, 128), "bfloat16", False, ()),
-    ]  # type: ignore[list-item]
+    ]
     return [Setting(name, shape, dtype, "cuda", *rest) for name, shape, dtype, *rest in rows]
 
 

@@ -6,7 +6,7 @@ only to say how the source and the code reach the result; the code's own derivat
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -55,7 +55,7 @@ def _sum_rows(values: Tensor, rows: Tensor, like: Layout, skipped: int | None = 
         values = torch.where(((rows >= 0) & (rows < count))[:, None], values, 0)
     rows = rows.clamp(0, count - 1)
     skipped = -1 if skipped is None else skipped
-    return torch.ops.aten.embedding_dense_backward(values, rows, count, skipped, False)  # type: ignore[no-any-return]
+    return torch.ops.aten.embedding_dense_backward(values, rows, count, skipped, False)
 
 
 class Rule(NamedTuple):
@@ -66,7 +66,11 @@ class Rule(NamedTuple):
     #: The result's tangent from the source's.
     push_source: Callable[[Site, Tensor], Tensor] | None
     #: For a gradient of each of these inputs, the inputs to keep.
-    keeps: dict[str, tuple[str, ...]]
+    keeps: Mapping[str, tuple[str, ...]]
+
+
+def _scale(site: Site, tensor: Tensor) -> Tensor:
+    return _scaled(tensor, site.request.options.scale)
 
 
 def _rotate(site: Site, tensor: Tensor, direction: int = 1) -> Tensor:
@@ -90,11 +94,10 @@ def _scatter(site: Site, gradient: Tensor) -> Tensor:
 
 _WHERE = ("positions", "mask", "offsets")
 _CODE = {"table": _WHERE, "positions": _WHERE}
-_SCALE = lambda site, tensor: _scaled(tensor, site.request.options.scale)  # noqa: E731
 _FEATURES = ("positions", "table", "phase")
 
 RULES = {
-    "add": Rule(_SCALE, _SCALE, _CODE),
+    "add": Rule(_scale, _scale, _CODE),
     "concat": Rule(
         lambda site, gradient: gradient[..., : site.problem.copied],
         lambda site, tangent: torch.nn.functional.pad(tangent, (0, site.problem.coded)),
@@ -128,7 +131,7 @@ def _slope(site: Site, like: Tensor) -> Tensor:
     request, problem, order = site.request, site.problem, site.request.options.order + 1
     if request.options.operation == "features":
         points = request.arrays.positions
-        return run(request.having(positions=points.to(_wide(points.dtype)), order=order))  # type: ignore[no-any-return]
+        return run(request.having(positions=points.to(_wide(points.dtype)), order=order))
     positions, mask = (
         tokens.positions(problem, request, like.device),
         tokens.spread(problem, request, "mask"),
@@ -144,7 +147,7 @@ def _slope(site: Site, like: Tensor) -> Tensor:
         dtype=dtype_name(_wide(like.dtype)),
         order=order,
     )
-    return run(Request(options, Arrays(positions=positions, mask=mask)))  # type: ignore[no-any-return]
+    return run(Request(options, Arrays(positions=positions, mask=mask)))
 
 
 def _quarter_turned(site: Site) -> tuple[Tensor, Tensor]:

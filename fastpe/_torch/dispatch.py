@@ -12,7 +12,15 @@ from .. import _shapes
 from .._execute import execute
 from .._request import Array, Arrays, Request
 from . import operators
-from .library import adopt, dtype_name, is_plain, needs_gradient, transforms_active, watched
+from .library import (
+    adopt,
+    dtype_name,
+    holds_values,
+    is_plain,
+    needs_gradient,
+    transforms_active,
+    watched,
+)
 
 
 def _direct(tensors: list[Tensor]) -> bool:
@@ -28,7 +36,7 @@ def _as_tensors(request: Request) -> Request:
     if not isinstance(like, Tensor):
         raise TypeError(
             f"{options.name(leader)} is a {type(like).__name__}, so the result would be no tensor "
-            "and would lose another argument's gradient or trace: pass a tensor, or detach the other"
+            "and would lose another argument's gradient: pass a tensor, or detach the other"
         )
     arrays = []
     for field, array in zip(Arrays._fields, request.arrays):  # noqa: B905 (dynamo)
@@ -53,11 +61,7 @@ def _traced(request: Request, tensors: list[Tensor]) -> Tensor:
         from . import portable
 
         return portable.evaluate(request)
-    elif (
-        transforms_active()
-        or not (watched() or torch.compiler.is_compiling())
-        and all(map(is_plain, tensors))
-    ):
+    elif transforms_active() or all(map(holds_values, tensors)):
         return operators.differentiably(request)
     return operators.call_operator(request)
 

@@ -64,7 +64,7 @@ def _forward(settings: _Settings, *arrays: Any) -> Tensor:
         return call_operator(request)
 
 
-def _setup(ctx: Any, inputs: tuple[Any, ...], _output: Any = None) -> None:
+def _setup(ctx: Any, inputs: tuple[Any, ...], output: Any = None) -> None:
     ctx.settings, arrays = inputs[0], Arrays(*inputs[1:])
     ctx.layouts = tokens.layouts(arrays)
     ctx.set_materialize_grads(False)
@@ -114,15 +114,15 @@ class _Differentiable(torch.autograd.Function):
         _setup(ctx, inputs)
         return _forward(*inputs)
 
-    backward = staticmethod(_backward)  # type: ignore[assignment]
-    jvp = staticmethod(_jvp)  # type: ignore[assignment]
+    backward = staticmethod(_backward)
+    jvp = staticmethod(_jvp)
 
 
 class _Transformable(torch.autograd.Function):
-    forward = staticmethod(_forward)  # type: ignore[assignment]
+    forward = staticmethod(_forward)
     setup_context = staticmethod(_setup)
-    backward = staticmethod(_backward)  # type: ignore[assignment]
-    jvp = staticmethod(_jvp)  # type: ignore[assignment]
+    backward = staticmethod(_backward)
+    jvp = staticmethod(_jvp)
 
     @staticmethod
     def vmap(info: Any, dims: Any, settings: _Settings, *arrays: Any) -> tuple[Tensor, int]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from torch import Tensor
+from torch import Size, Tensor
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 
 from .. import _plan, _shapes
@@ -48,7 +48,9 @@ def _explicit(
 ) -> dict[str, Any]:
     """The changes that leave a request true of any part of its tokens, given its first position."""
     options, arrays = request.options, request.arrays
-    changes = {name: tokens.spread(problem, request, name) for name in ("positions", "mask")}
+    changes: dict[str, Any] = {
+        name: tokens.spread(problem, request, name) for name in ("positions", "mask")
+    }
     if arrays.offsets is not None and problem.axes.offsets == ():
         changes["offsets"] = arrays.offsets.reshape(())
     grid = options.encoding
@@ -113,6 +115,6 @@ def evaluate(request: Request) -> Tensor:
         mesh,
         placements,
         run_check=False,
-        shape=problem.shape,
-        stride=strides,  # type: ignore[arg-type]
+        shape=Size(problem.shape),
+        stride=strides,
     )

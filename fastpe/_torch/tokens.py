@@ -64,7 +64,7 @@ def positions(problem: Problem, request: Request, device: torch.device) -> Tenso
 def waves(
     problem: Problem, request: Request, device: torch.device
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """Each column's radians per coordinate and shift in radians, and for weights its row of them."""
+    """Each column's rates and shift in radians, and its row of the Fourier weights."""
     fourier = isinstance(request.options.encoding, Fourier)
     code = "select" if fourier else "real"
     found = _waves.waves(_plan.recipe(request.options, problem, request.arrays, code))

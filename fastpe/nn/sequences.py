@@ -40,7 +40,7 @@ class _Additive(nn.Module):
         return self.encoding
 
     def _drop(self, result: Tensor) -> Tensor:
-        return self.dropout(result) if self.training and self.dropout.p else result  # type: ignore[no-any-return]
+        return self.dropout(result) if self.training and self.dropout.p else result
 
     def forward(
         self,
@@ -82,7 +82,7 @@ class PositionalEncoding(_Additive):
         super().__init__(scale, dropout, batch_first)
         self.encoding = _described(encoding)
 
-    def _load_from_state_dict(self, state_dict: Any, prefix: str, *rest: Any) -> None:  # type: ignore[override]
+    def _load_from_state_dict(self, state_dict: Any, prefix: str, *rest: Any) -> None:
         stored, errors = state_dict.pop(prefix + "pe", None), rest[-1]
         if stored is not None and (reason := mismatch(stored, self.encoding)):
             errors.append(f"{prefix}pe is not this module's encoding: {reason}")
@@ -186,7 +186,7 @@ class PositionalEmbedding(_Additive):
         positions: Tensor | None = None,
         mask: Tensor | None = None,
     ) -> Tensor:
-        """`ids` is `(B, S)`, or `(S, B)` if not `batch_first`. The keywords are `fastpe.embed`'s."""
+        """`ids` is `(B, S)`, or `(S, B)` if not `batch_first`. The keywords are `embed`'s."""
         encoding = self.encoding if self.position_weight is None else self.position_weight
         request = _request.sequence(
             "embed", self.weight, encoding, ids=ids, offset=offset, positions=positions, mask=mask,

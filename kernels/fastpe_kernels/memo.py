@@ -18,8 +18,8 @@ _spent = 0
 
 
 def cache() -> dict[Any, Any]:
-    _caches.append(new := {})
-    return new
+    _caches.append({})
+    return _caches[-1]
 
 
 def remember(where: dict[Any, Any], key: Hashable, value: _T, nbytes: int = 0) -> _T:

@@ -72,7 +72,7 @@ def test_opcheck(device, name):
     with _Record() as record:
         function(*leaves(inputs)).sum().backward()
     assert record.calls
-    for operator, args in {operator: args for operator, args in reversed(record.calls)}.items():
+    for operator, args in dict(reversed(record.calls)).items():
         real = operator != torch.ops.fastpe.pullback.default  # only ever the last derivative
         fresh = [
             a.detach().requires_grad_(real and a.is_floating_point()) if torch.is_tensor(a) else a

@@ -1,4 +1,4 @@
-"""One table of calls, which covers every operation and option, and the bound that each must meet."""
+"""One table of calls, over every operation and option, and the bound that each must meet."""
 
 from typing import NamedTuple
 

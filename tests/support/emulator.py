@@ -13,7 +13,6 @@ from unittest import mock
 
 import numpy as np
 
-from fastpe import _arrays
 from fastpe_kernels import memo
 from fastpe_kernels.cuda import compiler, constants, driver
 
@@ -240,7 +239,6 @@ def _cupy(emulator):
 def _forget():
     memo.forget()
     constants._captured.clear()
-    _arrays._once.cache_clear()
     for each in vars(driver).values():
         if hasattr(each, "cache_clear"):
             each.cache_clear()

@@ -1,4 +1,4 @@
-"""The places where an array can live: a library on a device. Each takes NumPy arrays, strides and all."""
+"""Where an array can live: a library on a device. Each takes NumPy arrays, strides and all."""
 
 import ml_dtypes
 import numpy as np

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 from ..parts.codes import Codes, Columns, masked
 from ..parts.lanes import Value, fma
 from ..parts.machine import Machine

@@ -15,7 +15,7 @@ from .job import FINISHED, PADDING, STEPS, Form, Job, Progress, Schedule, lanes
 
 #: Results smaller than this are written by the calling thread, which keeps the GIL.
 SMALL_BYTES = 128 << 10
-#: The least work worth a thread: a spinning one of torch's, and one of ours that takes 40 us to wake.
+#: The least work worth a thread: one of torch's, which spins, and one of ours, which must wake.
 TEAM_BYTES = 64 << 10
 POOL_BYTES = 2 << 20
 #: Large jobs come in chunks of about this size, so that a slow thread does not hold up the rest.
@@ -68,7 +68,7 @@ def _lay_out(waves: Waves | None, dtype: str, pitch: int, paired: bool) -> tuple
     if waves is None:
         return Tables(), None
     if found := _tables.get(key := (waves, dtype, pitch, paired)):
-        return found  # type: ignore[no-any-return]
+        return found
     arrays = {name: _padded(values) for name, values in waves.arrays(dtype).items()}
     if waves.rates is not None and waves.rates.dtype == np.uint64:
         arrays["steps"] = _step_table(waves.rates, dtype, pitch, paired)

@@ -20,7 +20,7 @@ _AHEAD = 2048  # bytes; the hardware's own prefetcher stops at the end of each 4
 
 
 def build(machine: Machine, variant: Variant, code: Direct, prefetches: bool = False) -> Any:
-    """`row(a, at, following, scratch)`. Whole vectors go first; one lane serves the rest, and any strides."""
+    """Whole vectors go first. A single lane serves the rest, and rows with any other stride."""
     wide = lanes(variant)
     anchored, copies, grid = isinstance(code, Anchored), variant.copies, variant.grid
     span = 2 if variant.rotates else 1

@@ -64,7 +64,7 @@ def limits() -> tuple[int, int]:
 
 @functools.cache
 def openmp() -> int:
-    """The address of `GOMP_parallel` in the runtime that torch uses, or 0 if it is not safe to call.
+    """The address of `GOMP_parallel` in the runtime that torch uses, or 0 if it is unsafe.
 
     That team's workers spin for a while after each torch operation. They start on our job within a
     microsecond or two, whereas threads of our own would have to fight them for the cores.

@@ -85,7 +85,7 @@ def build(variant: Variant, form: Form) -> Any:
                 if staged:
                     for token in range(count):
                         here = into_stage(a, at, scratch, token)
-                        encode(staging(a), here, here, scratch)  # type: ignore[misc]
+                        encode(staging(a), here, here, scratch)
                 for copy in range(group * plan.group, min((group + 1) * plan.group, a.shared.size)):
                     for token in range(count):
                         following = place(a, at, scratch, min(token + 1, count - 1), copy)

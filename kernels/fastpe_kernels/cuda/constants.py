@@ -27,7 +27,7 @@ class Constant:
         driver.upload(device, self.address, content)
 
     def use(self, stream: int) -> int:
-        """The address, for a launch. A graph may be replayed at any time, so it pins what it uses."""
+        """The address, for a launch. A graph may replay at any time, so it pins what it uses."""
         if not self.pinned and driver.capturing(stream):
             self.pinned = True
             _captured.add(self)

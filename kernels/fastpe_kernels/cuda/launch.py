@@ -82,9 +82,8 @@ def team(plan: Plan, align: int, multiprocessors: int) -> tuple[Form, Team]:
     runs = Axis(-(-walk.size // rows), Cursor(*(step * rows for step in walk.step)))
     digits = [Digit(axis.size, reciprocal(axis.size), axis.step) for axis in (runs, *others[:2])]
     threads = columns * runs.size * around
-    return form, Team(
-        threads, columns, reciprocal(columns), coded, rows, walk, *digits, last=others[2].step
-    )
+    head = (threads, columns, reciprocal(columns), coded, rows, walk)
+    return form, Team._make((*head, *digits, others[2].step))
 
 
 def _lay_out(plan: Plan, device: int) -> tuple[Tables, constants.Constant | None]:

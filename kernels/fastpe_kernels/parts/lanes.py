@@ -14,7 +14,9 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from llvmlite import ir
-from numba.core import types
+from numba.core import types as _types
+
+types: Any = _types  # its stubs are incomplete
 
 _ELEMENTS = {"bool": ir.IntType(1), "float16": ir.HalfType(), "float32": ir.FloatType()}
 _ELEMENTS |= {"float64": ir.DoubleType()} | {f"int{n}": ir.IntType(n) for n in (8, 16, 32, 64, 128)}
@@ -192,7 +194,7 @@ def _rebuild(cls: type, fields: list[Any]) -> Any:
     return tuple(fields) if cls is tuple else cls(*fields)
 
 
-def _enter(numba_type: types.Type, raw: ir.Value) -> Any:
+def _enter(numba_type: Any, raw: ir.Value) -> Any:
     if isinstance(numba_type, types.BaseTuple):
         fields = [_enter(t, builder().extract_value(raw, i)) for i, t in enumerate(numba_type)]
         cls = getattr(numba_type, "instance_class", tuple)
@@ -200,7 +202,7 @@ def _enter(numba_type: types.Type, raw: ir.Value) -> Any:
     return None if numba_type == types.none else Value(raw)
 
 
-def _leave(context: Any, result: Any) -> tuple[types.Type, ir.Value]:
+def _leave(context: Any, result: Any) -> tuple[Any, ir.Value]:
     if result is None:
         return types.none, context.get_dummy_value()
     if isinstance(result, int):
@@ -228,13 +230,13 @@ def part(function: Callable[..., Any], intrinsic: Callable[..., Any], context: A
 
     Arguments and results are `Value`s, None, and (named) tuples of those.
     """
-    result_types: dict[tuple[types.Type, ...], types.Type] = {}
+    result_types: dict[tuple[Any, ...], Any] = {}
 
-    def emit(into: ir.IRBuilder, argument_types: Any, raws: Any) -> tuple[types.Type, ir.Value]:
+    def emit(into: ir.IRBuilder, argument_types: Any, raws: Any) -> tuple[Any, ir.Value]:
         with _emitting(into):
             return _leave(context, function(*map(_enter, argument_types, raws)))
 
-    def typer(_typing_context: Any, *given: types.Type) -> Any:
+    def typer(_typing_context: Any, *given: Any) -> Any:
         arguments = tuple(types.unliteral(argument) for argument in given)
         if arguments not in result_types:  # learn the result's type from a run that is thrown away
             signature = ir.FunctionType(ir.VoidType(), map(context.get_value_type, arguments))
