@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import operator
 from typing import Any
 
 import numpy as np
@@ -11,7 +12,7 @@ from fastpe_kernels import memo
 from fastpe_kernels.plan import Launch
 
 from . import _backends, _indices, _overlap, _plan, _shapes, _shortcuts, _transfer
-from ._arrays import NUMPY, Library, library_of
+from ._arrays import LIBRARIES, NUMPY, Library, library_of
 from ._request import Array, Arrays, Options, Request
 from ._shapes import Layout
 from .encodings import Rotary
@@ -115,7 +116,7 @@ def execute(request: Request, out: Array = None, settings: tuple[Any, ...] | Non
     arrays, given, addresses = list(original), [None] * len(original), [0] * len(original)
     for k, array in enumerate(original):
         if array is not None:
-            each = library_of(array, options.name(Arrays._fields[k]))
+            each = LIBRARIES.get(type(array)) or library_of(array, options.name(Arrays._fields[k]))
             arrays[k] = array = each.readable(array)
             given[k], addresses[k] = each.layout(array), each.address(array)  # type: ignore[call-overload]
     request = Request(options, Arrays(*arrays), request.offset)
@@ -160,18 +161,32 @@ def execute(request: Request, out: Array = None, settings: tuple[Any, ...] | Non
         _transfer.through_device(problem, request, library, result, execute)
     else:
         launch = _launch(checked, request, library, result, target, addresses)
-        if settings and like is original.source and _repeatable(request):
-            _shortcuts.learn(like, settings, launch, _plan.start(options))
+        # Not if an array had to be converted or uploaded, nor with a Grid, which refuses offsets.
+        same = all(map(operator.is_, original, arrays)) and not checked.strays
+        if settings and same and original.offsets is None and not _shapes.grid_of(options.encoding):
+            _learn(checked, request.arrays, settings, launch)
     if out is not None:
         library.written(out)
     return _in_byte_order(result, out, getattr(original, leader)) if library is NUMPY else result
 
 
-def _repeatable(request: Request) -> bool:
-    """Not with a table or an array of offsets, nor with a Grid, which refuses offsets."""
-    return all(each is None for each in request.arrays[1:]) and not _shapes.grid_of(
-        request.options.encoding
-    )
+def _learn(checked: _Checked, arrays: Arrays, settings: tuple[Any, ...], launch: Launch) -> None:
+    options, problem, library = checked.options, checked.problem, library_of(arrays.source)
+    start = _plan.start(options)
+    if all(each is None for each in arrays[1:]):
+        _shortcuts.learn(arrays.source, settings, launch, start)
+    elif options.encoding is not None:  # else the settings hold the table itself
+        readers = [each is not None and library_of(each).address for each in arrays[:5]]
+
+        def run(given: tuple[Array, ...], offset: int) -> Array:
+            if checked.indexes:
+                _indices.check(problem, Request(options, Arrays(*given), offset))
+            out = library.empty(problem.shape, problem.dtype, given[0])
+            at = [read(each) if read else 0 for read, each in zip(readers, given, strict=True)]
+            launch(library.stream(given[0]), offset + start, library.address(out), *at)
+            return out
+
+        _shortcuts.learn_with(arrays[:5], settings, run)
 
 
 def _in_byte_order(result: np.ndarray, out: np.ndarray | None, like: Array) -> np.ndarray:

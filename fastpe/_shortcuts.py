@@ -6,7 +6,7 @@ Decoding makes such a call for every token, and its time is all overhead.
 from __future__ import annotations
 
 import sys
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 from numpy import ndarray
@@ -41,6 +41,30 @@ def repeat(x: Array, offset: Any, settings: tuple[Any, ...]) -> Array | None:
     except TypeError:  # a learned table, or a bad argument
         return None
     return run and run(x, offset)
+
+
+def _signatures(arrays: tuple[Array, ...]) -> tuple[Hashable, ...] | None:
+    signatures = tuple([0 if each is None else _signature(each) for each in arrays])
+    return None if None in signatures else signatures
+
+
+def repeat_with(arrays: tuple[Array, ...], offset: Any, settings: tuple[Any, ...]) -> Array | None:
+    """As `repeat`, for the first few of `Arrays`' fields, all on one device."""
+    signatures = _signatures(arrays)
+    if signatures is None or type(offset) is not int or not -(2**40) <= offset <= 2**40:
+        return None
+    try:
+        run = _known.get((signatures, settings))
+    except TypeError:
+        return None
+    return run and run(arrays, offset)
+
+
+def learn_with(
+    arrays: tuple[Array, ...], settings: tuple[Any, ...], run: Callable[..., Array]
+) -> None:
+    if (signatures := _signatures(arrays)) is not None:
+        memo.remember(_known, (signatures, settings), run)
 
 
 def learn(x: Array, settings: tuple[Any, ...], launch: Launch, start: int) -> None:

@@ -11,7 +11,7 @@ from . import _request, _values
 from ._arrays import dtype_name, is_tensor, library_of
 from ._dispatch import run
 from ._request import Array
-from ._shortcuts import repeat
+from ._shortcuts import repeat, repeat_with
 from .encodings import Grid, Sinusoidal
 
 __all__ = ["add_positional", "concat_positional", "embed", "encode"]
@@ -50,9 +50,12 @@ def add_positional(
            [0.841, 0.54 , 0.01 , 1.   ]], dtype=float32)
     """
     settings = None
-    if positions is None and mask is None and out is None:
+    if out is None and type(seq_axis) is int:
         settings = (encoding, scale, seq_axis, backend)
-        result = repeat(x, offset, settings)
+        if positions is None and mask is None:
+            result = repeat(x, offset, settings)
+        else:
+            result = repeat_with((x, None, positions, None, mask), offset, settings)
         if result is not None:
             return result
     request = _request.sequence(
@@ -110,11 +113,17 @@ def embed(
     >>> fastpe.embed([[2]], np.arange(6.0).reshape(3, 2), scale=10)
     array([[[40., 51.]]])
     """
+    settings = None
+    if out is None and ids is not None and type(seq_axis) is int:
+        settings = (encoding, scale, seq_axis, backend)
+        result = repeat_with((weight, None, positions, ids, mask), offset, settings)
+        if result is not None:
+            return result
     request = _request.sequence(
         "embed", weight, encoding, ids=ids, offset=offset, positions=positions, mask=mask,
         scale=scale, axis=seq_axis, backend=backend,
     )  # fmt: skip
-    return run(request, out)
+    return run(request, out, settings)
 
 
 def encode(
@@ -140,8 +149,10 @@ def encode(
     table = _request.split_encoding(encoding)[1]
     name = dtype_name(getattr(out, "dtype", "float32") if dtype is None else dtype)
     like = next((a for a in (table, out, mask) if hasattr(a, "shape")), None)
-    if like is None and dtype is not None and str(dtype).startswith("torch."):
-        like = sys.modules["torch"].empty(0)
+    free: tuple[type, ...] = (list, tuple, range, float)  # kinds of positions with no library
+    if dtype is not None and str(dtype).startswith("torch."):
+        like = sys.modules["torch"].empty(0) if like is None else like
+        free += (np.ndarray,)
     if _values.is_integer(positions):  # no array of positions: the encoding, appended to nothing
         shape = (_values.integer("positions", positions, 0), 0)
         if is_tensor(like):
@@ -149,7 +160,7 @@ def encode(
         else:
             nothing = library_of(np.empty(0) if like is None else like).empty(shape, name, like)
         return concat_positional(nothing, dim, encoding, mask=mask, out=out, backend=backend)
-    if like is not None and table is None and isinstance(positions, (list, tuple, range, float)):
+    if like is not None and table is None and isinstance(positions, free):
         positions = library_of(like).compute(
             lambda _, __, given: given, like, np.asarray(positions)
         )

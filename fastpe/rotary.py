@@ -5,7 +5,7 @@ from __future__ import annotations
 from . import _request
 from ._dispatch import run
 from ._request import Array
-from ._shortcuts import repeat
+from ._shortcuts import repeat, repeat_with
 from .encodings import Rotary
 
 __all__ = ["apply_rotary"]
@@ -31,9 +31,12 @@ def apply_rotary(
     array([[0.5403, 0.    , 0.8415, 0.    ]])
     """
     settings = None
-    if positions is None and out is None:
+    if out is None and type(seq_axis) is int:
         settings = (rotary, seq_axis, backend)
-        result = repeat(x, offset, settings)
+        if positions is None:
+            result = repeat(x, offset, settings)
+        else:
+            result = repeat_with((x, None, positions, None, None), offset, settings)
         if result is not None:
             return result
     request = _request.sequence(

@@ -103,6 +103,13 @@ def test_in_place(place, name, width):
 
 
 @every_case
+def test_a_repeated_call_reads_its_new_arrays(place, name):
+    cases("float32")[name].run(place)
+    case = cases("float32", seed=1)[name]
+    assert_case(case, case.run(place))
+
+
+@every_case
 def test_no_tokens(place, name):
     case = cases("float32", batch=0)[name]
     got = case.run(place)
@@ -224,8 +231,9 @@ def _assert_refused_or_nan(place, expected, rows, function, *args, **kwargs):
         got[rows] = expected[rows]
         assert_same_bits(got, expected)
     else:
-        with pytest.raises(IndexError, match="outside"):
-            place.call(function, *args, **kwargs, out=out)
+        for target in (out, None):
+            with pytest.raises(IndexError, match="outside"):
+                place.call(function, *args, **kwargs, out=target)
         assert (place.get(out) == 7).all()
 
 

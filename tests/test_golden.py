@@ -48,8 +48,9 @@ def test_the_recipe_reproduces_the_package(place, name):
     def there(function):
         return lambda first, *rest, **how: place.call(function, np.asarray(first), *rest, **how)
 
-    names = vars(fastpe) | {each: there(getattr(fastpe, each)) for each in kernels}
+    names = {each: getattr(fastpe, each) for each in fastpe.__all__}
+    names |= {each: there(getattr(fastpe, each)) for each in kernels}
     names |= {"pi": np.pi, "log": np.log, "sqrt": np.sqrt}
-    got = eval(RECIPES[name], names | variables)
+    got = eval(RECIPES[name], variables | names)
     assert got.shape == expected.shape
     assert abs(got - expected).max() <= 1e-4

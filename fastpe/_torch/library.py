@@ -141,7 +141,7 @@ class _Torch(Library):
 
     def signature(self, array: Tensor) -> Hashable:
         if (
-            type(array) is not Tensor
+            type(array) not in _PLAIN_TYPES
             or (array.requires_grad and torch.is_grad_enabled())
             or forward_ad._current_level >= 0
             or transforms_active()

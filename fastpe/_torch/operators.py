@@ -150,7 +150,8 @@ def _fake(operation: str, *given: Any) -> Tensor:
 def _autograd(operation: str, *given: Any) -> Tensor:
     request = request_from(operation, *given)
     # While a graph is traced, a tensor may have a tangent that `needs_gradient` cannot see.
-    if any(a is not None and (needs_gradient(a) or not is_plain(a)) for a in request.arrays):
+    varies = any(a is not None and (needs_gradient(a) or not is_plain(a)) for a in request.arrays)
+    if varies and operation in derivatives.RULES:  # a pullback is only ever the last derivative
         return differentiably(request)
     with torch._C._AutoDispatchBelowAutograd():
         return call_operator(request)

@@ -5,13 +5,15 @@ from __future__ import annotations
 import contextlib
 import functools
 import hashlib
+import logging  # noqa: F401
 import os
 import threading
 from collections.abc import Callable
 from pathlib import Path
 
 #: Held while compiling or loading code. A child forked in the middle of either would inherit
-#: LLVM's locks with no thread to release them, so a fork waits for it.
+#: LLVM's locks with no thread to release them, so a fork waits for it. It must wait before
+#: `logging` takes the lock that the compiler needs too, so its hook is registered after that one.
 LOCK = threading.RLock()
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(

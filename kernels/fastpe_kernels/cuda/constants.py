@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import weakref
 
 import numpy as np
@@ -11,19 +12,25 @@ from . import driver
 
 #: Freeing waits for the device, so unused constants are freed only once this much has gathered.
 RELEASE_BYTES = 64 << 20
-_GRANULE = 512
+_LEAST_BYTES = 16 << 10  # counted for each, so that a release frees a few thousand at most
 
 _resident = memo.cache()
 _captured: set[Constant] = set()
-_unused: list[tuple[int, int, int]] = []
+_unused: list[tuple[int, int]] = []
+_unused_bytes = 0
+
+
+def _retire(device: int, address: int, size: int) -> None:
+    global _unused_bytes
+    _unused.append((device, address))
+    _unused_bytes += max(size, _LEAST_BYTES)
 
 
 class Constant:
     def __init__(self, device: int, content: np.ndarray) -> None:
         self.address = driver.allocate(device, content.nbytes)
         self.pinned = False
-        cost = max(content.nbytes, _GRANULE)
-        weakref.finalize(self, _unused.append, (device, self.address, cost))
+        weakref.finalize(self, _retire, device, self.address, content.nbytes)
         driver.upload(device, self.address, content)
 
     def use(self, stream: int) -> int:
@@ -44,10 +51,9 @@ def resident(device: int, content: bytes) -> Constant:
 
 
 def release_unused(stream: int) -> None:
-    if (
-        _unused
-        and sum(cost for *_, cost in _unused) > RELEASE_BYTES
-        and not driver.capturing(stream)
-    ):
-        while _unused:
-            driver.free(*_unused.pop()[:2])
+    global _unused_bytes
+    if _unused_bytes > RELEASE_BYTES and not driver.capturing(stream):
+        _unused_bytes = 0
+        with contextlib.suppress(IndexError):  # until it is empty, whichever thread empties it
+            while True:
+                driver.free(*_unused.pop())
