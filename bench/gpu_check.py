@@ -21,12 +21,12 @@ PYTEST = [
     "pytest",
     "-q",
     "--tb=short",
-    "-rs",
-    "-p",
-    "no:cacheprovider",
+    "-rsf",
+    "--disable-warnings",
     "-m",
     "gpu",
 ]
+PYTEST += ["-p", "no:cacheprovider", "-p", "no:benchmark"]
 SANITIZED = "cupy and (oracle or strides or outside or single_tokens) or gradient_kernel"
 
 

@@ -41,7 +41,7 @@ def launches() -> list[list[str]]:
 
 def routes(device: str) -> list[list[str]]:
     """The time of 256 features by the width of the points."""
-    widths, count = ((4, 8, 12, 16), 2**20) if device == "cuda" else ((8, 16, 32, 48, 64), 2**16)
+    widths, count = ((4, 8, 12, 16), 2**20) if device == "cuda" else ((8, 16, 32, 64, 96), 2**16)
     rows = [["in_dim", *map(str, widths)]]
     for name, limit in (("fused", 1000), ("matrix product", 0)):
         rows.append([name])

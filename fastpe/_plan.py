@@ -15,7 +15,7 @@ from .encodings import Grid, Rotary, Sinusoidal
 
 #: The widest points whose projection is fused, on the host and on a GPU. docs/performance.md has
 #: the measurements. Wider ones are projected by the array library.
-FUSED_INPUTS = {"cpu": 16, "cuda": 8}
+FUSED_INPUTS = {"cpu": 64, "cuda": 8}
 
 
 def fuses(inputs: int, on_gpu: bool) -> bool:
@@ -128,6 +128,7 @@ def plan(options: Options, problem: Problem, given: Arrays, out: Layout, target:
         coordinates=problem.coordinates or 1 if code in ("real", "weights") else 1,
         grid=bool(table and table.blocks),
         prefixed=prefix > 0,
+        amplified=table is not None and amplitude(options) != 1,
         copies=copied > 0,
         **dtypes,
     )

@@ -61,7 +61,7 @@ def test_real_positions(place, dtype):
 
 
 @both
-@pytest.mark.parametrize("in_dim", [3, 40])
+@pytest.mark.parametrize("in_dim", [3, 8, 65])
 def test_fourier_features_on_both_routes(place, dtype, in_dim):
     points = np.random.default_rng(0).uniform(-9, 9, (6, in_dim)).astype(dtype)
     weights = fastpe.gaussian_weights(in_dim, 32, 1000.0, seed=0)

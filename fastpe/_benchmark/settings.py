@@ -49,7 +49,7 @@ def _cpu() -> list[Setting]:
     add("embed", (32, 512, 768), targets={"torch": 8, "torch.compile": 4})
     add("encode", (32768, 1024), targets={"torch": 15})
     add("gaussian", (262144, 3, 256), targets={"torch": 12, "torch.compile": 6})
-    add("gaussian", (32768, 64, 256))
+    add("gaussian", (32768, 128, 256))
     add("nerf", (262144, 3, 10), targets={"torch": 6, "torch.compile": 4})
     add("rotary", (1, 32, 4096, 128), targets={"torch": 10, "torch.compile": 5})
     add("rotary", (1, 32, 4096, 128), out=True, targets={"copy": 1 / 1.25})

@@ -41,6 +41,8 @@ class Variant(NamedTuple):
     grid: bool = False
     #: The first `Row.prefix` tokens get no code.
     prefixed: bool = False
+    #: `Row.amplitude` is not 1.
+    amplified: bool = False
     #: Some source columns go to the output unchanged.
     copies: bool = False
     table: str | None = None
@@ -188,6 +190,16 @@ class Plan(NamedTuple):
         for axis in self.axes:
             total *= axis.size
         return total
+
+    @property
+    def paired(self) -> bool:
+        """Whether columns 2k and 2k + 1 have one fixed-point rate, as interleaved ones do."""
+        waves = self.waves
+        if waves is None or self.variant.code != "integer" or self.variant.rotates:
+            return False
+        assert waves.rates is not None
+        whole = not any(block.first % 2 for block in waves.blocks)
+        return whole and np.array_equal(waves.rates[::2], waves.rates[1::2])
 
     @property
     def dense(self) -> bool:

@@ -90,11 +90,11 @@ def cases(dtype, width=32, batch=5, length=37, seed=0):
             "fourier_features", points, weights, dim=width, phase=values(len(weights), dtype="f4")
         ),
         "fourier-wide": case(
-            "fourier_features", values(*tokens, 40), values(len(weights), 40), layout="interleaved"
+            "fourier_features", values(*tokens, 65), values(len(weights), 65), layout="interleaved"
         ),
         "nerf": case("nerf_features", points, 4),
         "nerf-with-input": case("nerf_features", points, range(-1, 5), convention="nerf-code"),
-        "nerf-wide": case("nerf_features", values(*tokens, 20), 2, convention="shap-e"),
+        "nerf-wide": case("nerf_features", values(*tokens, 65), 2, convention="shap-e"),
     }
 
 

@@ -65,7 +65,7 @@ def calls(device="cpu", dtype=torch.float64):
         ),
         "fourier-wide": (
             lambda p, w: f.fourier_features(p, w, layout="interleaved"),
-            [values(2, 33), values(2, 33)],
+            [values(2, 65), values(2, 65)],
         ),
         "nerf": (lambda p: f.nerf_features(p, 2), [points]),
         "nerf-with-input": (lambda p: f.nerf_features(p, 2, convention="shap-e"), [points]),

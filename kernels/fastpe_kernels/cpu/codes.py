@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from ..parts.codes import Codes, Columns, masked
+from ..parts.codes import Codes, Columns, amplify, masked
 from ..parts.lanes import Value, fma
 from ..parts.machine import Machine
-from ..parts.tokens import Token, Tokens, number
+from ..parts.tokens import Token, Tokens
 from ..parts.trigonometry import fixed_cosine, quarter_turn
 from ..plan import ITEMSIZE, Cursor, Variant
 from .job import PADDING, STEPS, Job
@@ -83,10 +83,11 @@ class Anchored(Direct):
     def anchor(self, a: Job, memory: Value, token: Token, column: Value, lanes: int) -> None:
         codes = Codes(self.machine, self.variant, lanes)
         phase = codes.fixed_phase(codes.columns(a, column), token.where & -STEPS)
-        amplitude = number(a.row.amplitude, self.variant)
         cosine, minus_sine = fixed_cosine(phase), fixed_cosine(phase + quarter_turn(phase))
-        self.machine.store(memory + column * self.size, amplitude * cosine)
-        self.machine.store(memory + a.schedule.pitch + column * self.size, amplitude * minus_sine)
+        self.machine.store(memory + column * self.size, amplify(a, self.variant, cosine))
+        self.machine.store(
+            memory + a.schedule.pitch + column * self.size, amplify(a, self.variant, minus_sine)
+        )
 
     def value(self, a: Job, memory: Value, token: Token, column: Value, lanes: int) -> Value:
         cosine, minus_sine = (

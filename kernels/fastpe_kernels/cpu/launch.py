@@ -20,8 +20,8 @@ TEAM_BYTES = 64 << 10
 POOL_BYTES = 2 << 20
 #: Large jobs come in chunks of about this size, so that a slow thread does not hold up the rest.
 CHUNK_BYTES = 16 << 20
-#: Prefetching took a third off bfloat16's time beyond the cache, and is wasted work inside it.
-PREFETCH_BYTES = 16 << 20
+#: Prefetching took a third off bfloat16's time on large arrays, and is wasted work on small ones.
+PREFETCH_BYTES = 4 << 20
 TILE_BYTES = 32 << 10
 #: How many rows along a shared axis use one staged tile, when they lie far apart. More would
 #: spread a thread over so many huge pages that two threads fault in, and clear, the same ones.
@@ -41,13 +41,6 @@ def _padded(values: np.ndarray) -> np.ndarray:
     result = _aligned((values.size + PADDING,), values.dtype)
     result[: values.size] = values.ravel()
     return result
-
-
-def _paired(waves: Waves | None) -> bool:
-    if waves is None or waves.rates is None or waves.rates.dtype != np.uint64:
-        return False
-    whole = not any(block.first % 2 for block in waves.blocks)
-    return whole and np.array_equal(waves.rates[::2], waves.rates[1::2])
 
 
 def _step_table(rates: np.ndarray, dtype: str, pitch: int, paired: bool) -> np.ndarray:
@@ -136,7 +129,7 @@ def _on_pool(worker: int, job: Job, count: int, keep: object) -> Launch:
 def bind(plan: Plan, tensors: bool) -> Launch:
     """`tensors`: whether the arrays are torch's, whose thread count then applies."""
     variant, size = plan.variant, plan.out_bytes
-    paired = not variant.rotates and _paired(plan.waves)
+    paired = plan.paired
     # Staging costs a pass of its own, which a cheap code earns back only over several uses.
     staged = plan.axes[-1].size > (3 if paired else 1) and variant.code != "table"
     staged = staged and variant.combine != "pullback"

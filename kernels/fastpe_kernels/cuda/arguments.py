@@ -13,6 +13,12 @@ class Form(NamedTuple):
     align: int
     #: The thread walks a shared axis, so it computes its code once.
     reuses: bool
+    #: `Plan.paired`: two columns share a 64-bit product, and its registers.
+    paired: bool = False
+
+
+PREFETCH = 1
+UNROLL = 4
 
 
 def copy_lanes(variant: Variant, form: Form) -> int:
@@ -27,7 +33,7 @@ def lanes(variant: Variant, form: Form) -> int:
 
 def unroll(variant: Variant) -> int:
     """Rows whose loads a thread issues before their stores: 64 bytes in flight."""
-    return 2 if variant.combine == "halves" else 4
+    return max(1, UNROLL // (2 if variant.combine == "halves" else 1))
 
 
 class Digit(NamedTuple):
@@ -36,10 +42,15 @@ class Digit(NamedTuple):
     base: Word
     reciprocal: Word
     step: Cursor
+    walked: Word  # rows along the walk, if this is the digit that counts runs of them
 
 
 class Team(NamedTuple):
-    """The thread's number counts columns fastest, then `first`, `second`, `third` and `last`."""
+    """The thread's number counts columns fastest, then each digit in turn.
+
+    The digits follow the output's order in memory, so that the threads in flight cover a few long
+    runs of it.
+    """
 
     threads: Word
     columns: Word  # threads per row
@@ -47,10 +58,10 @@ class Team(NamedTuple):
     coded: Word  # of those, the ones with a code; the others copy
     rows: Word  # per thread, along the walk
     walk: Axis
-    first: Digit  # runs of `rows` along the walk
+    first: Digit
     second: Digit
     third: Digit
-    last: Cursor
+    last: Digit
 
 
 class Arguments(NamedTuple):

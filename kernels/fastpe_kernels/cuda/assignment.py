@@ -13,10 +13,10 @@ def assign(machine: Machine, a: Arguments, thread: Value) -> tuple[Value, Cursor
     """The thread's place in a row, its first token, and how many tokens it walks."""
     team = a.team
     rest, slot = divide(machine, thread, team.columns, team.columns_reciprocal)
-    at, digits = origin(a.call), []
-    for digit in (team.first, team.second, team.third):
-        rest, value = divide(machine, rest, digit.base, digit.reciprocal)
-        at = advance(at, digit.step, value)
-        digits.append(value)
-    left = team.walk.size - digits[0] * team.rows
-    return slot, advance(at, team.last, rest), where(left < team.rows, left, team.rows)
+    at, left = origin(a.call), team.walk.size
+    for digit in (team.first, team.second, team.third, team.last):
+        value = rest
+        if digit is not team.last:
+            rest, value = divide(machine, rest, digit.base, digit.reciprocal)
+        at, left = advance(at, digit.step, value), left - value * digit.walked
+    return slot, at, where(left < team.rows, left, team.rows)

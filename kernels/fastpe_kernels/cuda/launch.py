@@ -65,11 +65,11 @@ def _walked(plan: Plan) -> Axis:
 def team(plan: Plan, align: int, multiprocessors: int) -> tuple[Form, Team]:
     variant, row, walk = plan.variant, plan.row, _walked(plan)
     form = Form(align, reuses=walk.shared and walk.size > 1 and variant.combine != "pullback")
+    form = form._replace(paired=align == 16 and plan.paired)
     coded = row.width // arguments.lanes(variant, form)
     columns = coded + row.copied // arguments.copy_lanes(variant, form)
     others = list(plan.axes)
     others.remove(walk)
-    others.sort(key=lambda axis: abs(axis.step.out))
     around = math.prod(axis.size for axis in others)
 
     rows = REUSED_ROWS if form.reuses else FRESH_ROWS
@@ -80,10 +80,12 @@ def team(plan: Plan, align: int, multiprocessors: int) -> tuple[Form, Team]:
     while rows > 1 and columns * around * walk.size < rows * multiprocessors * RESIDENT_THREADS:
         rows //= 2
     runs = Axis(-(-walk.size // rows), Cursor(*(step * rows for step in walk.step)))
-    digits = [Digit(axis.size, reciprocal(axis.size), axis.step) for axis in (runs, *others[:2])]
+    digits = [
+        Digit(axis.size, reciprocal(axis.size), axis.step, rows if axis is runs else 0)
+        for axis in sorted([runs, *others], key=lambda axis: abs(axis.step.out))
+    ]
     threads = columns * runs.size * around
-    head = (threads, columns, reciprocal(columns), coded, rows, walk)
-    return form, Team._make((*head, *digits, others[2].step))
+    return form, Team(threads, columns, reciprocal(columns), coded, rows, walk, *digits)
 
 
 def _lay_out(plan: Plan, device: int) -> tuple[Tables, constants.Constant | None]:

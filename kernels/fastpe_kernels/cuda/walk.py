@@ -39,6 +39,9 @@ def build(variant: Variant, form: Form, gpu: primitives.Gpu) -> Any:
         columns = [codes.columns(a, each) for each in code_columns(a, variant, column)]
         if variant.rotates:  # a sine turns at its cosine's rate
             columns[1] = Columns(columns[1].shifts, columns[0].rates)
+        if form.paired:
+            evens = [lane & -2 for lane in range(lanes)]
+            columns = [each._replace(rates=each.rates.pick(evens)) for each in columns]
         block = None
         if variant.grid:
             block = tokens.block(a, gpu.read(a.tables.rows + column * 4, "int32", "int64"))
@@ -67,6 +70,18 @@ def build(variant: Variant, form: Form, gpu: primitives.Gpu) -> Any:
 
         return gpu.part(copy_rows)
 
+    @gpu.part
+    def prefetch(a: Arguments, at: Cursor, column: Value) -> None:
+        for each in walk(a, at, unroll)[:-1]:
+            for address in combine.sources(a, combine.rows(a, each), column):
+                primitives.prefetch(address)
+
+    @gpu.part
+    def skip(a: Arguments, at: Cursor) -> Cursor:
+        return advance(at, a.team.walk.step, unroll)
+
+    reads = variant.combine != "write" and form.align == 16 and not variant.ids
+    early, ahead = bool(reads and arguments.PREFETCH & 1), bool(reads and arguments.PREFETCH & 2)
     thread_number = gpu.part(primitives.thread_number)
     assign = gpu.part(lambda a, thread: assignment.assign(gpu, a, thread))
     combine_many, combine_one = combiner(unroll), combiner(1)
@@ -88,8 +103,14 @@ def build(variant: Variant, form: Form, gpu: primitives.Gpu) -> Any:
                     left -= 1
                 return
         column = slot * lanes
+        if early:
+            if left >= unroll:
+                prefetch(a, at, column)
         held = prepare(a, at, column)
         while left >= unroll:
+            if ahead:
+                if left >= 2 * unroll:
+                    prefetch(a, skip(a, at), column)
             at = combine_many(a, at, column, held)
             left -= unroll
         while left > 0:

@@ -82,7 +82,11 @@ class Codes:
             for coordinate, rates in zip(coordinates, columns.rates, strict=True):
                 phase = fma(coordinate, rates, phase)
             wave = real_cosine(machine, phase, variant.compute)
-        return masked(token, wave * number(a.row.amplitude, variant))
+        return masked(token, amplify(a, variant, wave))
+
+
+def amplify(a: Any, variant: Variant, wave: Value) -> Value:
+    return wave * number(a.row.amplitude, variant) if variant.amplified else wave
 
 
 def masked(token: Token, value: Value) -> Value:
