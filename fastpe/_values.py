@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import operator
 from collections.abc import Collection
 from typing import Any
 
@@ -24,6 +25,11 @@ def integer(name: str, value: Any, least: int | None = None) -> int:
     if least is not None and value < least:
         raise ValueError(f"{name} is {value}, but must be at least {least}")
     return int(value) if isinstance(value, np.integer) else value
+
+
+def fixed(name: str, value: Any, least: int | None = None) -> int:
+    """An `integer` that torch.compile specialises on, as it must for the fields of an encoding."""
+    return operator.index(integer(name, value, least))
 
 
 def real(name: str, value: Any) -> float:

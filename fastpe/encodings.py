@@ -42,7 +42,7 @@ class Sinusoidal(Spec):
             cos_first=_values.flag("cos_first", self.cos_first),
             freq_shift=None if shift is None else _values.finite("freq_shift", shift),
             amplitude=_values.finite("amplitude", self.amplitude),
-            start=_values.within_reach("start", _values.integer("start", self.start)),
+            start=_values.within_reach("start", _values.fixed("start", self.start)),
         )
 
 
@@ -98,15 +98,15 @@ class Grid(Spec):
     prefix: int = 0
 
     def __post_init__(self) -> None:
-        shape = tuple(_values.integer("shape", n, 1) for n in _per_axis("shape", self.shape))
+        shape = tuple(_values.fixed("shape", n, 1) for n in _per_axis("shape", self.shape))
         count, order, widths = len(shape), self.order, self.widths
         if order is not None:
-            order = tuple(_values.integer("order", k) for k in _per_axis("order", order, count))
+            order = tuple(_values.fixed("order", k) for k in _per_axis("order", order, count))
             if sorted(order) != list(range(count)):
                 raise ValueError(f"order is {order}, but must list each of 0..{count - 1} once")
         if widths is not None:
             widths = tuple(
-                _values.integer("widths", n, 1) for n in _per_axis("widths", widths, count)
+                _values.fixed("widths", n, 1) for n in _per_axis("widths", widths, count)
             )
         step: Any = self.step
         if hasattr(step, "__len__"):
@@ -119,7 +119,7 @@ class Grid(Spec):
             order=order,
             widths=widths,
             step=step,
-            prefix=_values.integer("prefix", self.prefix, 0),
+            prefix=_values.fixed("prefix", self.prefix, 0),
         )
 
 
@@ -140,7 +140,7 @@ class Rotary(Spec):
     scaling: Mapping[str, Any] | None = None
 
     def __post_init__(self) -> None:
-        dim = None if self.dim is None else _values.integer("dim", self.dim, 2)
+        dim = None if self.dim is None else _values.fixed("dim", self.dim, 2)
         if dim is not None and dim % 2:
             raise ValueError(f"dim is {dim}, but channels are rotated in pairs: it must be even")
         scaling = _rope_config.scaling(self.scaling)
@@ -170,5 +170,5 @@ class Rotary(Spec):
         """
         if self.scaling is None or self.scaling["rope_type"] != "dynamic":
             return self
-        length = max(_values.integer("length", length), self.scaling["max_position_embeddings"])
+        length = max(_values.fixed("length", length), self.scaling["max_position_embeddings"])
         return Rotary(self.base, self.layout, self.dim, {**self.scaling, "length": length})

@@ -118,6 +118,7 @@ def test_a_bad_call(name, args, kwargs, error, message):
         (lambda: fastpe.add_positional(X, backend="gpu"), ValueError, "'cpu', 'cuda', 'reference'"),
         (lambda: fastpe.add_positional(np.ma.zeros((2, 2))), TypeError, "masked array"),
         (lambda: fastpe.add_positional(torch.eye(2).to_sparse()), TypeError, "sparse"),
+        (lambda: fastpe.add_positional(torch.nested.nested_tensor([X[0]])), TypeError, "nested"),
     ],
 )
 def test_a_bad_value(make, error, message):

@@ -116,9 +116,9 @@ def test_bad_input_draws_nothing(kind, options, error, message, ax):
 def test_missing_matplotlib_names_the_extra(monkeypatch, tmp_path):
     for name in ("matplotlib", "matplotlib.pyplot", "matplotlib.figure"):
         monkeypatch.setitem(sys.modules, name, None)
-    with pytest.raises(ImportError, match=r"pip install 'fastpe\[plot\]'"):
+    with pytest.raises(ImportError, match=r"pip install matplotlib"):
         analysis.plot_table(4, 4)
-    with pytest.raises(ImportError, match=r"pip install 'fastpe\[plot\]'"):
+    with pytest.raises(ImportError, match=r"pip install matplotlib"):
         command("table", "-o", tmp_path / "table.png")
 
 

@@ -45,7 +45,8 @@ def is_plain(tensor: Tensor) -> bool:
     return (
         type(tensor) in _PLAIN_TYPES
         and _has_storage(tensor)
-        and not (tensor.is_meta or tensor._is_zerotensor() or _is_functional(tensor))
+        and not (tensor.is_meta or tensor.is_nested)
+        and not (tensor._is_zerotensor() or _is_functional(tensor))
     )
 
 

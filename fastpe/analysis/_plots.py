@@ -27,7 +27,7 @@ def matplotlib_module(name: str) -> Any:
     try:
         return importlib.import_module(f"matplotlib.{name}")
     except ImportError as error:
-        raise ImportError("plots need matplotlib: pip install 'fastpe[plot]'") from error
+        raise ImportError("plots need matplotlib: pip install matplotlib") from error
 
 
 def _axes(ax: Axes | None) -> Axes:

@@ -107,7 +107,7 @@ def test_encodings_and_out_inside_a_compiled_function():
         x = fastpe.add_positional(
             x, fastpe.Sinusoidal(base=50.0, layout="halves"), positions=[0.1, 2, 4]
         )
-        x = fastpe.add_positional(x, fastpe.Grid((2, 3)))
+        x = fastpe.add_positional(x, fastpe.Grid(x.shape[:2]))
         x = fastpe.fourier_features(x, weights)
         return fastpe.apply_rotary(x, fastpe.Rotary(dim=2), out=out)
 
@@ -116,7 +116,7 @@ def test_encodings_and_out_inside_a_compiled_function():
         torch.empty(2, 3, 4),
         fastpe.gaussian_weights(4, 4, 1, seed=0),
     )
-    torch.compile(function, fullgraph=True, backend="aot_eager")(x, out)
+    torch.compile(function, fullgraph=True, dynamic=True, backend="aot_eager")(x, out)
     assert_close(out, function(x, None))
 
 

@@ -23,8 +23,8 @@ CHUNK_BYTES = 16 << 20
 #: Prefetching took a third off bfloat16's time on large arrays, and is wasted work on small ones.
 PREFETCH_BYTES = 4 << 20
 TILE_BYTES = 32 << 10
-#: How many rows along a shared axis use one staged tile, when they lie far apart. More would
-#: spread a thread over so many huge pages that two threads fault in, and clear, the same ones.
+#: How many rows along a shared axis use one staged tile, when they lie far apart. In a large fresh
+#: result it is half this, so that a huge page is filled while still cached from being cleared.
 GROUP = 8
 
 _tables = memo.cache()
@@ -77,7 +77,8 @@ def _schedule(plan: Plan, staged: bool) -> Schedule:
     size = 8 if variant.code == "weights" else ITEMSIZE[variant.compute]
     pitch = -(-(columns + blocks * PADDING) * size // 64) * 64
     tile = max(1, min(own.size, TILE_BYTES // (columns * size)))
-    group = min(shared.size, GROUP)
+    fresh = not plan.overwrites and plan.out_bytes > memory.cache_bytes()
+    group = min(shared.size, GROUP // 2 if fresh else GROUP)
     if shared.size > 1 and abs(shared.step.out) < abs(own.step.out):  # follow the memory's order
         tile, group = 1, min(shared.size, 32 * GROUP)
     tiles, groups = -(-own.size // tile), -(-shared.size // group)
