@@ -32,9 +32,7 @@ def launches() -> list[list[str]]:
         setting = Setting(operation, shape, dtype, "cuda", out=True)
         rows.append([setting.label])
         for threads, count in shapes:
-            with mock.patch.multiple(
-                launch, BLOCK_THREADS=threads, REUSED_ROWS=count, FRESH_ROWS=count
-            ):
+            with mock.patch.multiple(launch, BLOCK_THREADS=threads, ROWS=count, BUSY_ROWS=count):
                 rows[-1].append(f"{timed(setting, 'copy')['copy']['speedup']:.3f}")
     return rows
 

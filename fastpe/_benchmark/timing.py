@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import gc
 import re
 import statistics
@@ -95,7 +96,8 @@ def _peak_bytes(call: Call) -> int | None:
     def status(name: str) -> int:
         return int(re.findall(rf"{name}:\s+(\d+)", Path("/proc/self/status").read_text())[0]) << 10
 
-    with contextlib.suppress(OSError):
+    with contextlib.suppress(OSError, AttributeError, TypeError):
+        ctypes.CDLL(None).malloc_trim(0)  # else the call reuses freed memory, and shows none
         Path("/proc/self/clear_refs").write_text("5")
         before = status("VmRSS")
         call()

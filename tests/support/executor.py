@@ -204,8 +204,6 @@ def _statement(opcode, operands):
     name, _, kind = opcode.rpartition(".")
     if opcode == "ret":
         return "s->executed += n; return;"
-    if opcode == "prefetch.global.L2":
-        return _access("ld.global", "u8", ["_", *operands])
     if opcode in ("bra", "bra.uni"):
         return f"goto {operands[0].replace('$', '')};"
     if not re.fullmatch(r"pred|[bfsu](8|16|32|64)", kind):

@@ -17,10 +17,6 @@ class Form(NamedTuple):
     paired: bool = False
 
 
-PREFETCH = 1
-UNROLL = 4
-
-
 def copy_lanes(variant: Variant, form: Form) -> int:
     """Elements in one access."""
     return 16 // variant.itemsize if form.align == 16 else 1
@@ -33,7 +29,7 @@ def lanes(variant: Variant, form: Form) -> int:
 
 def unroll(variant: Variant) -> int:
     """Rows whose loads a thread issues before their stores: 64 bytes in flight."""
-    return max(1, UNROLL // (2 if variant.combine == "halves" else 1))
+    return 2 if variant.combine == "halves" else 4
 
 
 class Digit(NamedTuple):

@@ -12,9 +12,9 @@ from . import arguments, compiler, constants, driver
 from .arguments import Arguments, Digit, Form, Team
 
 BLOCK_THREADS = 128
-#: Rows per thread, when its code is reused and when it is not.
-REUSED_ROWS = 4
-FRESH_ROWS = 8
+#: Rows per thread, when memory limits it and when arithmetic does. `bench/sweep.py` times others.
+ROWS = 4
+BUSY_ROWS = 8
 #: A thread takes fewer rows where the grid would otherwise have fewer threads than this per SM.
 RESIDENT_THREADS = 1024
 
@@ -72,7 +72,9 @@ def team(plan: Plan, align: int, multiprocessors: int) -> tuple[Form, Team]:
     others.remove(walk)
     around = math.prod(axis.size for axis in others)
 
-    rows = REUSED_ROWS if form.reuses else FRESH_ROWS
+    # Only where arithmetic is the limit do more rows pay: in 16-bit types, or with nothing to read.
+    limited = not form.reuses and (variant.itemsize == 2 or variant.combine == "write")
+    rows = BUSY_ROWS if limited else ROWS
     if align != 16 or variant.code == "weights":  # more set-up for each byte moved
         rows *= 4
     if variant.combine == "pullback":

@@ -87,11 +87,6 @@ class Gpu(Machine):
         return vector([_ptx(text, "int32", high, low) for low, high in _pairs(value)]).view("int16")
 
 
-def prefetch(address: Value) -> None:
-    signature = ir.FunctionType(ir.VoidType(), [address.raw.type])
-    builder().asm(signature, "prefetch.global.L2 [$0];", "l", [address.raw], True)
-
-
 def thread_number() -> Value:
     """In 64 bits, which `cuda.grid` is not on every release."""
     block, size, thread = (

@@ -70,18 +70,6 @@ def build(variant: Variant, form: Form, gpu: primitives.Gpu) -> Any:
 
         return gpu.part(copy_rows)
 
-    @gpu.part
-    def prefetch(a: Arguments, at: Cursor, column: Value) -> None:
-        for each in walk(a, at, unroll)[:-1]:
-            for address in combine.sources(a, combine.rows(a, each), column):
-                primitives.prefetch(address)
-
-    @gpu.part
-    def skip(a: Arguments, at: Cursor) -> Cursor:
-        return advance(at, a.team.walk.step, unroll)
-
-    reads = variant.combine != "write" and form.align == 16 and not variant.ids
-    early, ahead = bool(reads and arguments.PREFETCH & 1), bool(reads and arguments.PREFETCH & 2)
     thread_number = gpu.part(primitives.thread_number)
     assign = gpu.part(lambda a, thread: assignment.assign(gpu, a, thread))
     combine_many, combine_one = combiner(unroll), combiner(1)
@@ -103,14 +91,8 @@ def build(variant: Variant, form: Form, gpu: primitives.Gpu) -> Any:
                     left -= 1
                 return
         column = slot * lanes
-        if early:
-            if left >= unroll:
-                prefetch(a, at, column)
         held = prepare(a, at, column)
         while left >= unroll:
-            if ahead:
-                if left >= 2 * unroll:
-                    prefetch(a, skip(a, at), column)
             at = combine_many(a, at, column, held)
             left -= unroll
         while left > 0:

@@ -56,9 +56,6 @@ class Combine:
             return [(column * 2, 1), (column * 2 + 1, 1)]
         return [(column * 2, 2 * self.lanes)]
 
-    def sources(self, a: Any, rows: Rows, column: Value) -> list[Value]:
-        return [self._source(a, rows, first) for first, _ in self._runs(a, column)]
-
     def fetch(self, a: Any, rows: Rows, column: Value) -> tuple[Value, ...]:
         if self.variant.combine == "write":
             return ()
