@@ -39,7 +39,7 @@ def real(name: str, value: Any) -> float:
 
 
 def finite(name: str, value: Any) -> float:
-    if not math.isfinite(real(name, value)):
+    if not -math.inf < real(name, value) < math.inf:  # torch 2.11 cannot trace math.isfinite
         raise ValueError(f"{name} is {value}, but must be finite")
     return float(value) + 0.0
 
