@@ -71,7 +71,7 @@ def run(name: str, limit: int, command: list[str]) -> tuple[str, str]:
             [str(ROOT), str(ROOT / "kernels"), os.environ.get("PYTHONPATH", "")]
         ),
         "PYTHONUNBUFFERED": "1",
-        "PYTHONWARNINGS": "ignore:TensorFloat32",  # torch.compile's advice, which names its own path
+        "PYTHONWARNINGS": "ignore:TensorFloat32",  # torch.compile's advice names a local path
         "FASTPE_REQUIRE_GPU": "1",
     }
     if name == "sanitizer":  # a pool's slack would hide an overrun
