@@ -13,31 +13,13 @@ import torch
 from torch.testing import assert_close
 
 import fastpe
-from fastpe import Grid, Rotary, Sinusoidal, analysis, nn
+from fastpe import Rotary, analysis, nn
 from fastpe._cli import main
 
+from .support.differentiable import leaves
+from .support.release import ENCODINGS, OPERATORS, modules
+
 RELEASE = Path(__file__).parent / "data" / "release-0.1"
-ENCODINGS = [
-    Sinusoidal(500.0, "halves", True, 1, 0.5, 2),
-    Grid((2, 3), "marian", order=(1, 0), widths=(4, 4), step=(0.5, 2), prefix=1),
-    Rotary(
-        5e5, "interleaved", 4, {"type": "yarn", "factor": 4, "original_max_position_embeddings": 64}
-    ),
-]
-
-
-def modules():
-    """Each with the inputs that its stored output came from."""
-    x, ids = torch.linspace(-1, 1, 56).reshape(1, 7, 8), torch.arange(7)[None]
-    return {
-        "PositionalEncoding": (nn.PositionalEncoding(ENCODINGS[1], scale=2), (x,)),
-        "LearnedPositionalEncoding": (nn.LearnedPositionalEncoding(9, 8), (x,)),
-        "PositionalEmbedding": (nn.PositionalEmbedding(7, 8, padding_idx=0, max_length=9), (ids,)),
-        "RotaryEmbedding": (nn.RotaryEmbedding(ENCODINGS[2]), (x, x)),
-        "RandomFourierFeatures": (nn.RandomFourierFeatures(8, 6, 1.0, trainable=True), (x,)),
-        "FourierEmbedding": (nn.FourierEmbedding(torch.rand(3, 8)), (x,)),
-        "NerfEncoding": (nn.NerfEncoding(8, 2), (x,)),
-    }
 
 
 def signatures():
@@ -89,6 +71,41 @@ def test_state_dicts(name):
 def test_a_traced_program():
     module, inputs = modules()["PositionalEncoding"]
     assert_close(torch.jit.load(RELEASE / "traced.pt")(*inputs), module(*inputs))
+
+
+@pytest.mark.parametrize("name", nn.__all__)
+def test_pickled_modules(name):
+    module, output = torch.load(RELEASE / "pickled-modules.pt", weights_only=False)[name]
+    assert type(module) is getattr(nn, name)
+    assert_close(module(*modules()[name][1]), output)
+    assert repr(module) == repr(modules()[name][0])
+
+
+def test_operator_schemas_only_gain_optional_arguments():
+    def described(schema):
+        return [(each.name, str(each.real_type)) for each in schema.arguments]
+
+    for text in (RELEASE / "schemas.txt").read_text().splitlines():
+        released = torch._C.parse_schema(text)
+        now = getattr(torch.ops.fastpe, released.name.removeprefix("fastpe::")).default._schema
+        count = len(released.arguments)
+        assert described(now)[:count] == described(released)
+        assert all(each.has_default_value() for each in now.arguments[count:])
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
+@pytest.mark.parametrize("kind", ["traced", "exported"])
+def test_saved_programs_of_every_operator(kind):
+    if kind == "traced":
+        program = torch.jit.load(RELEASE / "operators-traced.pt")
+    else:
+        program = torch.export.load(RELEASE / "operators-exported.pt2").module()
+    assert all(f"fastpe.{name}" in program.code for name in OPERATORS)
+    stored = torch.load(RELEASE / "operators-results.pt")
+    for _ in range(2):  # recorded, then replayed
+        assert_close(list(program(*stored["inputs"])), stored["outputs"], rtol=0, atol=1e-12)
+    looked_up = program(*(given := leaves(stored["inputs"])))[-4]  # the call with a padding_idx
+    assert_close(torch.autograd.grad(looked_up.sum(), given[-2])[0], stored["padded"])
 
 
 def test_a_benchmark_report(capsys):
