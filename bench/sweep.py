@@ -7,10 +7,10 @@ import itertools
 import sys
 from unittest import mock
 
-from fastpe import _plan
 from fastpe._benchmark import report
 from fastpe._benchmark.settings import Setting
 from fastpe._benchmark.timing import measure
+from fastpe._plan import projection
 from fastpe_kernels import memo
 
 
@@ -44,7 +44,7 @@ def routes(device: str) -> list[list[str]]:
     for name, limit in (("fused", 1000), ("matrix product", 0)):
         rows.append([name])
         for width in widths:
-            with mock.patch.dict(_plan.FUSED_INPUTS, {device: limit}):
+            with mock.patch.dict(projection.FUSED_INPUTS, {device: limit}):
                 setting = Setting("gaussian", (count, width, 256), device=device, out=True)
                 rows[-1].append(report.duration(timed(setting, "fill")["fastpe"]["seconds"]))
     return rows

@@ -11,7 +11,7 @@ import functools
 import pytest
 
 import fastpe
-from fastpe._benchmark.bouts import prepare
+from fastpe._benchmark.contests import prepare
 from fastpe._benchmark.settings import SUITES
 from fastpe._benchmark.timing import error_of
 
@@ -24,7 +24,7 @@ CONTENDERS += [
     "fastpe (CuPy)",
     "CuPy",
 ]
-bout_for = functools.lru_cache(maxsize=1)(prepare)
+contest_for = functools.lru_cache(maxsize=1)(prepare)
 
 
 @pytest.mark.parametrize("name", CONTENDERS)
@@ -34,17 +34,17 @@ bout_for = functools.lru_cache(maxsize=1)(prepare)
 def test_speed(benchmark, setting, name):
     if setting.device not in fastpe.available_backends():
         pytest.skip(f"no {setting.device} backend")
-    bout = bout_for(setting)
-    if name not in bout.contenders:
+    contest = contest_for(setting)
+    if name not in contest.contenders:
         pytest.skip("not a contender in this case")
     benchmark.group = f"{setting.device} {setting.label}"
-    benchmark.extra_info["error"] = error_of(name, bout)  # raises if the result is wrong
-    call = bout.contenders[name]
+    benchmark.extra_info["error"] = error_of(name, contest)  # raises if the result is wrong
+    call = contest.contenders[name]
     if setting.device == "cuda":
         import torch
 
         benchmark(lambda: (call(), torch.cuda.synchronize()))
-    elif bout.before:
-        benchmark.pedantic(call, setup=lambda: (bout.before(), None)[1], rounds=200)
+    elif contest.before:
+        benchmark.pedantic(call, setup=lambda: (contest.before(), None)[1], rounds=200)
     else:
         benchmark(call)

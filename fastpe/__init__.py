@@ -1,17 +1,22 @@
 """Fused positional encodings: as fast as a copy, exact at any position, with no table."""
 
-from typing import Any as _Any
+from types import ModuleType as _ModuleType
+from typing import TYPE_CHECKING as _TYPE_CHECKING
 
 from fastpe_kernels.errors import BackendError
 
 from . import reference
-from ._backends import available_backends, get_num_threads, set_num_threads
+from ._run.backends import available_backends, get_num_threads, set_num_threads
 from .additive import add_positional, concat_positional, embed, encode
 from .encodings import Grid, Rotary, Sinusoidal
 from .features import fourier_features, nerf_features
 from .positions import packed_positions, padded_positions
 from .rotary import apply_rotary
 from .weights import gaussian_weights, positional_weights, power2_weights
+
+if _TYPE_CHECKING:
+    from . import analysis as analysis
+    from . import nn as nn
 
 __version__ = "0.1.0"
 
@@ -40,7 +45,7 @@ __all__ = [
 ]
 
 
-def __getattr__(name: str) -> _Any:
+def __getattr__(name: str) -> _ModuleType:
     if name in ("analysis", "nn"):  # on first use, because `nn` imports torch
         import importlib
 

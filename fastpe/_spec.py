@@ -9,8 +9,6 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-LAYOUTS = ("interleaved", "halves")
-
 
 class Frozen(Mapping[str, Any]):
     """A hashable mapping that prints as a dict."""
@@ -43,7 +41,7 @@ class Spec:
 
     _text: str
 
-    def _settle(self, **fields: Any) -> None:
+    def _settle(self, **fields: object) -> None:
         """Replace the fields by their checked, canonical values."""
         texts = []
         for name, value in fields.items():
@@ -57,12 +55,23 @@ class Spec:
     def __hash__(self) -> int:
         return hash(self._text)
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> dict[str, object]:
         state = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}  # type: ignore[arg-type]
         return {name: dict(v) if isinstance(v, Frozen) else v for name, v in state.items()}
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
+    def __setstate__(self, state: dict[str, object]) -> None:
         type(self).__init__(self, **state)  # a field added since then takes its default
+
+
+@dataclass(frozen=True, eq=False)
+class Learned(Spec):
+    """The rows of the request's table."""
+
+    def __post_init__(self) -> None:
+        self._settle()
+
+
+LEARNED = Learned()
 
 
 @dataclass(frozen=True, eq=False)
@@ -101,12 +110,13 @@ class Cells(Spec):
 
 @functools.lru_cache(maxsize=256)
 def parse(text: str) -> Spec:
-    def build(literal: Any) -> Any:
+    def build(literal: object) -> object:
         if not isinstance(literal, list):
             return literal
         name, fields = literal
         kind = {each.__name__: each for each in Spec.__subclasses__()}[name]
         return kind(**{field: build(value) for field, value in fields.items()})
 
-    spec: Spec = build(ast.literal_eval(text))
+    spec = build(ast.literal_eval(text))
+    assert isinstance(spec, Spec)
     return spec

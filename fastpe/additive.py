@@ -3,34 +3,34 @@
 from __future__ import annotations
 
 import sys
-from typing import Any
 
 import numpy as np
 
-from . import _request, _values
-from ._arrays import dtype_name, is_tensor, library_of
-from ._dispatch import run
-from ._request import Array
-from ._shortcuts import repeat, repeat_with
+from ._arrays import registry
+from ._arrays.dtypes import float_name, numpy_dtype
+from ._call import arguments, values
+from ._call.names import Array, ArrayLike, Backend, Like, Numbers, Preset, Result
+from ._call.request import Request
+from ._run.dispatch import entry
 from .encodings import Grid, Sinusoidal
 
 __all__ = ["add_positional", "concat_positional", "embed", "encode"]
 
-Encoding = Sinusoidal | Grid | str | Any | None
+Encoding = Sinusoidal | Grid | Preset | ArrayLike | None
 
 
 def add_positional(
-    x: Array,
+    x: Like[Result] | Numbers,
     encoding: Encoding = None,
     *,
-    offset: int | Array = 0,
-    positions: Array | None = None,
-    mask: Array | None = None,
+    offset: int | ArrayLike = 0,
+    positions: ArrayLike | None = None,
+    mask: ArrayLike | None = None,
     scale: float = 1.0,
     seq_axis: int = -2,
-    out: Array | None = None,
-    backend: str | None = None,
-) -> Array:
+    out: ArrayLike | None = None,
+    backend: Backend | None = None,
+) -> Result:
     """`scale * x + PE` in one pass, with x's library, dtype and device.
 
     Args:
@@ -49,34 +49,23 @@ def add_positional(
     array([[0.   , 1.   , 0.   , 1.   ],
            [0.841, 0.54 , 0.01 , 1.   ]], dtype=float32)
     """
-    settings = None
-    if out is None and type(seq_axis) is int:
-        settings = (encoding, scale, seq_axis, backend)
-        if positions is None and mask is None:
-            result = repeat(x, offset, settings)
-        else:
-            result = repeat_with((x, None, positions, None, mask), offset, settings)
-        if result is not None:
-            return result
-    request = _request.sequence(
-        "add", x, encoding, offset=offset, positions=positions, mask=mask, scale=scale,
-        axis=seq_axis, backend=backend,
-    )  # fmt: skip
-    return run(request, out, settings)
+    return entry()(
+        arguments.add, x, encoding, offset, positions, mask, scale, seq_axis, out, backend
+    )
 
 
 def concat_positional(
-    x: Array,
+    x: Like[Result] | Numbers,
     dim: int,
     encoding: Encoding = None,
     *,
-    offset: int | Array = 0,
-    positions: Array | None = None,
-    mask: Array | None = None,
+    offset: int | ArrayLike = 0,
+    positions: ArrayLike | None = None,
+    mask: ArrayLike | None = None,
     seq_axis: int = -2,
-    out: Array | None = None,
-    backend: str | None = None,
-) -> Array:
+    out: ArrayLike | None = None,
+    backend: Backend | None = None,
+) -> Result:
     """x with `dim` columns of encoding appended: `(..., S, D)` to `(..., S, D + dim)`.
 
     The other arguments are those of `add_positional`. A masked token gets zeros.
@@ -84,26 +73,24 @@ def concat_positional(
     >>> fastpe.concat_positional(np.full((1, 2), 7.0), 2)
     array([[7., 7., 0., 1.]])
     """
-    request = _request.sequence(
-        "concat", x, encoding, offset=offset, positions=positions, mask=mask, axis=seq_axis,
-        width=dim, backend=backend,
-    )  # fmt: skip
-    return run(request, out)
+    return entry()(
+        arguments.concat, x, dim, encoding, offset, positions, mask, seq_axis, out, backend
+    )
 
 
 def embed(
-    ids: Array,
-    weight: Array,
+    ids: ArrayLike,
+    weight: Like[Result] | Numbers,
     encoding: Encoding = None,
     *,
-    offset: int | Array = 0,
-    positions: Array | None = None,
-    mask: Array | None = None,
+    offset: int | ArrayLike = 0,
+    positions: ArrayLike | None = None,
+    mask: ArrayLike | None = None,
     scale: float = 1.0,
     seq_axis: int = -1,
-    out: Array | None = None,
-    backend: str | None = None,
-) -> Array:
+    out: ArrayLike | None = None,
+    backend: Backend | None = None,
+) -> Result:
     """`scale * weight[ids] + PE` in one pass: `(..., S)` and `(V, D)` to `(..., S, D)`.
 
     `seq_axis` is an axis of `ids`, and the result has `weight`'s library, dtype and device. The
@@ -113,28 +100,30 @@ def embed(
     >>> fastpe.embed([[2]], np.arange(6.0).reshape(3, 2), scale=10)
     array([[[40., 51.]]])
     """
-    settings = None
-    if out is None and ids is not None and type(seq_axis) is int:
-        settings = (encoding, scale, seq_axis, backend)
-        result = repeat_with((weight, None, positions, ids, mask), offset, settings)
-        if result is not None:
-            return result
-    request = _request.sequence(
-        "embed", weight, encoding, ids=ids, offset=offset, positions=positions, mask=mask,
-        scale=scale, axis=seq_axis, backend=backend,
-    )  # fmt: skip
-    return run(request, out, settings)
+    return entry()(
+        arguments.embed,
+        ids,
+        weight,
+        encoding,
+        offset,
+        positions,
+        mask,
+        scale,
+        seq_axis,
+        out,
+        backend,
+    )
 
 
 def encode(
-    positions: int | Array,
+    positions: float | ArrayLike,
     dim: int,
     encoding: Encoding = None,
     *,
-    mask: Array | None = None,
-    dtype: Any = None,
-    out: Array | None = None,
-    backend: str | None = None,
+    mask: ArrayLike | None = None,
+    dtype: object = None,
+    out: ArrayLike | None = None,
+    backend: Backend | None = None,
 ) -> Array:
     """The encoding alone, `(*positions.shape, dim)`: a table, or diffusion timestep embeddings.
 
@@ -146,26 +135,46 @@ def encode(
     array([[1.    , 0.    ],
            [0.8776, 0.4794]], dtype=float32)
     """
-    table = _request.split_encoding(encoding)[1]
-    name = dtype_name(getattr(out, "dtype", "float32") if dtype is None else dtype)
-    like = next((a for a in (table, out, mask) if hasattr(a, "shape")), None)
-    free: tuple[type, ...] = (list, tuple, range, float)  # kinds of positions with no library
-    if dtype is not None and str(dtype).startswith("torch."):
-        like = sys.modules["torch"].empty(0) if like is None else like
-        free += (np.ndarray,)
-    if _values.is_integer(positions):  # no array of positions: the encoding, appended to nothing
-        shape = (_values.integer("positions", positions, 0), 0)
-        if is_tensor(like):
-            nothing = like.new_empty(shape, dtype=getattr(sys.modules["torch"], name))  # type: ignore[union-attr]
-        else:
-            nothing = library_of(np.empty(0) if like is None else like).empty(shape, name, like)
-        return concat_positional(nothing, dim, encoding, mask=mask, out=out, backend=backend)
+    if not values.is_integer(positions):
+        return entry()(_encode, positions, dim, encoding, mask, dtype, out, backend)
+    # With no array of positions, it is the encoding appended to nothing.
+    name, like = _result_of_encode(encoding, mask, dtype, out)
+    shape = (values.integer("positions", positions, 0), 0)
+    if registry.is_tensor(like):
+        nothing = like.new_empty(shape, dtype=getattr(sys.modules["torch"], name))
+    elif like is None:
+        nothing = np.empty(shape, numpy_dtype(name))
+    else:
+        nothing = registry.library_of(like).empty(shape, name, like)
+    return concat_positional(nothing, dim, encoding, mask=mask, out=out, backend=backend)
+
+
+def _is_torch_dtype(dtype: object) -> bool:
+    return type(dtype).__module__ == "torch" or (
+        isinstance(dtype, str) and dtype.startswith("torch.")
+    )
+
+
+def _result_of_encode(
+    encoding: object, mask: Array, dtype: object, out: Array
+) -> tuple[str, Array]:
+    """Its dtype, and an array of the library that the arguments other than `positions` imply."""
+    _, table = arguments.split_encoding(encoding)
+    name = float_name(getattr(out, "dtype", "float32") if dtype is None else dtype)
+    for each in (table, out, mask):
+        if hasattr(each, "shape"):
+            return name, each
+    return name, sys.modules["torch"].empty(0) if _is_torch_dtype(dtype) else None
+
+
+def _encode(
+    positions: Array, dim: int, encoding: object, mask: Array, dtype: object, out: Array,
+    backend: object,
+) -> Request:  # fmt: skip
+    """Positions that belong to no library go into that of another argument."""
+    name, like = _result_of_encode(encoding, mask, dtype, out)
+    free = (list, tuple, range, float, *[np.ndarray] * _is_torch_dtype(dtype))
+    _, table = arguments.split_encoding(encoding)
     if like is not None and table is None and isinstance(positions, free):
-        positions = library_of(like).compute(
-            lambda _, __, given: given, like, np.asarray(positions)
-        )
-    request = _request.sequence(
-        "encode", None, encoding, positions=positions, mask=mask, width=dim, dtype=name,
-        backend=backend,
-    )  # fmt: skip
-    return run(request, out)
+        positions = registry.compute(lambda _, __, given: given, like, np.asarray(positions))
+    return arguments.encode(positions, dim, encoding, mask, name, out, backend)

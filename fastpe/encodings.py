@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
-from . import _rope_config, _values
-from ._spec import LAYOUTS, Spec
+from ._call import rope_config, values
+from ._call.names import LAYOUTS, ColumnLayout, Preset
+from ._call.rope_config import Config
+from ._spec import Spec
 
 __all__ = ["Grid", "Rotary", "Sinusoidal"]
 
@@ -28,7 +30,7 @@ class Sinusoidal(Spec):
     """
 
     base: float = 10000.0
-    layout: str = "interleaved"
+    layout: ColumnLayout = "interleaved"
     cos_first: bool = False
     freq_shift: float | None = None
     amplitude: float = 1.0
@@ -37,16 +39,16 @@ class Sinusoidal(Spec):
     def __post_init__(self) -> None:
         shift = self.freq_shift
         self._settle(
-            base=_values.positive("base", self.base),
-            layout=_values.choice("layout", self.layout, LAYOUTS),
-            cos_first=_values.flag("cos_first", self.cos_first),
-            freq_shift=None if shift is None else _values.finite("freq_shift", shift),
-            amplitude=_values.finite("amplitude", self.amplitude),
-            start=_values.within_reach("start", _values.fixed("start", self.start)),
+            base=values.positive("base", self.base),
+            layout=values.choice("layout", self.layout, LAYOUTS),
+            cos_first=values.flag("cos_first", self.cos_first),
+            freq_shift=None if shift is None else values.finite("freq_shift", shift),
+            amplitude=values.finite("amplitude", self.amplitude),
+            start=values.within_reach("start", values.fixed("start", self.start)),
         )
 
 
-_PRESETS = {
+_PRESETS: dict[Preset, Sinusoidal] = {
     "vaswani": Sinusoidal(),
     "marian": Sinusoidal(layout="halves"),
     "tensor2tensor": Sinusoidal(layout="halves", freq_shift=1),
@@ -57,15 +59,15 @@ _PRESETS = {
 }
 
 
-def _sinusoidal(name: str, given: Any) -> Sinusoidal:
+def _sinusoidal(name: str, given: object) -> Sinusoidal:
     if isinstance(given, Sinusoidal):
         return given
     if given is not None and not isinstance(given, str):
         raise TypeError(f"{name} must be a Sinusoidal or a preset's name, not {given!r}")
-    return _PRESETS["vaswani" if given is None else _values.choice(name, given, _PRESETS)]
+    return _PRESETS["vaswani" if given is None else values.choice(name, given, _PRESETS)]
 
 
-def _per_axis(name: str, given: Any, count: int | None = None) -> tuple[Any, ...]:
+def _per_axis(name: str, given: Any, count: int | None = None) -> tuple[object, ...]:
     if isinstance(given, str) or not hasattr(given, "__len__"):
         raise TypeError(f"{name} must be a sequence with one entry per grid axis, not {given!r}")
     if len(given) == 0 or count not in (None, len(given)):
@@ -90,7 +92,7 @@ class Grid(Spec):
     """
 
     shape: Sequence[int]
-    axis: Sinusoidal | str = "vaswani"  # becomes Sinusoidal(); torch.compile can trace a string
+    axis: Sinusoidal | Preset = "vaswani"  # becomes Sinusoidal(); torch.compile can trace a string
     _: KW_ONLY
     order: Sequence[int] | None = None
     widths: Sequence[int] | None = None
@@ -98,28 +100,26 @@ class Grid(Spec):
     prefix: int = 0
 
     def __post_init__(self) -> None:
-        shape = tuple(_values.fixed("shape", n, 1) for n in _per_axis("shape", self.shape))
+        shape = tuple(values.fixed("shape", n, 1) for n in _per_axis("shape", self.shape))
         count, order, widths = len(shape), self.order, self.widths
         if order is not None:
-            order = tuple(_values.fixed("order", k) for k in _per_axis("order", order, count))
+            order = tuple(values.fixed("order", k) for k in _per_axis("order", order, count))
             if sorted(order) != list(range(count)):
                 raise ValueError(f"order is {order}, but must list each of 0..{count - 1} once")
         if widths is not None:
-            widths = tuple(
-                _values.fixed("widths", n, 1) for n in _per_axis("widths", widths, count)
-            )
-        step: Any = self.step
+            widths = tuple(values.fixed("widths", n, 1) for n in _per_axis("widths", widths, count))
+        step: object = self.step
         if hasattr(step, "__len__"):
-            step = tuple(_values.finite("step", each) for each in _per_axis("step", step, count))
+            step = tuple(values.finite("step", each) for each in _per_axis("step", step, count))
         else:
-            step = _values.finite("step", step)
+            step = values.finite("step", step)
         self._settle(
             shape=shape,
             axis=_sinusoidal("axis", self.axis),
             order=order,
             widths=widths,
             step=step,
-            prefix=_values.fixed("prefix", self.prefix, 0),
+            prefix=values.fixed("prefix", self.prefix, 0),
         )
 
 
@@ -135,32 +135,32 @@ class Rotary(Spec):
     """
 
     base: float = 10000.0
-    layout: str = "halves"
+    layout: ColumnLayout = "halves"
     dim: int | None = None
-    scaling: Mapping[str, Any] | None = None
+    scaling: Config | None = None
 
     def __post_init__(self) -> None:
-        dim = None if self.dim is None else _values.fixed("dim", self.dim, 2)
+        dim = None if self.dim is None else values.fixed("dim", self.dim, 2)
         if dim is not None and dim % 2:
             raise ValueError(f"dim is {dim}, but channels are rotated in pairs: it must be even")
-        scaling = _rope_config.scaling(self.scaling)
+        scaling = rope_config.scaling(self.scaling)
         if scaling is not None and scaling["rope_type"] == "yarn" and self.base == 1:
             raise ValueError("base is 1, but YaRN needs frequencies that differ: use a larger base")
         self._settle(
-            base=_values.positive("base", self.base),
-            layout=_values.choice("layout", self.layout, LAYOUTS),
+            base=values.positive("base", self.base),
+            layout=values.choice("layout", self.layout, LAYOUTS),
             dim=dim,
             scaling=scaling,
         )
 
     @classmethod
-    def from_config(cls, mapping: Mapping[str, Any]) -> Rotary:
+    def from_config(cls, mapping: Config) -> Rotary:
         """The rotation of a Hugging Face model, from its config as a dict.
 
         >>> fastpe.Rotary.from_config({"hidden_size": 576, "num_attention_heads": 9})
         Rotary(base=10000.0, layout='halves', dim=64, scaling=None)
         """
-        return cls(**_rope_config.read(mapping))
+        return cls(**rope_config.read(mapping))
 
     def at_length(self, length: int) -> Rotary:
         """With dynamic NTK scaling fixed at a sequence length. Other rotations are unchanged.
@@ -170,5 +170,5 @@ class Rotary(Spec):
         """
         if self.scaling is None or self.scaling["rope_type"] != "dynamic":
             return self
-        length = max(_values.fixed("length", length), self.scaling["max_position_embeddings"])
+        length = max(values.fixed("length", length), self.scaling["max_position_embeddings"])
         return Rotary(self.base, self.layout, self.dim, {**self.scaling, "length": length})

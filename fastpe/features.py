@@ -2,25 +2,25 @@
 
 from __future__ import annotations
 
-from . import _request
-from ._dispatch import run
-from ._request import Array
+from ._call import arguments
+from ._call.names import ArrayLike, Backend, ColumnLayout, Convention, Like, Numbers, Result
+from ._run.dispatch import entry
 
 __all__ = ["fourier_features", "nerf_features"]
 
 
 def fourier_features(
-    points: Array,
-    weights: Array,
+    points: Like[Result] | Numbers,
+    weights: ArrayLike,
     *,
     dim: int | None = None,
-    phase: Array | None = None,
+    phase: float | ArrayLike | None = None,
     amplitude: float = 1.0,
-    layout: str = "halves",
+    layout: ColumnLayout = "halves",
     cos_first: bool = True,
-    out: Array | None = None,
-    backend: str | None = None,
-) -> Array:
+    out: ArrayLike | None = None,
+    backend: Backend | None = None,
+) -> Result:
     """Cosines and sines of `points @ weights.T + phase`, times `amplitude`, in points' dtype.
 
     Args:
@@ -34,19 +34,19 @@ def fourier_features(
     >>> fastpe.fourier_features([[0.5]], [[1.0], [2.0]], dim=3).round(4)
     array([[0.8776, 0.5403, 0.4794]])
     """
-    return run(
-        _request.fourier(points, weights, dim, phase, amplitude, layout, cos_first, backend), out
+    return entry()(
+        arguments.fourier, points, weights, dim, phase, amplitude, layout, cos_first, out, backend
     )
 
 
 def nerf_features(
-    points: Array,
+    points: Like[Result] | Numbers,
     levels: int | range,
     *,
-    convention: str = "paper",
-    out: Array | None = None,
-    backend: str | None = None,
-) -> Array:
+    convention: Convention = "paper",
+    out: ArrayLike | None = None,
+    backend: Backend | None = None,
+) -> Result:
     """NeRF's encoding of `(..., in_dim)` points, at the exponents k in `levels` (or its range).
 
     With a = coordinate and t = sine then cosine, the columns run, outermost first:
@@ -59,4 +59,4 @@ def nerf_features(
     >>> fastpe.nerf_features([[0.5]], 1, convention="nerf-code").round(4)
     array([[0.5   , 0.4794, 0.8776]])
     """
-    return run(_request.nerf(points, _request.nerf_spec(levels, convention), backend), out)
+    return entry()(arguments.nerf, points, levels, convention, out, backend)

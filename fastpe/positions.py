@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable
-from typing import Any
+from types import ModuleType
 
 import numpy as np
 
-from . import _values
-from ._arrays import is_tensor, library_of
-from ._request import Array
-from ._shapes import is_integer
+from ._arrays.dtypes import short_name
+from ._arrays.registry import compute, host_values, is_tensor, library_of
+from ._call import values
+from ._call.names import Array
+from ._call.shapes import is_integer
 
 __all__ = ["packed_positions", "padded_positions"]
 
@@ -19,7 +20,7 @@ __all__ = ["packed_positions", "padded_positions"]
 def _checked(name: str, array: Array, allow_bool: bool) -> Array:
     if not is_tensor(array):
         array = library_of(array, name).readable(array)
-    dtype = str(array.dtype).removeprefix("torch.")
+    dtype = short_name(array.dtype)
     if not (is_integer(dtype) or (allow_bool and dtype == "bool")):
         raise TypeError(f"{name} has dtype {dtype}, but must be {'bool or ' * allow_bool}integers")
     return array
@@ -28,7 +29,7 @@ def _checked(name: str, array: Array, allow_bool: bool) -> Array:
 def _compute(function: Callable[..., Array], array: Array) -> Array:
     if is_tensor(array):  # directly, so that torch.compile and torch.func see through it
         return function(sys.modules["torch"], array)
-    return library_of(array).compute(function, array)
+    return compute(function, array)
 
 
 def padded_positions(mask: Array) -> Array:
@@ -48,7 +49,7 @@ def _readable_now(array: Array) -> bool:
     """Whether its values can be read without waiting for a GPU or breaking a trace."""
     if not is_tensor(array):
         return isinstance(array, np.ndarray)
-    from ._torch.library import holds_values
+    from ._torch.state import holds_values
 
     return holds_values(array) and array.is_cpu
 
@@ -66,16 +67,16 @@ def packed_positions(cu_seqlens: Array, total: int | None = None) -> Array:
     if ends.ndim != 1 or ends.shape[0] == 0:
         raise ValueError(f"cu_seqlens has shape {tuple(ends.shape)}, but needs (sequences + 1,)")
     if total is not None:
-        total = _values.integer("total", total, 0)
+        total = values.integer("total", total, 0)
     if total is None or _readable_now(ends):
-        known = library_of(ends).host_values(ends).astype(np.int64)
+        known = host_values(ends).astype(np.int64)
         if known[0] != 0 or (np.diff(known) < 0).any():
             raise ValueError(f"cu_seqlens is {known}, but must start at 0 and never decrease")
         if total is not None and total < known[-1]:
             raise ValueError(f"total is {total}, but cu_seqlens ends at {known[-1]}")
         total = int(known[-1]) if total is None else total
 
-    def count(xp: Any, ends: Array) -> Array:
+    def count(xp: ModuleType, ends: Array) -> Array:
         if is_tensor(ends):
             ends, tokens = ends.long().contiguous(), xp.arange(total, device=ends.device)
         else:

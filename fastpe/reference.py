@@ -10,14 +10,16 @@ array([[0.      , 1.      ],
 
 from __future__ import annotations
 
-from typing import Any
-
 import numpy as np
 
-from . import _indices, _oracle, _request, _shapes, _values
-from ._arrays import dtype_name, library_of, numpy_dtype
-from ._execute import at_its_length, follows_length
-from ._request import Array, Arrays, Request
+from ._arrays.dtypes import float_name, numpy_dtype
+from ._arrays.registry import host_values
+from ._call import arguments, oracle, shapes, values
+from ._call.names import ArrayLike, ColumnLayout, Convention
+from ._call.request import Arrays, Layout, Request
+from ._run import indices
+from .additive import Encoding
+from .encodings import Rotary
 from .positions import packed_positions, padded_positions
 from .weights import gaussian_weights, positional_weights, power2_weights
 
@@ -38,110 +40,109 @@ __all__ = [
 
 
 def _evaluate(request: Request) -> np.ndarray:
-    arrays = [a if a is None else library_of(a).host_values(a) for a in request.arrays]
+    arrays = [a if a is None else host_values(a) for a in request.arrays]
     request = request._replace(arrays=Arrays(*arrays))
-    layouts = (a if a is None else _shapes.Layout(a.shape, a.dtype.name) for a in arrays)
-    problem = _shapes.check(request.options, Arrays(*layouts))
-    _shapes.check_offset(request.options, request.offset)
+    layouts = (a if a is None else Layout(a.shape, a.dtype.name) for a in arrays)
+    problem = shapes.check(request.options, Arrays(*layouts))
+    shapes.check_offset(request.options, request.offset)
     if 0 in problem.shape:
         return np.empty(problem.shape)
-    _indices.check(problem, request)
-    if follows_length(request.options.encoding):
-        request = at_its_length(problem, request)
-    return _oracle.evaluate(problem, request)
+    indices.check(problem, request)
+    if shapes.follows_length(request.options.encoding):
+        request = indices.at_its_length(problem, request)
+    return oracle.evaluate(problem, request)
 
 
 def add_positional(
-    x: Array,
-    encoding: Any = None,
+    x: ArrayLike,
+    encoding: Encoding = None,
     *,
-    offset: int | Array = 0,
-    positions: Array | None = None,
-    mask: Array | None = None,
+    offset: int | ArrayLike = 0,
+    positions: ArrayLike | None = None,
+    mask: ArrayLike | None = None,
     scale: float = 1.0,
     seq_axis: int = -2,
 ) -> np.ndarray:
     """`fastpe.add_positional` in float64."""
-    where: Any = {"offset": offset, "positions": positions, "mask": mask, "axis": seq_axis}
-    return _evaluate(_request.sequence("add", x, encoding, scale=scale, **where))
+    return _evaluate(arguments.add(x, encoding, offset, positions, mask, scale, seq_axis))
 
 
 def concat_positional(
-    x: Array,
+    x: ArrayLike,
     dim: int,
-    encoding: Any = None,
+    encoding: Encoding = None,
     *,
-    offset: int | Array = 0,
-    positions: Array | None = None,
-    mask: Array | None = None,
+    offset: int | ArrayLike = 0,
+    positions: ArrayLike | None = None,
+    mask: ArrayLike | None = None,
     seq_axis: int = -2,
 ) -> np.ndarray:
     """`fastpe.concat_positional` in float64."""
-    where: Any = {"offset": offset, "positions": positions, "mask": mask, "axis": seq_axis}
-    return _evaluate(_request.sequence("concat", x, encoding, width=dim, **where))
+    return _evaluate(arguments.concat(x, dim, encoding, offset, positions, mask, seq_axis))
 
 
 def embed(
-    ids: Array,
-    weight: Array,
-    encoding: Any = None,
+    ids: ArrayLike,
+    weight: ArrayLike,
+    encoding: Encoding = None,
     *,
-    offset: int | Array = 0,
-    positions: Array | None = None,
-    mask: Array | None = None,
+    offset: int | ArrayLike = 0,
+    positions: ArrayLike | None = None,
+    mask: ArrayLike | None = None,
     scale: float = 1.0,
     seq_axis: int = -1,
 ) -> np.ndarray:
     """`fastpe.embed` in float64."""
-    where: Any = {"offset": offset, "positions": positions, "mask": mask, "axis": seq_axis}
-    return _evaluate(_request.sequence("embed", weight, encoding, ids=ids, scale=scale, **where))
+    return _evaluate(
+        arguments.embed(ids, weight, encoding, offset, positions, mask, scale, seq_axis)
+    )
 
 
 def encode(
-    positions: int | Array,
+    positions: float | ArrayLike,
     dim: int,
-    encoding: Any = None,
+    encoding: Encoding = None,
     *,
-    mask: Array | None = None,
-    dtype: Any = None,
+    mask: ArrayLike | None = None,
+    dtype: object = None,
 ) -> np.ndarray:
     """`fastpe.encode` in float64, rounded to `dtype` if one is given."""
-    if _values.is_integer(positions):
-        nothing = np.empty((_values.integer("positions", positions, 0), 0))
+    if values.is_integer(positions):
+        nothing = np.empty((values.integer("positions", positions, 0), 0))
         exact = concat_positional(nothing, dim, encoding, mask=mask)
     else:
-        where: Any = {"positions": positions, "mask": mask, "width": dim, "dtype": "float64"}
-        exact = _evaluate(_request.sequence("encode", None, encoding, **where))
-    return exact if dtype is None else exact.astype(numpy_dtype(dtype_name(dtype)))
+        exact = _evaluate(arguments.encode(positions, dim, encoding, mask, "float64"))
+    return exact if dtype is None else exact.astype(numpy_dtype(float_name(dtype)))
 
 
 def apply_rotary(
-    x: Array,
-    rotary: Any = None,
+    x: ArrayLike,
+    rotary: Rotary | None = None,
     *,
-    offset: int | Array = 0,
-    positions: Array | None = None,
+    offset: int | ArrayLike = 0,
+    positions: ArrayLike | None = None,
     seq_axis: int = -2,
 ) -> np.ndarray:
     """`fastpe.apply_rotary` in float64."""
-    where: Any = {"offset": offset, "positions": positions, "axis": seq_axis}
-    return _evaluate(_request.sequence("rotate", x, rotary, **where))
+    return _evaluate(arguments.rotate(x, rotary, offset, positions, seq_axis))
 
 
 def fourier_features(
-    points: Array,
-    weights: Array,
+    points: ArrayLike,
+    weights: ArrayLike,
     *,
     dim: int | None = None,
-    phase: Array | None = None,
+    phase: float | ArrayLike | None = None,
     amplitude: float = 1.0,
-    layout: str = "halves",
+    layout: ColumnLayout = "halves",
     cos_first: bool = True,
 ) -> np.ndarray:
     """`fastpe.fourier_features` in float64."""
-    return _evaluate(_request.fourier(points, weights, dim, phase, amplitude, layout, cos_first))
+    return _evaluate(arguments.fourier(points, weights, dim, phase, amplitude, layout, cos_first))
 
 
-def nerf_features(points: Array, levels: int | range, *, convention: str = "paper") -> np.ndarray:
+def nerf_features(
+    points: ArrayLike, levels: int | range, *, convention: Convention = "paper"
+) -> np.ndarray:
     """`fastpe.nerf_features` in float64."""
-    return _evaluate(_request.nerf(points, _request.nerf_spec(levels, convention)))
+    return _evaluate(arguments.nerf(points, levels, convention))

@@ -2,25 +2,24 @@
 
 from __future__ import annotations
 
-from . import _request
-from ._dispatch import run
-from ._request import Array
-from ._shortcuts import repeat, repeat_with
+from ._call import arguments
+from ._call.names import ArrayLike, Backend, Like, Numbers, Result
+from ._run.dispatch import entry
 from .encodings import Rotary
 
 __all__ = ["apply_rotary"]
 
 
 def apply_rotary(
-    x: Array,
+    x: Like[Result] | Numbers,
     rotary: Rotary | None = None,
     *,
-    offset: int | Array = 0,
-    positions: Array | None = None,
+    offset: int | ArrayLike = 0,
+    positions: ArrayLike | None = None,
     seq_axis: int = -2,
-    out: Array | None = None,
-    backend: str | None = None,
-) -> Array:
+    out: ArrayLike | None = None,
+    backend: Backend | None = None,
+) -> Result:
     """Queries or keys with each pair of channels turned by its position's angle.
 
     `seq_axis` is -2 for `(B, H, S, D)`, 1 for `(B, S, H, D)` and 0 for packed `(T, H, D)`. x may be
@@ -30,16 +29,4 @@ def apply_rotary(
     >>> fastpe.apply_rotary(np.array([[1.0, 0, 0, 0]]), offset=1).round(4)
     array([[0.5403, 0.    , 0.8415, 0.    ]])
     """
-    settings = None
-    if out is None and type(seq_axis) is int:
-        settings = (rotary, seq_axis, backend)
-        if positions is None:
-            result = repeat(x, offset, settings)
-        else:
-            result = repeat_with((x, None, positions, None, None), offset, settings)
-        if result is not None:
-            return result
-    request = _request.sequence(
-        "rotate", x, rotary, offset=offset, positions=positions, axis=seq_axis, backend=backend
-    )
-    return run(request, out, settings)
+    return entry()(arguments.rotate, x, rotary, offset, positions, seq_axis, out, backend)

@@ -6,7 +6,7 @@ import math
 
 import numpy as np
 
-from . import _values
+from ._call import values
 
 __all__ = ["gaussian_weights", "positional_weights", "power2_weights"]
 
@@ -14,7 +14,7 @@ _LN2 = 0.6931471805599453
 
 
 def _shape(in_dim: int, dim: int) -> tuple[int, int]:
-    return (_values.integer("dim", dim, 1) + 1) // 2, _values.integer("in_dim", in_dim, 1)
+    return (values.integer("dim", dim, 1) + 1) // 2, values.integer("in_dim", in_dim, 1)
 
 
 def _log(x: np.ndarray) -> np.ndarray:
@@ -46,9 +46,9 @@ def gaussian_weights(in_dim: int, dim: int, sigma: float, *, seed: int) -> np.nd
     (128, 3)
     """
     rows, columns = _shape(in_dim, dim)
-    if _values.finite("sigma", sigma) < 0:
+    if values.finite("sigma", sigma) < 0:
         raise ValueError(f"sigma is {sigma}, but a standard deviation cannot be negative")
-    normals = _normals(rows * columns, _values.integer("seed", seed, 0))
+    normals = _normals(rows * columns, values.integer("seed", seed, 0))
     return math.tau * float(sigma) * normals.reshape(rows, columns)
 
 
@@ -70,7 +70,7 @@ def power2_weights(in_dim: int, dim: int, *, offset: float = 0) -> np.ndarray:
            [2., 0.]])
     """
     rows, columns = _shape(in_dim, dim)
-    exponents = np.arange(rows) // columns - _values.finite("offset", offset)
+    exponents = np.arange(rows) // columns - values.finite("offset", offset)
     with np.errstate(over="ignore"):
         return _one_coordinate_each(2.0**exponents * math.pi, columns)
 
@@ -86,4 +86,4 @@ def positional_weights(in_dim: int, dim: int, *, base: float = 10000.0) -> np.nd
     """
     rows, columns = _shape(in_dim, dim)
     exponents = -2 * (np.arange(rows) // columns) * columns / dim
-    return _one_coordinate_each(_values.positive("base", base) ** exponents, columns)
+    return _one_coordinate_each(values.positive("base", base) ** exponents, columns)

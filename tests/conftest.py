@@ -5,7 +5,7 @@ import shutil
 import pytest
 from hypothesis import settings
 
-from fastpe._backends import why_no_cuda
+from fastpe._run.backends import why_no_cuda
 from fastpe_kernels.cuda import compiler
 
 from .support import places
@@ -21,6 +21,11 @@ if os.environ.get("FASTPE_TEST_UNPOOLED"):  # so that compute-sanitizer knows ea
     import cupy
 
     cupy.cuda.set_allocator(None)
+
+
+def pytest_itemcollected(item):
+    if "run_python" in item.function.__code__.co_names:
+        item.add_marker("slow")
 
 
 def pytest_runtest_setup(item):

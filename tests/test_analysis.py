@@ -22,7 +22,7 @@ UNUSUAL = Sinusoidal(300.0, "interleaved", True, 0.5, -2.0, 11)
 
 def test_import_needs_neither_matplotlib_nor_torch():
     code = (
-        "import sys, fastpe.analysis, fastpe.analysis._command;"
+        "import sys, fastpe.analysis, fastpe._cli;"
         "assert not {'matplotlib', 'torch', 'numba'} & set(sys.modules)"
     )
     subprocess.run([sys.executable, "-c", code], check=True)

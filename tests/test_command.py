@@ -5,7 +5,7 @@ import json
 import pytest
 
 import fastpe
-from fastpe._benchmark import bouts, timing
+from fastpe._benchmark import contests, timing
 from fastpe._benchmark.settings import SUITES, Setting
 from fastpe._cli import main
 
@@ -43,17 +43,19 @@ def test_json_on_stdout_with_numpy_alone():
     assert result["contenders"]["fastpe (NumPy)"]["error"] < 3e-7
 
 
-@pytest.mark.parametrize("operation", bouts.OPERATIONS)
+@pytest.mark.slow
+@pytest.mark.parametrize("operation", contests.OPERATIONS)
 def test_every_contender_agrees_with_the_oracle(operation):
-    rank = len(bouts.OPERATIONS[operation][1])
+    rank = len(contests.OPERATIONS[operation].shape)
     shape = (2, 3, 1 if operation.endswith("token") else 4, 8)[-rank:]
     result = timing.measure(Setting(operation, shape), rounds=1, only=["torch", "NumPy", "copy"])
     assert not result["skipped"]
-    assert max(result["contenders"][name]["error"] for name in ("fastpe", "torch")) < 1e-3
+    checked = {"fastpe"} if operation == "compiled-token" else {"fastpe", "torch"}
+    assert max(result["contenders"][name]["error"] for name in checked) < 1e-3
 
 
 def test_every_operation_is_in_the_report():
-    assert {each.operation for each in SUITES["cpu"]} == set(bouts.OPERATIONS)
+    assert {each.operation for each in SUITES["cpu"]} == set(contests.OPERATIONS)
 
 
 def test_a_wrong_result_is_not_timed(monkeypatch):

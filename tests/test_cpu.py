@@ -26,10 +26,10 @@ LARGE = "numpy.zeros((4, 1024, 1024), 'f4')"
 def eager(monkeypatch):
     """Small arrays get the threads and the streaming stores of large ones."""
 
-    def enable(on_team):
+    def enable(on_openmp):
         for name in (
             "SMALL_BYTES",
-            "TEAM_BYTES",
+            "OPENMP_BYTES",
             "POOL_BYTES",
             "CHUNK_BYTES",
             "TILE_BYTES",
@@ -37,7 +37,7 @@ def eager(monkeypatch):
         ):
             monkeypatch.setattr(launch, name, 512)
         monkeypatch.setattr(memory, "cache_bytes", lambda: 0)
-        usable = on_team and threads.openmp()
+        usable = on_openmp and threads.openmp()
         monkeypatch.setattr(threads, "available", lambda tensors: (3, 3 if usable else 0))
         memo.forget()
 
@@ -46,11 +46,11 @@ def eager(monkeypatch):
 
 
 @pytest.mark.parametrize("name", NAMES)
-@pytest.mark.parametrize("on_team", [False, True])
-def test_threads_and_streaming_stores_change_no_bit(eager, name, on_team):
+@pytest.mark.parametrize("on_openmp", [False, True])
+def test_threads_and_streaming_stores_change_no_bit(eager, name, on_openmp):
     case = cases("float32", batch=11)[name]
     expected = case.run(NumPy())
-    eager(on_team)
+    eager(on_openmp)
     assert_same_bits(case.run(NumPy(), out=np.full_like(expected, np.nan)), expected)
 
 
@@ -94,12 +94,13 @@ def test_many_python_threads_at_once(shape):
 )
 def test_the_number_of_threads(settings, prelude, expected):
     script = f"""
-        import os, threading, numpy, fastpe
+        import os, numpy, fastpe
         {prelude}
+        others = len(os.listdir("/proc/self/task")) - 1  # those of NumPy's BLAS
         before = dict(os.environ), os.sched_getaffinity(0)
         fastpe.add_positional({LARGE})
         assert before == (dict(os.environ), os.sched_getaffinity(0))
-        print(fastpe.get_num_threads(), threading.active_count())
+        print(fastpe.get_num_threads(), len(os.listdir("/proc/self/task")) - others)
     """
     limit, running = map(int, run_python(script, **UNSET | settings).split())
     assert limit == expected and min(expected, 2) <= running <= expected
@@ -109,6 +110,7 @@ def test_tensors_follow_torchs_count_and_leave_it_alone(monkeypatch):
     before = torch.get_num_threads()
     seen, available = [], threads.available
     monkeypatch.setattr(threads, "available", lambda t: seen.append(available(t)) or seen[-1])
+    memo.forget()
     try:
         torch.set_num_threads(1)
         fastpe.add_positional(torch.zeros(4, 512, 1024))
@@ -116,6 +118,7 @@ def test_tensors_follow_torchs_count_and_leave_it_alone(monkeypatch):
         assert torch.get_num_threads() == 1
     finally:
         torch.set_num_threads(before)
+        memo.forget()
 
 
 @linux
@@ -143,7 +146,7 @@ def test_fork_while_another_thread_compiles(tmp_path):
     script = """
         import os, signal, sys, threading, time, numpy, fastpe
         threading.Thread(target=fastpe.add_positional, args=[numpy.zeros((2, 4))]).start()
-        while "fastpe_kernels.cpu.worker" not in sys.modules:
+        while "fastpe_kernels.cpu.kernel" not in sys.modules:
             time.sleep(0.01)
         if os.fork() == 0:
             signal.alarm(120)
@@ -169,7 +172,7 @@ def test_the_disk_cache_spares_numba_and_is_never_fatal(tmp_path):
     """
     assert run_python(script, FASTPE_CACHE_DIR=tmp_path, NUMBA_DISABLE_JIT=1) == "1.0 True"
     assert run_python(script, FASTPE_CACHE_DIR=tmp_path) == "1.0 False"
-    first, second = tmp_path.iterdir()
+    first, second = tmp_path.glob("cpu-*")
     first.write_bytes(second.read_bytes())  # another kernel's code under this one's name
     second.write_bytes(second.read_bytes()[:99])
     assert run_python(script, FASTPE_CACHE_DIR=tmp_path) == "1.0 True"

@@ -24,6 +24,7 @@ DOCUMENTED = [
 ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", [name for name, text in TEXTS.items() if "```python" in text])
 def test_a_pages_examples(name, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)

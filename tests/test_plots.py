@@ -12,7 +12,8 @@ from matplotlib.image import imread
 
 import fastpe
 from fastpe import analysis, reference
-from fastpe.analysis import _command, _error
+from fastpe._cli import plot as plot_command
+from fastpe.analysis import _error
 from fastpe.encodings import _PRESETS as PRESETS
 
 KINDS = ["table", "waves", "similarity", "error"]
@@ -25,8 +26,8 @@ def ax():
 
 def command(*words):
     parser = argparse.ArgumentParser()
-    _command.add_arguments(parser)
-    return _command.run(parser.parse_args([str(word) for word in words]))
+    plot_command.add_arguments(parser)
+    return plot_command.run(parser.parse_args([str(word) for word in words]))
 
 
 @pytest.mark.parametrize("kind", KINDS)

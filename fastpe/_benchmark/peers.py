@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import math
-from typing import Any
+from types import ModuleType
 
-from .._request import Array
+from .._call.names import Array
 
 
-def array_table(xp: Any, length: int, width: int, dtype: Any) -> Array:
+def array_table(xp: ModuleType, length: int, width: int, dtype: object) -> Array:
     """The Transformer's table in NumPy or CuPy."""
     rates = xp.exp(xp.arange(0, width, 2, dtype=xp.float32) * (-math.log(10000.0) / width))
     angles = xp.arange(length, dtype=xp.float32)[:, None] * rates
@@ -28,14 +28,24 @@ def table(length: int, width: int, like: Array) -> Array:
     return result
 
 
+def table_for(x: Array) -> Array:
+    return table(x.shape[-2], x.shape[-1], x)
+
+
 def build_then_add(x: Array) -> Array:
-    return x + table(x.shape[-2], x.shape[-1], x)
+    return x + table_for(x)
 
 
 def embed(ids: Array, weight: Array, pe: Array, scale: float) -> Array:
     import torch
 
     return torch.nn.functional.embedding(ids, weight) * scale + pe
+
+
+def cos_and_sin(length: int, width: int, like: Array) -> tuple[Array, Array]:
+    """The tables that `rotate_half` takes."""
+    pe = table(length, width, like)
+    return pe[:, 1::2].repeat(1, 2), pe[:, 0::2].repeat(1, 2)
 
 
 def rotate_half(x: Array, cos: Array, sin: Array) -> Array:
@@ -57,3 +67,34 @@ def nerf(points: Array, frequencies: Array) -> Array:
 
     angles = points[..., None] * frequencies
     return torch.stack([angles.sin(), angles.cos()], dim=-1).flatten(-3)
+
+
+def tutorial_module(pe: Array, dropout: float) -> Array:
+    import torch
+
+    class Tutorial(torch.nn.Module):
+        pe: Array
+
+        def __init__(self) -> None:
+            super().__init__()
+            self.dropout = torch.nn.Dropout(dropout)
+            self.register_buffer("pe", pe)
+
+        def forward(self, x: Array) -> Array:
+            return self.dropout(x + self.pe[: x.size(1)])
+
+    return Tutorial()
+
+
+def learned_module(weight: Array) -> Array:
+    import torch
+
+    class Learned(torch.nn.Module):
+        def __init__(self) -> None:
+            super().__init__()
+            self.weight = weight
+
+        def forward(self, x: Array, offset: int) -> Array:
+            return x + self.weight[offset : offset + x.size(1)]
+
+    return Learned()

@@ -7,14 +7,14 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from .. import _machine
+from . import machine
 
 #: Raised only with a migration in `load`: stored reports must go on opening.
 FORMAT = 1
 
 
 def document(results: list[dict[str, Any]], **more: Any) -> dict[str, Any]:
-    return {"format": FORMAT, "machine": _machine.describe(), "results": results, **more}
+    return {"format": FORMAT, "machine": machine.describe(), "results": results, **more}
 
 
 def dumps(report: dict[str, Any]) -> str:

@@ -29,6 +29,7 @@ def _cpu() -> list[Setting]:
             Setting(operation, shape, dtype, "cpu", out, tuple((targets or {}).items()))
         )
 
+    shape: tuple[int, ...]
     large = [(32, 512, 768), (1, 32768, 1024), (8, 4096, 1024)]
     for dtype, slack in (("float32", 1.05), ("float16", 1.25), ("bfloat16", 1.25)):
         for shape in large:
@@ -39,7 +40,6 @@ def _cpu() -> list[Setting]:
     for operation in ("add", "add-after-matmul"):
         for shape in ((1, 512, 512), (8, 512, 512)):
             add(operation, shape, targets={"torch": 1 / 1.2})
-    add("add-token", (1, 1, 512), targets={"torch": 1 / 1.25, "NumPy": 1 / 2})
     add("add", (10, 32768, 1024), out=True)
     add("add", (1, 327680, 1024), out=True)
     add("add-channels-first", (8, 4096, 256))
@@ -54,11 +54,29 @@ def _cpu() -> list[Setting]:
     add("rotary", (1, 32, 4096, 128), targets={"torch": 10, "torch.compile": 5})
     add("rotary", (1, 32, 4096, 128), out=True, targets={"copy": 1 / 1.25})
     add("rotary", (1, 32, 4096, 128), "bfloat16", out=True, targets={"copy": 1 / 1.5})
-    add("rotary-token", (1, 32, 1, 128), targets={"torch": 3})
     add("train-add", (32, 512, 768), targets={"torch": 2})
     add("train-embed", (32, 512, 768), targets={"torch": 1.5})
     add("train-gaussian", (262144, 3, 256), targets={"torch": 5})
     add("train-nerf", (262144, 3, 10), targets={"torch": 5})
+    token = (1, 1, 512)
+    add("add-token", token, targets={"torch": 1, "NumPy": 1 / 1.25})
+    add("add-token", token, out=True, targets={"torch": 1 / 1.25, "NumPy": 1 / 1.5})
+    for operation, shape, slack in (
+        ("learned-token", token, 1.5),
+        ("learned-module-token", token, 1.5),
+        ("offsets-token", (4, 1, 512), 1),
+        ("embed-token", token, 1),
+        ("timestep-token", (2, 320), 1),
+        ("gaussian-token", (4, 3, 256), 1),
+        ("grid-token", (1, 16, 256), 3),
+        ("module-token", (1, 4, 512), 1.1),
+        ("gradient-token", token, 3),
+        ("rotary-token", (1, 32, 1, 128), 1 / 3),
+        ("rotary-positions-token", (1, 32, 1, 128), 0.5),
+        ("new-length-token", (1, 2, 64), 3),
+    ):
+        add(operation, shape, targets={"torch": 1 / slack})
+    add("compiled-token", (1, 4, 512), targets={"torch.compile": 1 / 2})
     return settings
 
 

@@ -1,4 +1,4 @@
-"""Timing a bout: the contenders take turns, and each is first checked against the right answer."""
+"""Timing a contest: the contenders take turns, and each is first checked against the oracle."""
 
 from __future__ import annotations
 
@@ -13,7 +13,8 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from .bouts import Bout, installed, prepare, values
+from .contests import prepare
+from .contests.contest import Contest, installed, values
 from .settings import Setting
 
 #: Peers with float32 angles reach 2e-2 at the far positions measured; a wrong formula reaches 1.
@@ -71,21 +72,17 @@ def _graph_clock(calls: Sequence[Call]) -> Clock:
     return _event_clock(lambda: (kept, graph.replay()), len(calls))
 
 
-def _clocks(setting: Setting, bout: Bout, names: list[str]) -> tuple[str, dict[str, Clock]]:
-    calls = bout.contenders
-    if setting.device == "cpu" or setting.operation.endswith("token"):
+def _clocks(setting: Setting, contest: Contest, names: list[str]) -> tuple[str, dict[str, Clock]]:
+    calls = contest.contenders
+    if setting.device == "cpu" or contest.method == "host":
         settle = sys.modules["torch"].cuda.synchronize if setting.device == "cuda" else lambda: None
-        return "host", {name: _host_clock(calls[name], bout.before, settle) for name in names}
-    if (
-        bout.moved >= 2 * _GRAPH_BYTES
-        or "fastpe" not in calls
-        or setting.operation.startswith("train")
-    ):
+        return "host", {name: _host_clock(calls[name], contest.before, settle) for name in names}
+    if contest.moved >= 2 * _GRAPH_BYTES or "fastpe" not in calls or contest.method == "events":
         return "events", {name: _event_clock(calls[name]) for name in names}
     from fastpe_kernels.cuda import driver
 
     # Enough sets of buffers that each has left the L2 cache before its next turn.
-    count = min(256, -(-3 * driver.describe(driver.current_device()).cache_bytes // bout.moved))
+    count = min(256, -(-3 * driver.describe(driver.current_device()).cache_bytes // contest.moved))
     sets = [prepare(setting).contenders for _ in range(count)]
     return "graph", {name: _graph_clock([each[name] for each in sets]) for name in names}
 
@@ -105,14 +102,15 @@ def _peak_bytes(call: Call) -> int | None:
     return None
 
 
-def error_of(name: str, bout: Bout) -> float | None:
+def error_of(name: str, contest: Contest) -> float | None:
     """Absolute, or relative to the largest value where that is above 1."""
-    bout.restart()
-    result = bout.contenders[name]()
-    if name in bout.unchecked:
+    contest.restart()
+    result = contest.contenders[name]()
+    if name in contest.unchecked:
         return None
     error = float(
-        abs(values(result[bout.checked]) - bout.exact).max() / max(1, abs(bout.exact).max())
+        abs(values(result[contest.checked]) - contest.exact).max()
+        / max(1, abs(contest.exact).max())
     )
     if not error < _DISAGREEMENT:
         raise ArithmeticError(f"{name} is {error:.2g} from the oracle, so its time means nothing")
@@ -129,22 +127,22 @@ def measure(
     if installed("torch") and "torch._dynamo" in sys.modules:
         sys.modules["torch"].compiler.reset()  # else it stops compiling after eight shapes
     progress("making the inputs")
-    bout, errors, skipped = prepare(setting), {}, {}
-    for name in bout.contenders:
+    contest, errors, skipped = prepare(setting), {}, {}
+    for name in contest.contenders:
         if only and name not in only and not name.startswith("fastpe"):
             continue
         progress(f"checking {name}")
         try:
-            errors[name] = error_of(name, bout)
+            errors[name] = error_of(name, contest)
         except Exception as error:  # such as torch.compile with no C++ compiler
             if name.startswith("fastpe"):
                 raise
             skipped[name] = f"{type(error).__name__}: {error}".splitlines()[0]
-    method, clocks = _clocks(setting, bout, list(errors))
+    method, clocks = _clocks(setting, contest, list(errors))
     counts = {}
     for name, clock in clocks.items():
-        rough = clock(max(1, min(50, int(_TURN_SECONDS / clock(1)))))
-        counts[name] = max(1, min(1000, int(_TURN_SECONDS / rough)))
+        rough = clock(max(1, min(50, contest.most_calls, int(_TURN_SECONDS / clock(1)))))
+        counts[name] = max(1, min(contest.most_calls, int(_TURN_SECONDS / rough)))
     times: dict[str, list[float]] = {name: [] for name in clocks}
     gc.collect()
     for turn in range(rounds):
@@ -156,16 +154,16 @@ def measure(
     for name, samples in times.items():
         ours = name if name.startswith("fastpe") else ours
         low, _, high = statistics.quantiles(samples * (1 + (rounds == 1)), method="inclusive")
-        large = setting.device == "cpu" and bout.moved >= 1 << 25
+        large = setting.device == "cpu" and contest.moved >= 1 << 25
         contenders[name] = {
             "seconds": statistics.median(samples),
             "quartiles": [low, high],
             "speedup": statistics.median(samples) / statistics.median(times[ours]),
             "error": errors[name],
-            "peak_bytes": _peak_bytes(bout.contenders[name]) if large else None,
+            "peak_bytes": _peak_bytes(contest.contenders[name]) if large else None,
         }
     described = setting._asdict() | {"label": setting.label, "targets": dict(setting.targets)}
-    how = {"method": method, "rounds": rounds, "bytes": bout.moved}
+    how = {"method": method, "rounds": rounds, "bytes": contest.moved}
     return described | how | {"contenders": contenders, "skipped": skipped}
 
 

@@ -2,19 +2,23 @@
 
 from __future__ import annotations
 
-from typing import Any
+from collections.abc import Callable
+from typing import Protocol
 
 import torch
 from torch import Tensor
 
-from .. import _shapes
-from .._dispatch import run
-from .._execute import follows_length
-from .._request import Arrays, Request
+from .._call import shapes
+from .._call.names import Array
+from .._call.request import Arrays, Request
 from . import tokens
 
 
-def mapped(request: Request, dims: Arrays, size: int) -> Tensor:
+class Info(Protocol):
+    batch_size: int
+
+
+def mapped(request: Request, dims: Arrays, size: int, run: Callable[[Request], Tensor]) -> Tensor:
     """The results for each index of the inputs' axes `dims`, along axis 0."""
     options, arrays = request.options, request.arrays
     arrays = Arrays(
@@ -26,10 +30,10 @@ def mapped(request: Request, dims: Arrays, size: int) -> Tensor:
             for each, dim in zip(tokens.layouts(arrays), dims, strict=True)
         )
     )
-    problem = _shapes.check(options, single)
+    problem = shapes.check(options, single)
     batched = {name for name, dim in zip(Arrays._fields, dims, strict=True) if dim is not None}
     per_token = {name for name in Arrays._fields if getattr(problem.axes, name) is not None}
-    if batched - per_token or (follows_length(options.encoding) and batched != {"source"}):
+    if batched - per_token or (shapes.follows_length(options.encoding) and batched != {"source"}):
         # Each example has its own table, weights or frequencies, so each needs its own launch.
         results = [
             run(request.having(**{name: getattr(arrays, name)[i] for name in batched}))
@@ -49,13 +53,12 @@ def mapped(request: Request, dims: Arrays, size: int) -> Tensor:
     counted = tuple(k + 1 for k in problem.counted)
     whole = problem._replace(tokens=(size, *problem.tokens), counted=counted, axes=Arrays(**axes))
     request = request._replace(arrays=arrays)
-    changes: dict[str, Any] = {name: tokens.spread(whole, request, name) for name in per_token}
+    changes: dict[str, Array] = {name: tokens.spread(whole, request, name) for name in per_token}
     if "offsets" in per_token:  # one per batch row no longer says what is meant
         positions = tokens.positions(whole, request, arrays.offsets.device)
         changes |= {"positions": positions, "offsets": None, "offset": 0}
-    for name in {options.carrier, "source"} & per_token:
+    for name in {options.operation.carrier, "source"} & per_token:
         changes[name] = changes[name].expand(size, *changes[name].shape[1:])
-    if options.operation == "encode" and not counted and "mask" in changes:
+    if not counted and "mask" in changes:
         changes["mask"] = changes["mask"].expand(size)
-    result: Tensor = run(request.having(axis=counted[-1] if counted else -1, **changes))
-    return result
+    return run(request.having(axis=counted[-1] if counted else -1, **changes))

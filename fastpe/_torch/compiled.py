@@ -1,15 +1,49 @@
-"""torch.func transforms inside torch.compile. Apart, because importing it loads the compiler."""
+"""Calls as torch.compile traces them. Apart, because importing this loads the compiler.
+
+Each global that is read here, or below, becomes a guard that every compiled call checks.
+"""
 
 from __future__ import annotations
 
-from typing import Any
+from collections.abc import Callable
 
 import torch
+from torch import Tensor
 
-from . import operators
+from .._call.names import Array
+from .._call.operations import OPERATIONS
+from .._call.request import Request
+from .._run.execute import execute
+from . import autograd, dispatch
+from .internals import transforms_active
+from .schemas import call_operator, from_arguments, to_arguments
 
 
 @torch.compiler.allow_in_graph
-def transformed(operation: str, *given: Any) -> torch.Tensor:
+def _transformed(name: str, **named: object) -> Tensor:
     """Dynamo cannot trace a Function with a `jvp`, but the stage after it can."""
-    return operators.differentiably(operators.request_from(operation, *given))
+    return autograd.differentiably(from_arguments(OPERATIONS[name], named))
+
+
+def _operator(request: Request) -> Tensor:
+    if transforms_active():
+        return _transformed(request.options.operation.name, **to_arguments(request))
+    return call_operator(request)
+
+
+def call(parse: Callable[..., Request], *arguments: object) -> Array:
+    request = parse(*arguments)
+    arrays = [each for each in request.arrays if each is not None]
+    ordinary = request.out is None
+    for each in arrays:
+        ordinary = (
+            ordinary
+            and type(each) is Tensor
+            and not each.is_nested
+            and each.device == arrays[0].device
+        )
+    if ordinary and arrays:
+        return _operator(request)
+    if any(isinstance(each, Tensor) for each in arrays):
+        return dispatch.through(_operator, request)
+    return execute(request)

@@ -3,40 +3,29 @@
 from __future__ import annotations
 
 import sys
-from typing import Any
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
-from .. import _shapes
-from .._execute import execute
-from .._request import Array, Arrays, Request
-from . import operators
-from .library import (
-    adopt,
-    dtype_name,
-    holds_values,
-    is_plain,
-    needs_gradient,
-    transforms_active,
-    watched,
-)
-
-
-def _direct(tensors: list[Tensor]) -> bool:
-    if torch.compiler.is_compiling() or watched():
-        return False
-    return all(is_plain(each) and not needs_gradient(each) for each in tensors)
+from .._arrays.dtypes import short_name
+from .._call import shapes
+from .._call.names import Array
+from .._call.request import Arrays, Layout, Request
+from .._run.execute import execute
+from .._run.replay import Miss
+from . import autograd, operators, replay  # noqa: F401 (registers them)
+from .state import holds_values, needs_gradient
+from .tokens import adopt
 
 
 def _as_tensors(request: Request) -> Request:
-    options = request.options
-    leader = options.leader(request.arrays)
-    like = getattr(request.arrays, leader)
+    options, like = request.options, request.leading_array()
     if not isinstance(like, Tensor):
         raise TypeError(
-            f"{options.name(leader)} is a {type(like).__name__}, so the result would be no tensor "
-            "and would lose another argument's gradient: pass a tensor, or detach the other"
+            f"{options.name(options.leader(request.arrays))} is a {type(like).__name__}, so the "
+            "result would be no tensor and would lose another argument's gradient: pass a tensor, "
+            "or detach the other"
         )
     arrays = []
     for field, array in zip(Arrays._fields, request.arrays):  # noqa: B905 (dynamo)
@@ -44,43 +33,38 @@ def _as_tensors(request: Request) -> Request:
             array = adopt(array)
             if array.layout != torch.strided or array.is_nested:
                 raise TypeError(f"{options.name(field)} is sparse or nested, but must be dense")
-            bulky = field == "source" or (field == "table" and options.encoding is None)
-            if array.device != like.device and array.device.type == "cpu" and not bulky:
+            if array.device != like.device and array.is_cpu and not shapes.is_bulky(options, field):
                 array = array.to(like.device, non_blocking=True)
         arrays.append(array)
     return Request(options, Arrays(*arrays), request.offset)
 
 
-def _traced(request: Request, tensors: list[Tensor]) -> Tensor:
-    if torch.compiler.is_dynamo_compiling():
-        if transforms_active():
-            import fastpe._torch.compiled as compiled
-
-            return compiled.transformed(request.options.operation, *operators.arguments(request))
-    elif "torch.onnx" in sys.modules and torch.onnx.is_in_onnx_export():
+def _unsharded(request: Request) -> Tensor:
+    if "torch.onnx" in sys.modules and torch.onnx.is_in_onnx_export():
         from . import portable
 
         return portable.evaluate(request)
-    elif transforms_active() or all(map(holds_values, tensors)):
-        return operators.differentiably(request)
-    return operators.call_operator(request)
+    return autograd.run(request)
 
 
 def _write(result: Tensor, out: Tensor) -> Tensor:
-    def layout(tensor: Tensor) -> _shapes.Layout:
-        return _shapes.Layout(tuple(tensor.shape), dtype_name(tensor.dtype))
+    def layout(tensor: Tensor) -> Layout:
+        return Layout(tuple(tensor.shape), short_name(tensor.dtype))
 
     if out.shape != result.shape or out.dtype != result.dtype:
-        _shapes.check_out(layout(result), layout(out))
+        shapes.check_out(layout(result), layout(out))
     if out.device != result.device:
         raise ValueError(f"out is on {out.device}, but the result is on {result.device}")
     return out.copy_(result)
 
 
-def run(request: Request, out: Array, settings: tuple[Any, ...] | None) -> Array:
-    tensors = [each for each in (*request.arrays, out) if isinstance(each, Tensor)]
-    if _direct(tensors):
-        return execute(request, out, settings)
+def _tensors(request: Request) -> list[Tensor]:
+    return [each for each in (*request.arrays, request.out) if isinstance(each, Tensor)]
+
+
+def through(run: Callable[[Request], Tensor], request: Request) -> Tensor:
+    """`run` takes tensors alone: dense, on one device, not sharded, and with no `out`."""
+    out, tensors = request.out, _tensors(request)
     if out is not None:
         if not isinstance(out, Tensor):
             raise ValueError(
@@ -96,7 +80,16 @@ def run(request: Request, out: Array, settings: tuple[Any, ...] | None) -> Array
     if distributed is not None and any(isinstance(each, distributed.DTensor) for each in tensors):
         import fastpe._torch.sharded as sharded
 
-        result = sharded.evaluate(request)
+        result = sharded.evaluate(request, run)
     else:
-        result = _traced(request, tensors)
+        result = run(request)
     return result if out is None else _write(result, out)
+
+
+def serve(miss: Miss, request: Request) -> Array:
+    """A request with a tensor among its inputs."""
+    if replay.can_record(miss, request):
+        return miss.record(replay.perform)
+    if all(holds_values(each) and not needs_gradient(each) for each in _tensors(request)):
+        return execute(request)
+    return through(_unsharded, request)

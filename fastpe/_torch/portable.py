@@ -5,10 +5,11 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from .. import _plan
-from .._execute import follows_length
-from .._request import Request
-from .._shapes import Problem, grid_of
+from .._call.request import Problem, Request
+from .._call.shapes import follows_length, grid_of
+from .._plan import lowering
+from .._spec import Learned
+from ..encodings import Rotary
 from . import tokens
 
 
@@ -16,31 +17,31 @@ def _double(number: float, device: torch.device) -> Tensor:
     return torch.tensor(number, dtype=torch.float64, device=device)  # a bare float becomes float32
 
 
-def _code(problem: Problem, request: Request, device: torch.device) -> Tensor:
+def _encoding(problem: Problem, request: Request, device: torch.device) -> Tensor:
     options, arrays = request.options, request.arrays
     live = tokens.unmasked(problem, request, device)
-    if options.encoding is None:
+    if isinstance(options.encoding, Learned):
         rows = tokens.positions(problem, request, device)
-        code: Tensor = arrays.table[rows if live is None else rows * live]
+        pe: Tensor = arrays.table[rows if live is None else rows * live]
     else:
         if grid_of(options.encoding) and arrays.positions is None:
             where = tokens.cells(problem, request, device).double()
         else:
-            moved = request.having(offset=request.offset + _plan.start(options))
+            moved = request.having(offset=request.offset + lowering.start(options))
             where = tokens.positions(problem, moved, device).double()
         rates, shifts, rows = tokens.waves(problem, request, device)
         if arrays.phase is not None:
             shifts = shifts + arrays.phase.double().expand(arrays.table.shape[0])[rows]
         angles = (where if problem.coordinates else where[..., None]) @ rates + shifts
         # Runtimes have long had a float64 sine, but not a float64 cosine.
-        code = torch.sin(angles + _double(torch.pi / 2, device))
-        code = code * _double(_plan.amplitude(options), device)
-    return code if live is None else torch.where(live[..., None], code, torch.zeros_like(code))
+        pe = torch.sin(angles + _double(torch.pi / 2, device))
+        pe = pe * _double(lowering.amplitude(options), device)
+    return pe if live is None else torch.where(live[..., None], pe, torch.zeros_like(pe))
 
 
-def _rotate(x: Tensor, code: Tensor, layout: str) -> Tensor:
-    width = code.shape[-1]
-    cosine, sine = code[..., : width // 2], code[..., width // 2 :]
+def _rotate(x: Tensor, pe: Tensor, layout: str) -> Tensor:
+    width = pe.shape[-1]
+    cosine, sine = pe[..., : width // 2], pe[..., width // 2 :]
     if layout == "halves":
         a, b = x[..., : width // 2], x[..., width // 2 : width]
     else:
@@ -56,12 +57,12 @@ def evaluate(request: Request) -> Tensor:
         raise ValueError("dynamic scaling cannot be exported to ONNX: fix it with at_length()")
     dtype = getattr(torch, problem.dtype)
     wide = torch.promote_types(dtype, torch.float32)
-    leader = getattr(arrays, options.leader(arrays))
-    code = _code(problem, request, leader.device).to(wide)
-    if options.operation in ("add", "embed"):
+    leader = request.leading_array()
+    pe = _encoding(problem, request, leader.device).to(wide)
+    if options.operation.combine == "add":
         x = leader if arrays.ids is None else torch.nn.functional.embedding(arrays.ids, leader)
-        return (x.to(wide) * _double(options.scale, x.device).to(wide) + code).to(dtype)
-    if options.operation == "rotate":
-        return _rotate(leader.to(wide), code, options.encoding.layout).to(dtype)
-    code = code.to(dtype).expand(*problem.tokens, problem.coded)
-    return torch.cat([leader, code], dim=-1) if problem.copied else code
+        return (x.to(wide) * _double(options.scale, x.device).to(wide) + pe).to(dtype)
+    if isinstance(options.encoding, Rotary):
+        return _rotate(leader.to(wide), pe, options.encoding.layout).to(dtype)
+    pe = pe.to(dtype).expand(*problem.tokens, problem.encoded)
+    return torch.cat([leader, pe], dim=-1) if problem.copied else pe

@@ -2,23 +2,26 @@
 
 from __future__ import annotations
 
-from typing import Any
+from collections.abc import Callable
 
+import torch
 from torch import Size, Tensor
-from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
 
-from .. import _plan, _shapes
-from .._dispatch import run
-from .._execute import at_its_length, follows_length
-from .._request import Arrays, Request
+from .._call import shapes
+from .._call.names import Array
+from .._call.request import Arrays, Problem, Request
+from .._plan import lowering
+from .._run.indices import at_its_length
 from .._spec import Cells
 from ..encodings import Grid
 from . import tokens
 
 
-def _placements(request: Request, problem: _shapes.Problem, mesh: Any) -> list[Any]:
+def _placements(request: Request, problem: Problem, mesh: DeviceMesh) -> list[Placement]:
     """How the tokens are laid out, which is how the result will be."""
-    field = request.options.carrier
+    field = request.options.operation.carrier
     carrier = getattr(request.arrays, field)
     if not isinstance(carrier, DTensor):
         return [Replicate()] * mesh.ndim
@@ -32,10 +35,10 @@ def _placements(request: Request, problem: _shapes.Problem, mesh: Any) -> list[A
     return [Shard(p.dim % carrier.ndim) if isinstance(p, Shard) else p for p in carrier.placements]
 
 
-def _first_token(length: int, axis: int, mesh: Any, placements: list[Any]) -> int:
+def _first_token(length: int, axis: int, mesh: DeviceMesh, placements: list[Placement]) -> int:
     """Shards are cut as torch.chunk cuts them: equal, until the axis runs out."""
     first = 0
-    for k, (each, rank) in enumerate(zip(placements, mesh.get_coordinate(), strict=True)):
+    for k, (each, rank) in enumerate(zip(placements, mesh.get_coordinate() or (), strict=True)):
         if each.is_shard(axis):
             chunk = -(-length // mesh.size(k))
             skipped = min(rank * chunk, length)
@@ -44,11 +47,11 @@ def _first_token(length: int, axis: int, mesh: Any, placements: list[Any]) -> in
 
 
 def _explicit(
-    request: Request, problem: _shapes.Problem, device: Any, placements: list[Any]
-) -> dict[str, Any]:
+    request: Request, problem: Problem, device: torch.device, placements: list[Placement]
+) -> dict[str, Array]:
     """The changes that leave a request true of any part of its tokens, given its first position."""
     options, arrays = request.options, request.arrays
-    changes: dict[str, Any] = {
+    changes: dict[str, Array] = {
         name: tokens.spread(problem, request, name) for name in ("positions", "mask")
     }
     if arrays.offsets is not None and problem.axes.offsets == ():
@@ -68,13 +71,13 @@ def _explicit(
     return changes
 
 
-def evaluate(request: Request) -> Tensor:
+def evaluate(request: Request, run: Callable[[Request], Tensor]) -> Tensor:
     """An ordinary tensor beside a DTensor is taken to be whole, and the same on every rank."""
     options, problem = request.options, tokens.problem_of(request)
-    _shapes.check_offset(options, request.offset)
+    shapes.check_offset(options, request.offset)
     some = next(each for each in request.arrays if isinstance(each, DTensor))
     mesh, placements = some.device_mesh, _placements(request, problem, some.device_mesh)
-    if follows_length(options.encoding):  # the length is that of the whole sequence
+    if shapes.follows_length(options.encoding):  # the length is that of the whole sequence
         whole = {
             name: each.full_tensor()
             for name in ("positions", "offsets")
@@ -84,16 +87,16 @@ def evaluate(request: Request) -> Tensor:
         request = request._replace(options=fixed)
     request = request.having(**_explicit(request, problem, some.device, placements))
 
-    def local(name: str, array: Any) -> Any:
+    def local(name: str, array: Array) -> Tensor | None:
         if array is None:
             return None
         axes = getattr(problem.axes, name) or ()
         if name in ("positions", "mask"):
-            full = name == options.carrier
+            full = name == options.operation.carrier
             shape = zip(array.shape, problem.tokens, strict=False)
             axes = [k if full or n == size else None for k, (n, size) in enumerate(shape)]
         wanted = [
-            Shard(axes.index(p.dim)) if p.is_shard() and p.dim in axes else Replicate()
+            Shard(axes.index(p.dim)) if isinstance(p, Shard) and p.dim in axes else Replicate()
             for p in placements
         ]
         if not isinstance(array, DTensor):
@@ -105,11 +108,11 @@ def evaluate(request: Request) -> Tensor:
 
     arrays = Arrays(*map(local, Arrays._fields, request.arrays))
     offset = request.offset
-    if arrays.positions is None and not _shapes.grid_of(options.encoding):
+    if arrays.positions is None and not shapes.grid_of(options.encoding):
         axis = problem.counted[0]
         offset += _first_token(problem.tokens[axis], axis, mesh, placements)
     result = run(Request(request.options, arrays, offset))
-    strides = _plan.contiguous(problem.shape, "int8", None).strides
+    strides = lowering.contiguous(problem.shape, "int8", None).strides
     return DTensor.from_local(
         result,
         mesh,

@@ -3,30 +3,46 @@
 from __future__ import annotations
 
 import math
+from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from .. import _plan, _shapes, _waves
-from .._request import Arrays, Request
-from .._shapes import Layout, Problem
+from .._arrays.dtypes import short_name
+from .._arrays.registry import library_of
+from .._arrays.torch import as_tensor
+from .._call import shapes
+from .._call.names import Array
+from .._call.request import Arrays, Layout, Problem, Request
+from .._plan import lowering
+from .._plan.waves import waves as waves_of
 from .._spec import Fourier
-from .library import dtype_name
+from ..encodings import Grid
+
+
+def adopt(array: Array) -> Tensor:
+    """Anything as a tensor. Python floats keep all their digits."""
+    if isinstance(array, Tensor):
+        return array
+    if torch.compiler.is_compiling():
+        return torch.as_tensor(np.asarray(array))
+    return as_tensor(library_of(array).readable(array))
 
 
 def layouts(arrays: Arrays) -> Arrays:
     return Arrays(
-        *(a if a is None else Layout(tuple(a.shape), dtype_name(a.dtype)) for a in arrays)
+        *(a if a is None else Layout(tuple(a.shape), short_name(a.dtype)) for a in arrays)
     )
 
 
 def problem_of(request: Request) -> Problem:
-    return _shapes.check(request.options, layouts(request.arrays))
+    return shapes.check(request.options, layouts(request.arrays))
 
 
 def spread(problem: Problem, request: Request, field: str) -> Tensor | None:
     array = getattr(request.arrays, field)
-    return None if array is None else _shapes.spread(problem, field, array)
+    return None if array is None else shapes.spread(problem, field, array)
 
 
 def index(problem: Problem, device: torch.device) -> Tensor:
@@ -38,6 +54,7 @@ def index(problem: Problem, device: torch.device) -> Tensor:
 def cells(problem: Problem, request: Request, device: torch.device) -> Tensor:
     """Each token's integer coordinates in a regular grid."""
     grid = request.options.encoding
+    assert isinstance(grid, Grid)
     cell = (index(problem, device) - grid.prefix).clamp(min=0)
     strides = [math.prod(grid.shape[k + 1 :]) for k in range(len(grid.shape))]
     return torch.stack([cell // s % n for s, n in zip(strides, grid.shape, strict=True)], dim=-1)
@@ -61,17 +78,23 @@ def positions(problem: Problem, request: Request, device: torch.device) -> Tenso
     return given if offsets is None else given + offsets.long()
 
 
-def waves(
-    problem: Problem, request: Request, device: torch.device
-) -> tuple[Tensor, Tensor, Tensor]:
-    """Each column's rates and shift in radians, and its row of the Fourier weights."""
-    fourier = isinstance(request.options.encoding, Fourier)
-    code = "select" if fourier else "real"
-    found = _waves.waves(_plan.recipe(request.options, problem, request.arrays, code))
+class Waves(NamedTuple):
+    """For each column."""
+
+    rates: Tensor  # in radians, `(coordinates, columns)`
+    shifts: Tensor
+    rows: Tensor  # of the Fourier weights
+
+
+def waves(problem: Problem, request: Request, device: torch.device) -> Waves:
+    options, fourier = request.options, isinstance(request.options.encoding, Fourier)
+    found = waves_of(
+        lowering.recipe(options, problem, request.arrays, "select" if fourier else "real")
+    )
     assert found.rates is not None and found.rows is not None
     rows = torch.tensor(found.rows.tolist(), device=device)
     shifts = torch.tensor((found.shifts * math.tau).tolist(), dtype=torch.float64, device=device)
     if fourier:
-        return request.arrays.table.double()[rows].T, shifts, rows
+        return Waves(request.arrays.table.double()[rows].T, shifts, rows)
     rates = torch.tensor((found.rates * math.tau).tolist(), dtype=torch.float64, device=device)
-    return rates, shifts, rows
+    return Waves(rates, shifts, rows)

@@ -8,8 +8,7 @@ from collections.abc import Iterable, Iterator
 
 import numpy as np
 
-from .._request import Array
-from .._spec import LAYOUTS
+from .._call.names import LAYOUTS, Array
 from ..encodings import _PRESETS, Sinusoidal
 from ._fit import estimates
 from ._pairs import ladder_span

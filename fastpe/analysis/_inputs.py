@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import numpy as np
 
-from .._arrays import library_of
-from .._request import FLOATS, Array
+from .._arrays.registry import library_of
+from .._call.names import FLOATS, Array
 
 
 def on_host(name: str, array: Array) -> np.ndarray:

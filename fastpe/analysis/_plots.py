@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from .. import _values
-from .._request import Array
+from .._call import values
+from .._call.names import Array
 from ..additive import Encoding, encode
 from ..encodings import Sinusoidal, _sinusoidal
 from . import _error
@@ -45,7 +45,7 @@ def plot_table(
     length: int = 128, dim: int = 128, encoding: Encoding = None, *, ax: Axes | None = None
 ) -> Axes:
     """The `(length, dim)` table as a heat map, one row a position. It may be a learned one."""
-    length, dim = _values.integer("length", length, 1), _values.integer("dim", dim, 1)
+    length, dim = values.integer("length", length, 1), values.integer("dim", dim, 1)
     table = on_host("encoding", encode(length, dim, encoding))
     limit = float(np.abs(table[np.isfinite(table)]).max(initial=0)) or 1.0
     ax = _axes(ax)
@@ -63,7 +63,7 @@ def _channels(channels: Sequence[int] | None, dim: int, encoding: Sinusoidal) ->
         return [int(side[k]) for k in pairs for side in (sines, cosines)] or [0]
     if isinstance(channels, str) or not hasattr(channels, "__len__"):
         raise TypeError(f"channels must be a sequence of ints, such as [0, 1], not {channels!r}")
-    chosen = [_values.integer("channels", each) for each in channels]
+    chosen = [values.integer("channels", each) for each in channels]
     if not chosen or not all(0 <= each < dim for each in chosen):
         raise ValueError(f"channels is {chosen}, but needs one or more of 0..{dim - 1}")
     return chosen
@@ -81,7 +81,7 @@ def plot_waves(
 
     The two channels of a pair share a colour, and the cosine is dashed.
     """
-    length, dim = _values.integer("length", length, 2), _values.integer("dim", dim, 1)
+    length, dim = values.integer("length", length, 2), values.integer("dim", dim, 1)
     encoding = _sinusoidal("encoding", encoding)
     chosen = _channels(channels, dim, encoding)
     table = encode(length, dim, encoding)
@@ -118,12 +118,12 @@ def plot_similarity(
     `origin` defaults to the middle. Without an `embedding`, the word is a seeded standard normal
     vector of width `dim`, by default 128.
     """
-    length = _values.integer("length", length, 2)
-    origin = length // 2 if origin is None else _values.integer("origin", origin)
+    length = values.integer("length", length, 2)
+    origin = length // 2 if origin is None else values.integer("origin", origin)
     if not 0 <= origin < length:
         raise ValueError(f"origin is {origin}, but must be one of the positions 0..{length - 1}")
     if embedding is None:
-        dim = 128 if dim is None else _values.integer("dim", dim, 1)
+        dim = 128 if dim is None else values.integer("dim", dim, 1)
         embedding = np.random.default_rng(0).standard_normal(dim)
     added, appended = (directions(embedding, length, encoding, how) for how in ("add", "concat"))
     width = added.shape[1]
@@ -148,7 +148,7 @@ def plot_error(
 
     Both are measured against fastpe in float64, over all channels of 16 rows at each point.
     """
-    length, dim = _values.integer("length", length, 3), _values.integer("dim", dim, 2)
+    length, dim = values.integer("length", length, 3), values.integer("dim", dim, 2)
     if length > _error.MAX_LENGTH:
         raise ValueError(
             f"length is {length}, but must be at most 2**32, where float64 is still a yardstick"

@@ -6,7 +6,7 @@ import dataclasses
 
 import numpy as np
 
-from .. import _values
+from .._call import values
 from ..additive import encode
 from ..encodings import Sinusoidal, _sinusoidal
 from ._pairs import has_lone_column, pair_columns
@@ -14,7 +14,7 @@ from ._pairs import has_lone_column, pair_columns
 
 def _distance(k: float) -> int | float:
     """k as an int if it is whole, because integer positions are reduced without rounding."""
-    if not _values.is_integer(k) and not _values.finite("k", k).is_integer():
+    if not values.is_integer(k) and not values.finite("k", k).is_integer():
         return float(k)
     if not -(2**63) <= int(k) < 2**63:
         raise ValueError(f"k is {k}, but must lie between -2**63 and 2**63 - 1")
@@ -31,7 +31,7 @@ def shift_matrix(k: float, dim: int, encoding: Sinusoidal | str | None = None) -
     >>> np.allclose(fastpe.analysis.shift_matrix(3, 8) @ table[4], table[7])
     True
     """
-    encoding, dim = _sinusoidal("encoding", encoding), _values.integer("dim", dim, 1)
+    encoding, dim = _sinusoidal("encoding", encoding), values.integer("dim", dim, 1)
     if has_lone_column(encoding, dim):
         kept, lost = ("cosine", "sine") if encoding.cos_first else ("sine", "cosine")
         raise ValueError(

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import numpy as np
 
-from .. import _values
-from .._request import Array
+from .._call import values
+from .._call.names import Array
 from ..additive import Encoding, encode
 from ._inputs import on_host
 
@@ -14,13 +14,13 @@ def directions(
     embedding: Array, positions: int | Array, encoding: Encoding, combine: str
 ) -> np.ndarray:
     """The word's vector at each position, scaled to length 1."""
-    combine = _values.choice("combine", combine, ("add", "concat"))
+    combine = values.choice("combine", combine, ("add", "concat"))
     word = on_host("embedding", embedding).astype(np.float64)
     if word.ndim != 1 or word.size == 0:
         raise ValueError(
             f"embedding has shape {word.shape}, but must be one word's vector, of shape (D,)"
         )
-    if not _values.is_integer(positions):
+    if not values.is_integer(positions):
         positions = on_host("positions", positions)
         if positions.ndim != 1:
             raise ValueError(

@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from .. import reference
-from .._request import Array
+from .._call.names import Array
 from ..encodings import Sinusoidal
 from ._inputs import on_host
 from ._pairs import has_lone_column, ladder_span, pair_columns

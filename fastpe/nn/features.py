@@ -3,15 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any, Self
+from typing import Self
 
 import torch
 from torch import Tensor, nn
 
-from .. import _request, _shapes, _values
-from .._request import Array
-from .._torch.library import adopt
-from .._torch.tokens import layouts
+from .._call import arguments, shapes, values
+from .._call.names import Array, ArrayLike, ColumnLayout, Convention
+from .._torch.tokens import adopt, layouts
 from ..features import fourier_features, nerf_features
 from ..weights import gaussian_weights
 
@@ -33,27 +32,27 @@ class FourierEmbedding(nn.Module):
 
     def __init__(
         self,
-        weights: Array | Callable[[int, int], Array],
+        weights: ArrayLike | Callable[[int, int], Array],
         in_dim: int | None = None,
         dim: int | None = None,
         *,
         trainable: bool = False,
         amplitude: float = 1.0,
-        layout: str = "halves",
+        layout: ColumnLayout = "halves",
         cos_first: bool = True,
     ) -> None:
         super().__init__()
         if callable(weights):
-            weights = weights(_values.integer("in_dim", in_dim, 1), _values.integer("dim", dim, 1))
+            weights = weights(values.integer("in_dim", in_dim, 1), values.integer("dim", dim, 1))
         device = weights.device if isinstance(weights, Tensor) else torch.get_default_device()
         matrix = adopt(weights).detach()
         if in_dim is None:
             in_dim = matrix.shape[-1] if matrix.ndim else 1
-        point = torch.empty(_values.integer("in_dim", in_dim, 1), device="meta")
-        request = _request.fourier(point, matrix, dim, None, amplitude, layout, cos_first)
+        point = torch.empty(values.integer("in_dim", in_dim, 1), device="meta")
+        request = arguments.fourier(point, matrix, dim, None, amplitude, layout, cos_first)
         self.in_dim, self.out_dim = (
             in_dim,
-            _shapes.check(request.options, layouts(request.arrays)).coded,
+            shapes.check(request.options, layouts(request.arrays)).encoded,
         )
         self.amplitude, self.layout, self.cos_first = amplitude, layout, cos_first
         if trainable:
@@ -76,9 +75,14 @@ class FourierEmbedding(nn.Module):
 
     def forward(self, points: Tensor) -> Tensor:
         """`(..., in_dim)` to `(..., out_dim)`."""
-        how: Any = {"amplitude": self.amplitude, "layout": self.layout, "cos_first": self.cos_first}
-        result: Tensor = fourier_features(points, self.weights, dim=self.out_dim, **how)
-        return result
+        return fourier_features(
+            points,
+            self.weights,
+            dim=self.out_dim,
+            amplitude=self.amplitude,
+            layout=self.layout,
+            cos_first=self.cos_first,
+        )
 
     def extra_repr(self) -> str:
         return (
@@ -111,11 +115,13 @@ class NerfEncoding(nn.Module):
     63
     """
 
-    def __init__(self, in_dim: int, levels: int | range, *, convention: str = "paper") -> None:
+    def __init__(
+        self, in_dim: int, levels: int | range, *, convention: Convention = "paper"
+    ) -> None:
         super().__init__()
-        self.in_dim = _values.integer("in_dim", in_dim, 1)
+        self.in_dim = values.integer("in_dim", in_dim, 1)
         self.levels, self.convention = levels, convention
-        spec = _request.nerf_spec(levels, convention)
+        spec = arguments.nerf_spec(levels, convention)
         self.out_dim = self.in_dim * (2 * len(spec.levels) + spec.keeps_input)
 
     def forward(self, points: Tensor) -> Tensor:
@@ -124,8 +130,7 @@ class NerfEncoding(nn.Module):
             raise ValueError(
                 f"points has shape {tuple(points.shape)}, but needs (..., {self.in_dim})"
             )
-        result: Tensor = nerf_features(points, self.levels, convention=self.convention)
-        return result
+        return nerf_features(points, self.levels, convention=self.convention)
 
     def extra_repr(self) -> str:
         return f"in_dim={self.in_dim}, levels={self.levels}, convention={self.convention!r}"

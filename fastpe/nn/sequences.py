@@ -7,9 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .. import _request, _values
-from .._dispatch import run
-from ..additive import add_positional
+from .._call import arguments, values
+from .._call.names import Preset
+from .._run.dispatch import entry
+from .._spec import Spec
 from ..encodings import Grid, Rotary, Sinusoidal
 from ..rotary import apply_rotary
 from ._stored_table import mismatch
@@ -22,8 +23,8 @@ __all__ = [
 ]
 
 
-def _described(encoding: Sinusoidal | Grid | str | None) -> Any:
-    spec, table = _request.split_encoding(encoding)
+def _described(encoding: Sinusoidal | Grid | Preset | None) -> Spec:
+    spec, table = arguments.split_encoding(encoding)
     if table is not None:
         raise TypeError("encoding is an array: for a table, use LearnedPositionalEncoding")
     return spec
@@ -32,11 +33,11 @@ def _described(encoding: Sinusoidal | Grid | str | None) -> Any:
 class _Additive(nn.Module):
     def __init__(self, scale: float, dropout: float, batch_first: bool) -> None:
         super().__init__()
-        self.scale = _values.finite("scale", scale)
+        self.scale = values.finite("scale", scale)
         self.dropout = nn.Dropout(dropout)
-        self.batch_first = _values.flag("batch_first", batch_first)
+        self.batch_first = values.flag("batch_first", batch_first)
 
-    def _encoding(self) -> Any:
+    def _encoding(self) -> object:
         return self.encoding
 
     def _drop(self, result: Tensor) -> Tensor:
@@ -51,11 +52,10 @@ class _Additive(nn.Module):
         mask: Tensor | None = None,
     ) -> Tensor:
         """`dropout(scale * x + PE)`. The keywords are those of `fastpe.add_positional`."""
-        result = add_positional(
-            x, self._encoding(), offset=offset, positions=positions, mask=mask, scale=self.scale,
-            seq_axis=-2 if self.batch_first else 0,
-        )  # fmt: skip
-        return self._drop(result)
+        axis, encoding = -2 if self.batch_first else 0, self._encoding()
+        return self._drop(
+            entry()(arguments.add, x, encoding, offset, positions, mask, self.scale, axis)
+        )
 
     def extra_repr(self) -> str:
         return f"scale={self.scale}, batch_first={self.batch_first}"
@@ -73,7 +73,7 @@ class PositionalEncoding(_Additive):
 
     def __init__(
         self,
-        encoding: Sinusoidal | Grid | str | None = None,
+        encoding: Sinusoidal | Grid | Preset | None = None,
         *,
         scale: float = 1.0,
         dropout: float = 0.0,
@@ -82,7 +82,7 @@ class PositionalEncoding(_Additive):
         super().__init__(scale, dropout, batch_first)
         self.encoding = _described(encoding)
 
-    def _load_from_state_dict(self, state_dict: Any, prefix: str, *rest: Any) -> None:
+    def _load_from_state_dict(self, state_dict: dict[str, Tensor], prefix: str, *rest: Any) -> None:
         stored, errors = state_dict.pop(prefix + "pe", None), rest[-1]
         if stored is not None and (reason := mismatch(stored, self.encoding)):
             errors.append(f"{prefix}pe is not this module's encoding: {reason}")
@@ -107,11 +107,11 @@ class LearnedPositionalEncoding(_Additive):
         scale: float = 1.0,
         dropout: float = 0.0,
         batch_first: bool = True,
-        device: Any = None,
+        device: torch.device | str | int | None = None,
         dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__(scale, dropout, batch_first)
-        shape = _values.integer("max_length", max_length, 1), _values.integer("dim", dim, 1)
+        shape = values.integer("max_length", max_length, 1), values.integer("dim", dim, 1)
         self.weight = nn.Parameter(torch.empty(shape, device=device, dtype=dtype))
         self.reset_parameters()
 
@@ -140,24 +140,24 @@ class PositionalEmbedding(_Additive):
         self,
         num_embeddings: int,
         dim: int,
-        encoding: Sinusoidal | Grid | str | None = None,
+        encoding: Sinusoidal | Grid | Preset | None = None,
         *,
         padding_idx: int | None = None,
         max_length: int | None = None,
         scale: float = 1.0,
         dropout: float = 0.0,
         batch_first: bool = True,
-        device: Any = None,
+        device: torch.device | str | int | None = None,
         dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__(scale, dropout, batch_first)
         rows, dim = (
-            _values.integer("num_embeddings", num_embeddings, 1),
-            _values.integer("dim", dim, 1),
+            values.integer("num_embeddings", num_embeddings, 1),
+            values.integer("dim", dim, 1),
         )
         if (
             padding_idx is not None
-            and not -rows <= _values.integer("padding_idx", padding_idx) < rows
+            and not -rows <= values.integer("padding_idx", padding_idx) < rows
         ):
             raise ValueError(f"padding_idx is {padding_idx}, but there are only {rows} embeddings")
         if max_length is not None and encoding is not None:
@@ -167,7 +167,7 @@ class PositionalEmbedding(_Additive):
         self.weight = nn.Parameter(torch.empty(rows, dim, device=device, dtype=dtype))
         self.position_weight: nn.Parameter | None = None
         if max_length is not None:
-            length = _values.integer("max_length", max_length, 1)
+            length = values.integer("max_length", max_length, 1)
             self.position_weight = nn.Parameter(self.weight.new_empty(length, dim))
         self.reset_parameters()
 
@@ -188,11 +188,12 @@ class PositionalEmbedding(_Additive):
     ) -> Tensor:
         """`ids` is `(B, S)`, or `(S, B)` if not `batch_first`. The keywords are `embed`'s."""
         encoding = self.encoding if self.position_weight is None else self.position_weight
-        request = _request.sequence(
-            "embed", self.weight, encoding, ids=ids, offset=offset, positions=positions, mask=mask,
-            scale=self.scale, axis=-1 if self.batch_first else 0,
+        axis = -1 if self.batch_first else 0
+        result = entry()(
+            arguments.embed, ids, self.weight, encoding, offset, positions, mask, self.scale, axis,
+            None, None, self.padding_idx,
         )  # fmt: skip
-        return self._drop(run(request.having(padding_idx=self.padding_idx)))
+        return self._drop(result)
 
     def extra_repr(self) -> str:
         rows, dim = self.weight.shape
@@ -213,14 +214,17 @@ class RotaryEmbedding(nn.Module):
         if not isinstance(rotary, Rotary | None):
             raise TypeError(f"rotary must be None or a Rotary, not {rotary!r}")
         self.rotary = rotary or Rotary()
-        self.seq_axis = _values.integer("seq_axis", seq_axis)
+        self.seq_axis = values.integer("seq_axis", seq_axis)
 
     def forward(
         self, q: Tensor, k: Tensor, *, offset: int | Tensor = 0, positions: Tensor | None = None
     ) -> tuple[Tensor, Tensor]:
         """q and k are the same tokens. The keywords are those of `fastpe.apply_rotary`."""
-        where: Any = {"offset": offset, "positions": positions, "seq_axis": self.seq_axis}
-        return apply_rotary(q, self.rotary, **where), apply_rotary(k, self.rotary, **where)
+        rotary, axis = self.rotary, self.seq_axis
+        return (
+            apply_rotary(q, rotary, offset=offset, positions=positions, seq_axis=axis),
+            apply_rotary(k, rotary, offset=offset, positions=positions, seq_axis=axis),
+        )
 
     def extra_repr(self) -> str:
         return f"{self.rotary}, seq_axis={self.seq_axis}"

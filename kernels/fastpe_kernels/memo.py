@@ -1,7 +1,7 @@
 """In-memory caches that share one budget of bytes.
 
-Plans hold waves, which hold tables, so evicting from one cache alone would free nothing. When the
-budget is spent all are emptied together. A hit is a plain `dict.get`: it is on the one-token path.
+Recordings hold the tables that waves became, so evicting from one cache alone would free nothing.
+When the budget is spent all are emptied together. A hit is a plain `dict.get`, as every call makes.
 """
 
 from __future__ import annotations
@@ -10,9 +10,10 @@ from collections.abc import Hashable
 from typing import Any, TypeVar
 
 BUDGET = 64 << 20
-_ENTRY_BYTES = 8 << 10  # a plan with its key, closures and packed arguments, rounded up
+_ENTRY_BYTES = 8 << 10  # a key and the small objects that hang from an entry, rounded up
 
 _T = TypeVar("_T")
+_Key = TypeVar("_Key", bound=Hashable)
 _caches: list[dict[Any, Any]] = []
 _spent = 0
 
@@ -22,12 +23,15 @@ def cache() -> dict[Any, Any]:
     return _caches[-1]
 
 
-def remember(where: dict[Any, Any], key: Hashable, value: _T, nbytes: int = 0) -> _T:
+def fits(nbytes: int) -> bool:
+    return _spent + nbytes + _ENTRY_BYTES <= BUDGET
+
+
+def remember(where: dict[_Key, _T], key: _Key, value: _T, nbytes: int = 0) -> _T:
     global _spent
-    cost = nbytes + _ENTRY_BYTES
-    if _spent + cost > BUDGET:
+    if not fits(nbytes):
         forget()
-    _spent += cost
+    _spent += nbytes + _ENTRY_BYTES
     where[key] = value
     return value
 

@@ -1,7 +1,7 @@
 """The description of one call, which both backends take.
 
-A call is a set of tokens, each a row of columns. For every token the kernel forms a *code* (the
-encoding) and *combines* it with the token's source row into its output row. Strides are in bytes.
+A call is a set of tokens, each a row of columns. For every token the kernel forms an *encoding*
+and *combines* it with the token's source row into its output row. Strides are in bytes.
 """
 
 from __future__ import annotations
@@ -10,15 +10,18 @@ import itertools
 import struct
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any, NamedTuple, get_type_hints
+from typing import Any, Literal, NamedTuple, Protocol, TypeVar, get_type_hints
 
 import numpy as np
 
-#: An int64 on the host, and the matching symbolic value while a kernel is being compiled.
+from .replay.tape import Traced, TracedReal
+
+#: An int64: a plain one, a `Traced` one while a call is recorded, or a `Value` in a part.
 Word = Any
 
-#: Runs a bound plan: `launch(stream, *call)`. Trailing words of the `Call` may be left out.
-Launch = Callable[..., object]
+Combination = Literal["add", "write", "halves", "pairs", "pullback"]
+EncodingKind = Literal["integer", "real", "weights", "select", "table"]
+_Record = TypeVar("_Record")
 
 ITEMSIZE = {"bool": 1, "bfloat16": 2} | {
     f"{kind}{bits}": bits // 8 for kind in ("int", "uint", "float") for bits in (8, 16, 32, 64)
@@ -28,18 +31,19 @@ ITEMSIZE = {"bool": 1, "bfloat16": 2} | {
 class Variant(NamedTuple):
     """The choices that are compiled in. Each operand is named by its dtype, or None if absent."""
 
-    #: "add": scale * source + code. "write": the code alone. "halves", "pairs": rotate the source.
-    #: "pullback": contract the source (a gradient) with the code's slope, one sum per coordinate.
-    combine: str
+    #: "add": scale * source + encoding. "write": the encoding alone. "halves", "pairs": rotate the
+    #: source. "pullback": contract the source (a gradient) with the encoding's slope, one sum per
+    #: coordinate.
+    combine: Combination
     #: "integer": waves of an integer position. "real": waves of real coordinates. "weights": the
     #: same with rates from `Call.table`. "select": each column is a wave of one real coordinate,
     #: of which there may be any number. "table": a learned row.
-    code: str
+    encoding: EncodingKind
     dtype: str
     coordinates: int = 1
     #: The columns form several blocks, each with a position of its own.
     grid: bool = False
-    #: The first `Row.prefix` tokens get no code.
+    #: The first `Row.prefix` tokens get no encoding.
     prefixed: bool = False
     #: `Row.amplitude` is not 1.
     amplified: bool = False
@@ -101,7 +105,7 @@ class Axis(NamedTuple):
 
     @property
     def shared(self) -> bool:
-        """Whether all tokens along this axis have the same code."""
+        """Whether all tokens along this axis have the same encoding."""
         step = self.step
         return not (step.positions or step.mask or step.offsets or step.index)
 
@@ -109,8 +113,8 @@ class Axis(NamedTuple):
 class Row(NamedTuple):
     """The layout of one token's columns."""
 
-    width: Word = 0  # coded columns; pairs when rotating
-    coded_from: Word = 0  # output column of the first of them
+    width: Word = 0  # encoded columns; pairs when rotating
+    encoded_from: Word = 0  # output column of the first of them
     copied: Word = 0
     copied_from: Word = 0
     out_step: Word = 0
@@ -174,14 +178,27 @@ class Tables(NamedTuple):
     steps: Word = 0
 
 
+class Parameters(Protocol):
+    """What the shared parts read of either backend's block of words. They name it `a`."""
+
+    @property
+    def call(self) -> Call: ...
+    @property
+    def row(self) -> Row: ...
+    @property
+    def tables(self) -> Tables: ...
+
+
 class Plan(NamedTuple):
     variant: Variant
     row: Row
-    #: Outermost first. A kernel takes two shared and two other axes; `bind` loops over the rest.
+    #: Outermost first. A backend is given four: two own axes, then two shared ones.
     axes: tuple[Axis, ...]
     waves: Waves | None
     #: Whether `out` is the caller's own array, apart from the source.
     overwrites: bool = False
+    #: Axes beyond those four, which take one launch for each index.
+    outer: tuple[Axis, ...] = ()
 
     @property
     def out_bytes(self) -> int:
@@ -195,7 +212,7 @@ class Plan(NamedTuple):
     def paired(self) -> bool:
         """Whether columns 2k and 2k + 1 have one fixed-point rate, as interleaved ones do."""
         waves = self.waves
-        if waves is None or self.variant.code != "integer" or self.variant.rotates:
+        if waves is None or self.variant.encoding != "integer" or self.variant.rotates:
             return False
         assert waves.rates is not None
         whole = not any(block.first % 2 for block in waves.blocks)
@@ -209,48 +226,26 @@ class Plan(NamedTuple):
         return bool(
             (variant.combine == "pullback" or row.out_step == variant.itemsize)
             and (not reads or row.source_step == variant.itemsize)
-            and (variant.code != "table" or row.table_step == ITEMSIZE[str(variant.table)])
+            and (variant.encoding != "table" or row.table_step == ITEMSIZE[str(variant.table)])
         )
 
 
-def bind(plan: Plan, backend: Callable[[Plan], Launch]) -> Launch:
-    """Bind a plan of any rank through a backend that takes axes (own, own, shared, shared)."""
-    kept: list[Axis] = []
-    looped: list[Axis] = []
-    for shared in (False, True):
-        group = [axis for axis in plan.axes if axis.shared == shared]
-        while len(group) > 2:
-            looped.append(group.pop(group.index(min(group))))
-        kept += [Axis()] * (2 - len(group)) + group
-    launch = backend(plan._replace(axes=tuple(kept)))
-    if not looped:
-        return launch
-
-    def launch_each(stream: int, *words: Any) -> None:
-        call = Call(*(w.ctypes.data if isinstance(w, np.ndarray) else w for w in words))
-        for index in itertools.product(*(range(axis.size) for axis in looped)):
-            moved = {
-                name: getattr(call, name)
-                + sum(i * getattr(axis.step, name) for i, axis in zip(index, looped, strict=True))
-                for name in Cursor._fields
-            }
-            launch(stream, *call._replace(**moved))
-
-    return launch_each
-
-
-def number(value: float, variant: Variant) -> int:
+def number(value: float | TracedReal, variant: Variant) -> Word:
     """The bits of a number in the kernel's arithmetic type, as a word."""
+    if isinstance(value, TracedReal):
+        return value.bits(variant.compute)
     with np.errstate(over="ignore"):
         return int.from_bytes(np.array(value, variant.compute).tobytes(), "little", signed=True)
 
 
-def reciprocal(divisor: int) -> int:
+def reciprocal(divisor: Word) -> Word:
     """The word with which a kernel divides by multiplying (`parts.tokens.divide`)."""
+    if isinstance(divisor, Traced):
+        return divisor.reciprocal()
     return -1 if divisor == 1 else (2**64 - 1) // divisor
 
 
-def flatten(record: tuple[Any, ...]) -> Iterator[Word]:
+def flatten(record: tuple[object, ...]) -> Iterator[Word]:
     for field in record:
         if isinstance(field, tuple):
             yield from flatten(field)
@@ -258,12 +253,17 @@ def flatten(record: tuple[Any, ...]) -> Iterator[Word]:
             yield field
 
 
-def unflatten(layout: type, word: Callable[[], Word]) -> Any:
+def unflatten(layout: type[_Record], word: Callable[[], Word]) -> _Record:
     """Build nested named tuples, calling `word` once for each leaf in `flatten`'s order."""
     hints = get_type_hints(layout).values()
     return layout(*(word() if hint is Any else unflatten(hint, word) for hint in hints))
 
 
-def pack(record: tuple[Any, ...]) -> bytes:
+def offsets_in(layout: type[_Record]) -> _Record:
+    """Each word's distance in bytes from the start of its block."""
+    return unflatten(layout, itertools.count(0, 8).__next__)
+
+
+def pack(record: tuple[object, ...]) -> bytes:
     words = list(flatten(record))
     return struct.pack(f"{len(words)}q", *words)

@@ -21,6 +21,12 @@ if hasattr(os, "register_at_fork"):
     )
 
 _DIGEST_BYTES = 32
+#: The sources that each kind of code is compiled from.
+_FOLDERS = {
+    "cpu": ("dsl", "parts", "cpu"),
+    "cuda": ("dsl", "parts", "cuda"),
+    "replay": ("dsl", "cpu", "replay"),
+}
 
 
 def directory() -> Path:
@@ -32,7 +38,9 @@ def directory() -> Path:
 @functools.cache
 def _source_hash(backend: str) -> bytes:
     root = Path(__file__).parent
-    files = [root / "plan.py", *root.glob("parts/*.py"), *root.glob(f"{backend}/*.py")]
+    files = [root / "plan.py"]
+    for folder in _FOLDERS[backend]:
+        files += root.glob(f"{folder}/*.py")
     return hashlib.sha256(b"".join(path.read_bytes() for path in sorted(files))).digest()
 
 

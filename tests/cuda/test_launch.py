@@ -10,8 +10,10 @@ import pytest
 import torch
 
 import fastpe
-from fastpe import _plan
-from fastpe._torch.library import TORCH
+from fastpe._arrays.torch import TORCH
+from fastpe._call import arguments, operations
+from fastpe._plan import lowering
+from fastpe._run.execute import execute
 from fastpe_kernels import memo
 from fastpe_kernels.cuda import compiler, constants, driver
 
@@ -67,7 +69,7 @@ def test_a_repeated_call_only_launches(emulator, name, monkeypatch):
     function(*case.args, **case.kwargs)
     assert set(emulator.waits) <= {"private"}  # the first call waits for its own upload alone
     emulator.waits.clear()
-    monkeypatch.setattr(_plan, "plan", None)
+    monkeypatch.setattr(lowering, "plan", None)
     monkeypatch.setattr(emulator, "cuMemAlloc", None)
     function(*case.args, **case.kwargs)
     assert (len(emulator.launches), emulator.waits) == (2, [])
@@ -106,8 +108,6 @@ def test_host_arrays_go_there_and_back(emulator, name, host):
 
 
 def test_the_gradient_kernel(emulator):
-    from fastpe import _dispatch, _request
-
     rng = np.random.default_rng(0)
     weights, phase = rng.uniform(-9, 9, (16, 3)), rng.uniform(-1, 1, 16)
     for dtype, dim, tolerance in (
@@ -117,11 +117,11 @@ def test_the_gradient_kernel(emulator):
         ("f8", 32, 1e-12),
     ):
         points, gradient = (rng.uniform(-1, 1, (2, 70, n)).astype(dtype) for n in (3, dim))
-        request = _request.fourier(
+        request = arguments.fourier(
             emulator.cupy.asarray(points), weights, dim, phase, 2, "halves", True
         )
-        got = _dispatch.run(
-            request.having(operation="pullback", source=emulator.cupy.asarray(gradient))
+        got = execute(
+            request.having(operation=operations.PULLBACK, source=emulator.cupy.asarray(gradient))
         )
         angles = points @ weights.T + phase
         slopes = 2 * np.concatenate([-np.sin(angles), np.cos(angles)], -1)[..., :dim]

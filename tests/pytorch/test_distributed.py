@@ -90,5 +90,6 @@ def _rank(rank, meeting):
     dist.destroy_process_group()
 
 
+@pytest.mark.slow
 def test_two_processes(tmp_path):
     torch.multiprocessing.spawn(_rank, (tmp_path / "meeting",), nprocs=2)  # raises what a rank does

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import functools
 import importlib
-from typing import Any
 
 import llvmlite
 import llvmlite.binding as llvm
@@ -18,18 +17,17 @@ from ..errors import BackendError
 from .target import processor, target_machine
 
 _SYMBOL = "fastpe_kernel"
-_engines: list[Any] = []  # each owns the memory of a loaded kernel
 
 
-def optimised_module(module_name: str, *choices: object) -> Any:
-    """LLVM code for the Numba `cfunc` that `build(*choices)` returns in the named module."""
+def optimised_module(module_name: str, *choices: object) -> llvm.ModuleRef:
+    """LLVM code for the `cfunc` that `build(*choices)` returns in a module such as "cpu.kernel"."""
     try:
         from numba.core import config
     except ImportError as error:
         raise BackendError(f"the CPU backend needs Numba ({error}): pip install numba") from error
     disabled, config.DISABLE_JIT = config.DISABLE_JIT, False  # parts have no interpreted form
     try:
-        function = importlib.import_module(f"{__package__}.{module_name}").build(*choices)
+        function = importlib.import_module(f"..{module_name}", __package__).build(*choices)
     finally:
         config.DISABLE_JIT = disabled
     module = llvm.parse_assembly(function.inspect_llvm())
@@ -57,10 +55,13 @@ def address(module_name: str, *choices: object) -> int:
         machine = target_machine()
         key = (module_name, choices, machine.triple, processor(), llvmlite.__version__)
         code = store.fetch(
-            "cpu", key, lambda: machine.emit_object(optimised_module(module_name, *choices))
+            module_name.partition(".")[0],
+            key,
+            lambda: machine.emit_object(optimised_module(module_name, *choices)),
         )
         engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), machine)
         engine.add_object_file(llvm.ObjectFileRef.from_data(code))
         engine.finalize_object()
-        _engines.append(engine)
-        return int(engine.get_function_address(_SYMBOL))
+        found = int(engine.get_function_address(_SYMBOL))
+        engine.detach()  # never freed: the pool's threads may be in this code as Python exits
+        return found

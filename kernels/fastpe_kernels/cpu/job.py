@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from ..plan import Axis, Call, Row, Tables, Variant, Word
+from ..plan import Axis, Call, Row, Tables, Variant, Word, offsets_in
 
 #: A position is an anchor (a multiple of this) plus a step below it.
 STEPS = 32
@@ -64,5 +64,23 @@ class Job(NamedTuple):
     shared: Axis
 
 
-CLAIMED = len(Call._fields)
-FINISHED = CLAIMED + 1
+class Threads(NamedTuple):
+    """Who runs the kernel."""
+
+    kernel: Word
+    releases_gil: Word = 0
+    #: `parallel(kernel, job, size, context)` runs it on that many threads and waits for them all:
+    #: OpenMP's `GOMP_parallel`, or our pool. 0 for the calling thread alone.
+    parallel: Word = 0
+    size: Word = 1
+    context: Word = 0
+
+
+class Order(NamedTuple):
+    """What the entry point is given."""
+
+    job: Job
+    threads: Threads
+
+
+PROGRESS = offsets_in(Job).progress

@@ -5,8 +5,8 @@ from __future__ import annotations
 import ctypes
 import functools
 import mmap
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 HUGE_PAGE = 2 << 20
 
@@ -22,7 +22,7 @@ def cache_bytes() -> int:
 
 
 @functools.cache
-def _madvise() -> Any:
+def _madvise() -> Callable[[int, int, int], int]:
     advise = ctypes.CDLL(None).madvise
     advise.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)
     return advise

@@ -2,20 +2,18 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 from numba import njit
 
+from ..dsl.machine import Machine, Part
+from ..dsl.values import Value, constant, vector, where
 from ..parts.combine import Combine, Rows
-from ..parts.lanes import Value, constant, vector, where
-from ..parts.machine import Machine
 from ..parts.tokens import Token
 from ..plan import Cursor, Variant
-from .codes import Direct
+from .encoders import Direct
 from .job import Job, lanes
 
 
-def build(machine: Machine, variant: Variant, code: Direct) -> Any:
+def build(machine: Machine, variant: Variant, encoder: Direct) -> Part:
     """A `row` kernel. Column c always joins lane c % lanes, so strides change no bits."""
     wide = lanes(variant)
 
@@ -26,9 +24,9 @@ def build(machine: Machine, variant: Variant, code: Direct) -> Any:
     def begin(a: Job, at: Cursor, scratch: Value) -> tuple[Rows, Token]:
         for address in sums(a, scratch):
             machine.store(address, vector([constant(0, "float64")] * wide))
-        return Combine(machine, variant, wide).rows(a, at), code.locate(a, at, scratch)
+        return Combine(machine, variant, wide).rows(a, at), encoder.locate(a, at, scratch)
 
-    def step(whole: bool) -> Any:
+    def step(whole: bool) -> Part:
         def pull(a: Job, scratch: Value, token: Token, rows: Rows, column: Value) -> None:
             how, columns = Combine(machine, variant, wide), [column + k for k in range(wide)]
             if whole:
@@ -38,8 +36,8 @@ def build(machine: Machine, variant: Variant, code: Direct) -> Any:
                 clamped = [where(each < inside, each, column) for each in columns]
                 gradient = vector([single.fetch(a, rows, each)[0] for each in clamped])
             before = [machine.load(address, "float64", wide) for address in sums(a, scratch)]
-            slope = code.value(a, scratch, token, column, wide)
-            after = how.pull([gradient], slope, code.columns(a, scratch, column, wide), before)
+            slope = encoder.value(a, scratch, token, column, wide)
+            after = how.pull([gradient], slope, encoder.columns(a, scratch, column, wide), before)
             for address, old, new in zip(sums(a, scratch), before, after, strict=True):
                 machine.store(
                     address, new if whole else where(vector(columns) < a.row.width, new, old)

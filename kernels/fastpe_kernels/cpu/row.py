@@ -2,45 +2,44 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 from numba import njit
 
-from ..parts.codes import code_columns
+from ..dsl.machine import Machine, Part
+from ..dsl.values import Operand, Value
 from ..parts.combine import Combine, Rows
-from ..parts.lanes import Value
-from ..parts.machine import Machine
+from ..parts.encoder import encoding_columns
 from ..parts.tokens import Token, Tokens
-from ..plan import Cursor, Variant
-from .codes import Anchored, Direct
+from ..plan import ITEMSIZE, Cursor, Variant
+from .encoders import Anchored, Direct
 from .job import Job, lanes
 from .vectors import prefetch
 
 _AHEAD = 2048  # bytes; the hardware's own prefetcher stops at the end of each 4 KiB page
 
 
-def build(machine: Machine, variant: Variant, code: Direct, prefetches: bool = False) -> Any:
+def build(machine: Machine, variant: Variant, encoder: Direct, prefetches: bool = False) -> Part:
     """Whole vectors go first. A single lane serves the rest, and rows with any other stride."""
     wide = lanes(variant)
-    anchored, copies, grid = isinstance(code, Anchored), variant.copies, variant.grid
+    anchored, copies, grid = isinstance(encoder, Anchored), variant.copies, variant.grid
+    anchor_lanes = 64 // ITEMSIZE[variant.compute]  # all arithmetic, so the widest vectors pay
     span = 2 if variant.rotates else 1
     # With no source to read twice, a last vector that overlaps its neighbour beats single lanes.
     overlaps = variant.combine == "write"
 
-    def step(count: int) -> Any:
+    def step(count: int) -> Part:
         def combine(
             a: Job, memory: Value, token: Token, rows: Rows, ahead: Value, column: Value
         ) -> None:
             if prefetches and count > 1 and variant.combine != "write":
                 prefetch(ahead + column * (span * variant.itemsize))
             how = Combine(machine, variant, count)
-            columns = code_columns(a, variant, column)
-            values = [code.value(a, memory, token, each, count) for each in columns]
+            columns = encoding_columns(a, variant, column)
+            values = [encoder.value(a, memory, token, each, count) for each in columns]
             how.finish(a, rows, column, how.fetch(a, rows, column), values)
 
         return machine.part(combine)
 
-    def copy(count: int) -> Any:
+    def copy(count: int) -> Part:
         def copy_columns(a: Job, rows: Rows, column: Value) -> None:
             how = Combine(machine, variant, count)
             how.finish_copy(a, rows, column, how.fetch_copy(a, rows, column))
@@ -48,20 +47,22 @@ def build(machine: Machine, variant: Variant, code: Direct, prefetches: bool = F
         return machine.part(copy_columns)
 
     @machine.part
-    def begin(a: Job, at: Cursor, scratch: Value, block: Value) -> tuple[Any, ...]:
+    def begin(
+        a: Job, at: Cursor, scratch: Value, block: Value
+    ) -> tuple[Operand, Operand, Token, Value]:
         bounds = Tokens(machine, variant).block(a, block)
         first, last = (0, a.row.width) if bounds is None else (bounds.first, bounds.last)
-        return first, last, code.locate(a, at, block), code.block_memory(a, scratch, block)
+        return first, last, encoder.locate(a, at, block), encoder.block_memory(a, scratch, block)
 
     @machine.part
     def moves(a: Job, scratch: Value, block: Value, token: Token) -> Value:
-        assert isinstance(code, Anchored)
-        return code.moves(a, scratch, block, token)
+        assert isinstance(encoder, Anchored)
+        return encoder.moves(a, scratch, block, token)
 
     @machine.part
     def anchor(a: Job, memory: Value, token: Token, column: Value) -> None:
-        assert isinstance(code, Anchored)
-        code.anchor(a, memory, token, column, wide)
+        assert isinstance(encoder, Anchored)
+        encoder.anchor(a, memory, token, column, anchor_lanes)
 
     @machine.part
     def find_rows(a: Job, at: Cursor, following: Cursor) -> tuple[Rows, Value]:
@@ -87,7 +88,7 @@ def build(machine: Machine, variant: Variant, code: Direct, prefetches: bool = F
                 column = first if moves(a, scratch, block, token) else span * last
                 while column < span * last:
                     anchor(a, memory, token, column)
-                    column += wide
+                    column += anchor_lanes
             vectors = (last - first) // wide if a.schedule.dense else 0
             for start in range(vectors):
                 combine_vector(a, memory, token, rows, ahead, first + start * wide)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import os
-from typing import Any
 
 import llvmlite.binding as llvm
 
@@ -22,13 +21,17 @@ def processor() -> tuple[str, str]:
     return name, features
 
 
+def is_x86() -> bool:
+    return str(llvm.get_process_triple()).startswith("x86")
+
+
 def converts_float16() -> bool:
     """Elsewhere LLVM calls conversion routines that the process may not have."""
     arm = llvm.get_process_triple().startswith(("aarch64", "arm64"))
     return arm or "+f16c" in processor()[1].split(",")
 
 
-def target_machine() -> Any:
+def target_machine() -> llvm.TargetMachine:
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
     target = llvm.Target.from_triple(llvm.get_process_triple())
@@ -37,7 +40,7 @@ def target_machine() -> Any:
         cpu=name,
         features=features,
         opt=3,
-        reloc="static" if target.name.startswith("x86") else "default",
+        reloc="static" if is_x86() else "default",
         codemodel="jitdefault",
         jit=True,
     )

@@ -6,15 +6,43 @@ workqueue aborts when two threads call it.
 
 from __future__ import annotations
 
-import contextlib
 import ctypes
 import functools
 import math
 import os
 import sys
-from collections.abc import Callable
 from time import monotonic
-from typing import Any
+from typing import NamedTuple
+
+from ..plan import Word, offsets_in
+
+
+class _Pool(NamedTuple):
+    """The first line of the memory of `pool.py`. A line for each helper follows."""
+
+    busy: Word
+    started: Word  # helpers
+    help: Word  # the function that they run
+
+
+class _Helper(NamedTuple):
+    state: Word
+    kernel: Word
+    job: Word
+    wake: Word  # two locks, each released by one thread to let the other go on
+    done: Word
+
+
+class Limits(NamedTuple):
+    """The most threads for arrays, and for tensors before torch's own count applies."""
+
+    arrays: int
+    tensors: int
+
+
+POOL, HELPER = offsets_in(_Pool), offsets_in(_Helper)
+HELPER_BYTES = 128  # so that no two threads watch one cache line
+POOL_THREADS = 1024
 
 _PF_FORKNOEXEC = 0x40  # in a Linux process's flags
 
@@ -22,14 +50,17 @@ _PF_FORKNOEXEC = 0x40  # in a Linux process's flags
 _FRESH_SECONDS = 0.02
 
 _chosen: int | None = None
-_limits, _read_at = (1, 1), -math.inf
-_pool: Any = None
+_limits, _read_at = Limits(1, 1), -math.inf
+_pool = (ctypes.c_int64 * (POOL_THREADS * HELPER_BYTES // 8))()
+ctypes.pythonapi.Py_IncRef(ctypes.py_object(_pool))  # its threads outlive the interpreter
 _forked = False
 
 
 def _after_fork() -> None:
-    global _pool, _forked, _read_at
-    _pool, _forked, _read_at = None, True, -math.inf
+    global _forked, _read_at
+    _forked, _read_at = True, -math.inf
+    ctypes.memset(ctypes.addressof(_pool) + HELPER_BYTES, 0, ctypes.sizeof(_pool) - HELPER_BYTES)
+    _pool[POOL.busy // 8] = _pool[POOL.started // 8] = 0
 
 
 if hasattr(os, "register_at_fork"):
@@ -52,12 +83,12 @@ def _processors() -> int:
     return os.cpu_count() or 1
 
 
-def limits() -> tuple[int, int]:
-    """The most threads for arrays, and for tensors before torch's own count applies."""
+def limits() -> Limits:
     global _limits, _read_at
     own, processors = _chosen or _setting("FASTPE_NUM_THREADS"), _processors()
     # torch's count began as OMP_NUM_THREADS, and is the later word on it.
-    _limits = own or min(_setting("OMP_NUM_THREADS") or processors, processors), own or processors
+    capped = min(_setting("OMP_NUM_THREADS") or processors, processors)
+    _limits = Limits(arrays=own or capped, tensors=own or processors)
     _read_at = monotonic()
     return _limits
 
@@ -66,11 +97,11 @@ def limits() -> tuple[int, int]:
 def openmp() -> int:
     """The address of `GOMP_parallel` in the runtime that torch uses, or 0 if it is unsafe.
 
-    That team's workers spin for a while after each torch operation. They start on our job within a
+    Its threads spin for a while after each torch operation. They start on our job within a
     microsecond or two, whereas threads of our own would have to fight them for the cores.
     """
     try:
-        # The team of a forked process is gone, and the fork may have come before our import.
+        # A forked process has lost those threads, and the fork may have come before our import.
         with open("/proc/self/stat") as stat:
             if int(stat.read().rpartition(")")[2].split()[6]) & _PF_FORKNOEXEC:
                 return 0
@@ -81,38 +112,17 @@ def openmp() -> int:
 
 
 def available(tensors: bool) -> tuple[int, int]:
-    """The most threads that a call may use now, and the size of torch's team if we can use it."""
-    limit = (_limits if monotonic() - _read_at < _FRESH_SECONDS else limits())[tensors]
+    """The most threads that a call may use now, and how many torch has, if we can use those."""
+    current = _limits if monotonic() - _read_at < _FRESH_SECONDS else limits()
+    limit = current.tensors if tensors else current.arrays
     count = getattr(sys.modules.get("torch"), "get_num_threads", None)
     if count is None:
         return limit, 0
-    team = count()
-    return min(limit, team) if tensors else limit, team if not _forked and openmp() else 0
+    torchs = count()
+    return min(limit, torchs) if tensors else limit, torchs if not _forked and openmp() else 0
 
 
-def run_on_pool(work: Callable[[Any], None], job: Any, count: int) -> None:
-    """Run `work(job)` here and on up to `count - 1` other threads, until all have returned."""
-    global _pool
-    helpers = []
-    try:
-        # Threads cannot start while the interpreter exits; then this one does everything.
-        with contextlib.suppress(RuntimeError):
-            if _pool is None and count > 1:
-                from concurrent.futures import ThreadPoolExecutor
-
-                _pool = ThreadPoolExecutor(1024, "fastpe")  # starts threads only as needed
-            for _ in range(count - 1):
-                helpers.append(_pool.submit(work, job))
-        work(job)
-    finally:
-        _join(helpers)
-
-
-def _join(helpers: list[Any]) -> None:
-    try:
-        for helper in helpers:
-            if not helper.cancel():
-                helper.result()
-    except KeyboardInterrupt:
-        _join(helpers)  # the arrays must outlive the threads that write to them
-        raise
+def pool(help_address: int) -> int:
+    """The address of our own pool, whose threads are to run that function."""
+    _pool[POOL.help // 8] = help_address
+    return ctypes.addressof(_pool)

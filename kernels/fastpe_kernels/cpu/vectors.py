@@ -2,16 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import Any
-
 from llvmlite import ir
 from numba.core.registry import cpu_target
 from numba.extending import intrinsic
 
-from ..parts.lanes import Value, builder, call, constant, llvm_call, llvm_type, part, where
-from ..parts.machine import Machine
-from .target import converts_float16
+from ..dsl.bridge import part
+from ..dsl.machine import Machine, Part
+from ..dsl.values import Value, builder, call, constant, llvm_call, llvm_type, where
+from .target import converts_float16, is_x86
 
 _WORD = llvm_type("int64")
 _POINTER = llvm_type("int8").as_pointer()
@@ -25,7 +23,7 @@ class Cpu(Machine):
     def __init__(self, streams: bool = False, short_nans: bool = False) -> None:
         self.streams, self.short_nans = streams, short_nans
 
-    def part(self, function: Callable[..., Any]) -> Any:
+    def part(self, function: Part) -> Part:
         return part(function, intrinsic, cpu_target.target_context)
 
     def load(self, address: Value, dtype: str, lanes: int = 1) -> Value:
@@ -77,6 +75,43 @@ def count_up(address: Value) -> Value:
     """Atomically add one to a word, and return what it held."""
     one = constant(1, "int64").raw
     return Value(builder().atomic_rmw("add", _pointer(address, _WORD), one, "seq_cst"))
+
+
+def exchange(address: Value, new: Value) -> Value:
+    """Atomically replace a word, and return what it held."""
+    return Value(builder().atomic_rmw("xchg", _pointer(address, _WORD), new.raw, "seq_cst"))
+
+
+def replace_if(address: Value, old: Value, new: Value) -> Value:
+    """Atomically replace a word if it holds `old`, and return whether it did."""
+    result = builder().cmpxchg(_pointer(address, _WORD), old.raw, new.raw, "seq_cst", "seq_cst")
+    return Value(builder().extract_value(result, 1))
+
+
+def observe(address: Value) -> Value:
+    """A word that another thread may be writing."""
+    return Value(builder().load_atomic(_pointer(address, _WORD), "acquire", 8))
+
+
+def pause() -> None:
+    """Tell the processor that this is a waiting loop."""
+    if is_x86():
+        call("llvm.x86.sse2.pause", ir.VoidType())
+
+
+def stack(words: int) -> Value:
+    """Memory that lasts until the calling function returns."""
+    with builder().goto_entry_block():
+        memory = builder().alloca(_WORD, words)
+    return Value(builder().ptrtoint(memory, _WORD))
+
+
+def invoke(function: Value, *arguments: Value, result: str | None = None) -> Value | None:
+    """Call the C function at an address."""
+    returns = llvm_type(result) if result else ir.VoidType()
+    signature = ir.FunctionType(returns, [each.raw.type for each in arguments])
+    raw = builder().call(_pointer(function, signature), [each.raw for each in arguments])
+    return Value(raw) if result else None
 
 
 def prefetch(address: Value) -> None:

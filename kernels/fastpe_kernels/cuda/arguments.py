@@ -11,7 +11,7 @@ class Form(NamedTuple):
     #: The alignment that all rows have: 16 for whole vectors, 0 for single elements at any stride,
     #: 1 where even those are misaligned.
     align: int
-    #: The thread walks a shared axis, so it computes its code once.
+    #: The thread loops along a shared axis, so it computes its encoding once.
     reuses: bool
     #: `Plan.paired`: two columns share a 64-bit product, and its registers.
     paired: bool = False
@@ -23,7 +23,7 @@ def copy_lanes(variant: Variant, form: Form) -> int:
 
 
 def lanes(variant: Variant, form: Form) -> int:
-    """Columns of the code that one thread owns."""
+    """Columns of the encoding that one thread owns."""
     return max(1, copy_lanes(variant, form) // (2 if variant.combine == "pairs" else 1))
 
 
@@ -38,22 +38,22 @@ class Digit(NamedTuple):
     base: Word
     reciprocal: Word
     step: Cursor
-    walked: Word  # rows along the walk, if this is the digit that counts runs of them
+    rows: Word  # rows along the loop, if this is the digit that counts runs of them
 
 
-class Team(NamedTuple):
+class ThreadMap(NamedTuple):
     """The thread's number counts columns fastest, then each digit in turn.
 
     The digits follow the output's order in memory, so that the threads in flight cover a few long
     runs of it.
     """
 
-    threads: Word
+    total: Word
     columns: Word  # threads per row
     columns_reciprocal: Word
-    coded: Word  # of those, the ones with a code; the others copy
-    rows: Word  # per thread, along the walk
-    walk: Axis
+    encoded: Word  # of those, the ones with an encoding; the others copy
+    rows: Word  # per thread
+    loop: Axis  # that those rows lie along
     first: Digit
     second: Digit
     third: Digit
@@ -64,4 +64,4 @@ class Arguments(NamedTuple):
     call: Call
     row: Row
     tables: Tables
-    team: Team
+    threads: ThreadMap

@@ -54,14 +54,15 @@ def _compile(variant: Variant, form: Form, architecture: int) -> bytes:
             from cuda.core import Program, ProgramOptions
             from numba import cuda
 
-            from . import primitives, pullback, walk
+            from . import kernel, primitives, pullback
 
             gpu = primitives.Gpu(architecture, aligned=form.align != 1)
-            kernel = (pullback if variant.combine == "pullback" else walk).build(variant, form, gpu)
+            module = pullback if variant.combine == "pullback" else kernel
+            function = module.build(variant, form, gpu)
             signature = (numba.typeof(unflatten(Arguments, np.int64)),)
-            ptx, _ = cuda.compile_ptx(kernel, signature, cc=divmod(architecture, 10))
+            ptx, _ = cuda.compile_ptx(function, signature, cc=divmod(architecture, 10))
         # Numba's name for it spells out every argument, in 600 characters that profilers show.
-        ptx = ptx.rstrip("\0").replace(Image(ptx, b"").entry, kernel.__name__)
+        ptx = ptx.rstrip("\0").replace(Image(ptx, b"").entry, function.__name__)
         program = Program(ptx, "ptx", ProgramOptions(arch=f"sm_{architecture}"))
         return bytes(ptx.encode() + b"\0" + program.compile("cubin").code)
     except Exception as error:

@@ -173,9 +173,9 @@ def _function(device: int, image: Image) -> Any:
 
 
 def launcher(
-    device: int, image: Image, blocks: int, threads: int, size: int
-) -> Callable[..., None]:
-    """`launch(stream, arguments)`, where `arguments` is `size` bytes of packed scalars."""
+    device: int, image: Image, threads: int, size: int
+) -> Callable[[int, int, bytes], None]:
+    """`launch(stream, blocks, arguments)`, where `arguments` is `size` bytes of packed scalars."""
     api, function, context = _api(), _function(device, image), _context(device)
     wanted, current, launch_kernel = int(context), api.cuCtxGetCurrent, api.cuLaunchKernel
     buffer, length = ctypes.create_string_buffer(size), ctypes.c_size_t(size)
@@ -184,7 +184,7 @@ def launcher(
     )
     address, lock = ctypes.addressof(extra), threading.Lock()
 
-    def launch(stream: int, arguments: bytes, _keep: object = (length, extra)) -> None:
+    def launch(stream: int, blocks: int, arguments: bytes, _keep: object = (length, extra)) -> None:
         status, found = current()
         switch = status or int(found) != wanted
         if switch:

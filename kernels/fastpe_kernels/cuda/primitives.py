@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import Any
-
 from llvmlite import ir
 from numba.cuda.descriptor import cuda_target
 from numba.cuda.extending import intrinsic
 
-from ..parts.lanes import Value, builder, call, constant, llvm_type, part, vector
-from ..parts.machine import Machine
+from ..dsl.bridge import part
+from ..dsl.machine import Machine, Part
+from ..dsl.values import Value, builder, call, constant, llvm_type, vector
 
 _GLOBAL = 1  # NVVM's address space
 _REGISTERS = {"int16": "h", "int32": "r", "int64": "l", "float32": "f", "float64": "d"}
@@ -35,7 +33,7 @@ class Gpu(Machine):
     def __init__(self, architecture: int, aligned: bool) -> None:
         self.architecture, self.aligned = architecture, aligned
 
-    def part(self, function: Callable[..., Any]) -> Any:
+    def part(self, function: Part) -> Part:
         return part(function, intrinsic, cuda_target.target_context)
 
     def load(self, address: Value, dtype: str, lanes: int = 1) -> Value:

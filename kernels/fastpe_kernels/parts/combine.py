@@ -1,24 +1,24 @@
-"""How a code meets its source: loads first and stores after, so a kernel can group the loads."""
+"""How an encoding meets its source: loads first and stores after, so that loads can be grouped."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from ..plan import Cursor, Variant
-from .codes import Columns
-from .lanes import Value, fma, where
-from .machine import Machine
+from ..dsl.machine import Machine
+from ..dsl.values import Value, fma, where
+from ..plan import Cursor, Parameters, Variant
+from .encoder import Columns
 from .tokens import number
 
 
 class Rows(NamedTuple):
     """One token's source and output rows, and the factor on the source."""
 
-    source: Any
-    out: Any
-    scale: Any
+    source: Value
+    out: Value
+    scale: Value
 
 
 class Combine:
@@ -27,7 +27,7 @@ class Combine:
     def __init__(self, machine: Machine, variant: Variant, lanes: int) -> None:
         self.machine, self.variant, self.lanes = machine, variant, lanes
 
-    def rows(self, a: Any, at: Cursor) -> Rows:
+    def rows(self, a: Parameters, at: Cursor) -> Rows:
         scale = number(a.row.scale, self.variant)
         if not self.variant.ids:
             return Rows(at.source, at.out, scale)
@@ -36,17 +36,17 @@ class Combine:
         source = at.source + where(known, token_id, 0) * a.row.source_row_step
         return Rows(source, at.out, where(known, scale, math.nan))
 
-    def _source(self, a: Any, rows: Rows, column: Value) -> Value:
+    def _source(self, a: Parameters, rows: Rows, column: Value) -> Value:
         step = a.row.source_step if self.lanes == 1 else self.variant.itemsize
         address: Value = rows.source + column * step
         return address
 
-    def _out(self, a: Any, rows: Rows, column: Value) -> Value:
+    def _out(self, a: Parameters, rows: Rows, column: Value) -> Value:
         step = a.row.out_step if self.lanes == 1 else self.variant.itemsize
         address: Value = rows.out + column * step
         return address
 
-    def _runs(self, a: Any, column: Value) -> list[tuple[Value, int]]:
+    def _runs(self, a: Parameters, column: Value) -> list[tuple[Value, int]]:
         """The first column and the length of each run of the source that one step uses."""
         if self.variant.combine == "halves":
             return [(column, self.lanes), (column + a.row.width, self.lanes)]
@@ -56,7 +56,7 @@ class Combine:
             return [(column * 2, 1), (column * 2 + 1, 1)]
         return [(column * 2, 2 * self.lanes)]
 
-    def fetch(self, a: Any, rows: Rows, column: Value) -> tuple[Value, ...]:
+    def fetch(self, a: Parameters, rows: Rows, column: Value) -> tuple[Value, ...]:
         if self.variant.combine == "write":
             return ()
         return tuple(
@@ -68,27 +68,34 @@ class Combine:
         return [self.machine.widen(x, self.variant.dtype, self.variant.compute) for x in fetched]
 
     def finish(
-        self, a: Any, rows: Rows, column: Value, fetched: Sequence[Value], code: Sequence[Value]
+        self,
+        a: Parameters,
+        rows: Rows,
+        column: Value,
+        fetched: Sequence[Value],
+        encoding: Sequence[Value],
     ) -> None:
         x = self._widen(fetched)
         if self.variant.combine == "write":
-            column, results = column + a.row.coded_from, list(code)
+            column, results = column + a.row.encoded_from, list(encoding)
         elif self.variant.combine == "add":
-            results = [fma(rows.scale, x[0], code[0])]
+            results = [fma(rows.scale, x[0], encoding[0])]
         elif len(x) == 2:
-            results = _rotate(*x, *code)
+            results = _rotate(*x, *encoding)
         else:
             n = self.lanes
-            even, odd = _rotate(x[0].pick(range(0, 2 * n, 2)), x[0].pick(range(1, 2 * n, 2)), *code)
+            even, odd = _rotate(
+                x[0].pick(range(0, 2 * n, 2)), x[0].pick(range(1, 2 * n, 2)), *encoding
+            )
             results = [even.pick([lane // 2 + lane % 2 * n for lane in range(2 * n)], odd)]
         for (first, _), result in zip(self._runs(a, column), results, strict=True):
             self.machine.write(self._out(a, rows, first), result, self.variant.dtype)
 
-    def fetch_copy(self, a: Any, rows: Rows, column: Value) -> Value:
+    def fetch_copy(self, a: Parameters, rows: Rows, column: Value) -> Value:
         source = self._source(a, rows, column + a.row.copied_from)
         return self.machine.fetch(source, self.variant.dtype, self.lanes)
 
-    def finish_copy(self, a: Any, rows: Rows, column: Value, fetched: Value) -> None:
+    def finish_copy(self, a: Parameters, rows: Rows, column: Value, fetched: Value) -> None:
         self.machine.store(self._out(a, rows, column + a.row.copied_from), fetched)
 
     def pull(
@@ -98,7 +105,7 @@ class Combine:
         pulled = (self._widen(fetched)[0] * slope).to("float64")
         return [fma(pulled, rate, total) for rate, total in zip(columns.rates, sums, strict=True)]
 
-    def finish_pull(self, a: Any, rows: Rows, sums: Sequence[Value]) -> None:
+    def finish_pull(self, a: Parameters, rows: Rows, sums: Sequence[Value]) -> None:
         for k, total in enumerate(sums):
             while (half := total.lanes // 2) > 0:
                 total = total.pick(range(half)) + total.pick(range(half, 2 * half))

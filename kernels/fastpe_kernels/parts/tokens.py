@@ -2,18 +2,18 @@
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from ..plan import Block, Call, Cursor, Variant
-from .lanes import Value, constant, where
-from .machine import Machine
+from ..dsl.machine import Machine
+from ..dsl.values import Operand, Value, constant, where
+from ..plan import Block, Call, Cursor, Parameters, Variant, Word
 
 
 def origin(call: Call) -> Cursor:
     return Cursor(*(getattr(call, name) for name in Cursor._fields))
 
 
-def advance(at: Cursor, step: Cursor, count: Any) -> Cursor:
+def advance(at: Cursor, step: Cursor, count: Operand) -> Cursor:
     return Cursor(*(start + stride * count for start, stride in zip(at, step, strict=True)))
 
 
@@ -31,32 +31,35 @@ def number(word: Value, variant: Variant) -> Value:
 
 
 class Token(NamedTuple):
-    """What a code reads once per token."""
+    """What an encoding reads once per token."""
 
-    #: An integer position, a tuple of real coordinates, or the address of a row.
-    where: Any
-    #: False if the whole row of the code is `otherwise`. None if that cannot happen.
-    coded: Any = None
-    otherwise: Any = None
+    #: For waves of an integer position.
+    position: Word = None
+    #: For waves of real coordinates.
+    coordinates: tuple[Value, ...] | None = None
+    #: The address of the row that the columns pick from: of a learned table, or of coordinates.
+    row: Word = None
+    #: False if the whole row of the encoding is `otherwise`. None if that cannot happen.
+    encoded: Value | None = None
+    otherwise: Word = None
 
 
 class Tokens:
     def __init__(self, machine: Machine, variant: Variant) -> None:
         self.machine, self.variant = machine, variant
 
-    def block(self, a: Any, index: Value) -> Block | None:
+    def block(self, a: Parameters, index: Value) -> Block | None:
         if not self.variant.grid:
             return None
-        block: Block = self.machine.record(a.tables.blocks + index * 8 * len(Block._fields), Block)
-        return block
+        return self.machine.record(a.tables.blocks + index * 8 * len(Block._fields), Block)
 
-    def _offset(self, a: Any, at: Cursor) -> Value:
+    def _offset(self, a: Parameters, at: Cursor) -> Value:
         offset: Value = a.call.offset
         if self.variant.offsets:
             offset += self.machine.read(at.offsets, self.variant.offsets, "int64")
         return offset
 
-    def _position(self, a: Any, at: Cursor, block: Block | None) -> Value:
+    def _position(self, a: Parameters, at: Cursor, block: Block | None) -> Value:
         machine, dtype = self.machine, self.variant.positions
         if block is None:
             given = machine.read(at.positions, dtype, "int64") if dtype else at.index
@@ -66,7 +69,7 @@ class Tokens:
         cell, _ = divide(machine, at.index - a.row.prefix, block.stride, block.stride_reciprocal)
         return divide(machine, cell, block.size, block.size_reciprocal)[1]
 
-    def _coordinates(self, a: Any, at: Cursor) -> tuple[Value, ...]:
+    def _coordinates(self, a: Parameters, at: Cursor) -> tuple[Value, ...]:
         variant = self.variant
         given = [
             self.machine.read(
@@ -74,11 +77,11 @@ class Tokens:
             )
             for k in range(variant.coordinates)
         ]
-        if variant.code == "real" and variant.coordinates == 1:
+        if variant.encoding == "real" and variant.coordinates == 1:
             given[0] += self._offset(a, at).to("float64")
         return tuple(given)
 
-    def _unmasked(self, a: Any, at: Cursor) -> Value | None:
+    def _unmasked(self, a: Parameters, at: Cursor) -> Value | None:
         variant, live = self.variant, None
         if variant.mask:
             live = ~self.machine.fetch(at.mask, variant.mask).equals(0)
@@ -87,19 +90,19 @@ class Tokens:
             live = inside if live is None else live & inside
         return live
 
-    def locate(self, a: Any, at: Cursor, block: Block | None) -> Token:
-        code, live = self.variant.code, self._unmasked(a, at)
+    def locate(self, a: Parameters, at: Cursor, block: Block | None) -> Token:
+        encoding, live = self.variant.encoding, self._unmasked(a, at)
         zero = constant(0, self.variant.compute)
-        if code == "integer":
-            return Token(self._position(a, at, block), live, zero)
-        if code == "select":
-            return Token(at.positions, live, zero)
-        if code != "table":
-            return Token(self._coordinates(a, at), live, zero)
+        if encoding == "integer":
+            return Token(position=self._position(a, at, block), encoded=live, otherwise=zero)
+        if encoding == "select":
+            return Token(row=at.positions, encoded=live, otherwise=zero)
+        if encoding != "table":
+            return Token(coordinates=self._coordinates(a, at), encoded=live, otherwise=zero)
         position = self._position(a, at, None)
         inside = position.below(a.row.table_rows)
         address = a.call.table + where(inside, position, 0) * a.row.table_row_step
         nan = constant(float("nan"), self.variant.compute)
         if live is None:
-            return Token(address, inside, nan)
-        return Token(address, inside & live, where(live, nan, zero))
+            return Token(row=address, encoded=inside, otherwise=nan)
+        return Token(row=address, encoded=inside & live, otherwise=where(live, nan, zero))

@@ -6,8 +6,8 @@ the range of one odd polynomial, with no quadrant to select and no sign to resto
 
 from __future__ import annotations
 
-from .lanes import Value, fma
-from .machine import Machine
+from ..dsl.machine import Machine
+from ..dsl.values import Value, fma
 
 # sin(2 pi r) / r in powers of r**2, for |r| <= 1/4. The float32 terms were fitted one at a time to
 # make up for each other's rounding: the error is 1.3e-7, and r = 1/4 gives exactly 1.

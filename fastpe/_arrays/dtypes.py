@@ -1,0 +1,43 @@
+"""The names of dtypes, which are the same in every library."""
+
+from __future__ import annotations
+
+import functools
+
+import numpy as np
+
+from .._call.names import FLOATS
+
+
+@functools.cache
+def name_of(dtype: np.dtype) -> str:
+    return dtype.name  # takes NumPy a microsecond each time
+
+
+def numpy_dtype(name: str) -> np.dtype:
+    if name != "bfloat16":
+        return np.dtype(name)
+    try:
+        import ml_dtypes
+    except ImportError as error:
+        raise TypeError(
+            "dtype bfloat16 needs a PyTorch tensor, or: pip install ml_dtypes"
+        ) from error
+    return np.dtype(ml_dtypes.bfloat16)
+
+
+def short_name(dtype: object) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def float_name(dtype: object) -> str:
+    """The name of a floating dtype of any library, however it is spelt."""
+    name = short_name(dtype)
+    if name not in FLOATS:
+        try:
+            name = np.dtype(dtype).name  # type: ignore[call-overload]
+        except TypeError:
+            name = repr(dtype)
+    if name not in FLOATS:
+        raise TypeError(f"dtype is {name}, but must be one of {', '.join(FLOATS)}")
+    return name

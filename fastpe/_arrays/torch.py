@@ -1,0 +1,126 @@
+"""The adapter for PyTorch tensors."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fastpe_kernels.cpu.memory import HUGE_PAGE, use_huge_pages
+from fastpe_kernels.plan import ITEMSIZE
+from fastpe_kernels.replay import layouts
+from fastpe_kernels.replay.program import Reader
+from fastpe_kernels.replay.tape import Held, Tape, greatest
+
+from .._call.names import Array
+from .._call.request import Layout, Shape
+from .._torch import internals
+from .._torch.state import PLAIN_TYPES, holds_values, is_plain
+from .base import Library, Operand
+from .dtypes import short_name
+
+_BITS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+_name_of = functools.cache(short_name)
+
+
+def as_tensor(array: Array, device: torch.device | None = None) -> Tensor:
+    """A tensor, a NumPy array or another library's GPU array, as a tensor."""
+    if isinstance(array, np.ndarray):
+        copy = np.array(array, order="C")  # torch takes neither read-only nor reversed arrays
+        bfloat16 = copy.dtype.name == "bfloat16"
+        array = torch.from_numpy(copy.view(np.int16) if bfloat16 else copy)
+        array = array.view(torch.bfloat16) if bfloat16 else array
+    return torch.as_tensor(array, device=device)
+
+
+def fresh(shape: Shape, dtype: torch.dtype, like: Tensor) -> Tensor:
+    tensor = like.new_empty(shape, dtype=dtype)
+    if tensor.is_cpu:
+        use_huge_pages(tensor.data_ptr(), tensor.nbytes)
+    return tensor
+
+
+def _has_kernels(tensor: Tensor) -> bool:
+    return tensor.is_cpu or (tensor.is_cuda and not torch.version.hip)
+
+
+class _Torch(Library):
+    name = "PyTorch"
+
+    def layout(self, array: Tensor) -> Layout:
+        size = array.element_size()
+        strides = tuple([stride * size for stride in array.stride()])
+        device = None if array.is_cpu else array.get_device()
+        return Layout(tuple(array.shape), _name_of(array.dtype), strides, device)
+
+    def address(self, array: Tensor) -> int:
+        return array.data_ptr()
+
+    def stream(self, array: Tensor) -> int:
+        return 0 if array.is_cpu else internals.current_stream(array.get_device())
+
+    def empty(self, shape: Shape, dtype: str, like: Tensor) -> Tensor:
+        return fresh(shape, getattr(torch, dtype), like)
+
+    def to_host(self, array: Tensor) -> Tensor:
+        return array.detach().cpu()
+
+    def assign(self, target: Tensor, host: Array) -> None:
+        target.detach().copy_(as_tensor(host))
+
+    def compute(self, function: Callable[..., Array], *arrays: Array) -> Array:
+        device = arrays[0].device
+        return function(torch, *(a if a is None else as_tensor(a, device).detach() for a in arrays))
+
+    def native_reader(self, array_type: type) -> Reader | None:
+        return layouts.dlpack_reader(array_type) if array_type in PLAIN_TYPES else None
+
+    def is_ready(self, array: Tensor) -> bool:
+        return holds_values(array) and _has_kernels(array) and not array.is_neg()
+
+    def readable(self, array: Tensor) -> Tensor:
+        if not _has_kernels(array):
+            raise ValueError(
+                f"a tensor is on {array.device}, but fastpe has kernels for the CPU and for "
+                "NVIDIA GPUs only: move it with .cpu()"
+            )
+        if type(array) not in PLAIN_TYPES:
+            array = array.as_subclass(Tensor)
+        return array.resolve_neg() if array.is_neg() else array
+
+    def writable(self, out: Tensor) -> Tensor:
+        if out.is_neg() or not is_plain(out):
+            raise ValueError("out is a lazy, sparse or subclassed tensor: pass an ordinary one")
+        return self.readable(out)
+
+    def host_bits(self, array: Tensor) -> np.ndarray:
+        return self.to_host(array).view(_BITS[array.element_size()]).numpy()
+
+    def host_values(self, array: Tensor) -> np.ndarray:
+        return (array.float() if array.dtype == torch.bfloat16 else array).numpy(force=True)
+
+    def allocate(self, tape: Tape, shape: Shape, dtype: str, like: Operand) -> Held:
+        if like.layout.device is not None:
+            if dtype == like.layout.dtype:
+                return tape.call(Tensor.new_empty, like, *shape)
+        elif math.prod(shape) * ITEMSIZE[dtype] < 2 * HUGE_PAGE:
+            sizes = [greatest(n, 1) for n in shape]
+            strides = tuple(math.prod(sizes[k + 1 :]) for k in range(len(shape)))
+            return tape.call(internals.empty_on_host, shape, strides, getattr(torch, dtype))
+        return super().allocate(tape, shape, dtype, like)
+
+    def check_writable(self, tape: Tape, out: Operand) -> None:
+        if not tape.ask(torch.is_inference_mode_enabled) and tape.ask(Tensor.is_inference, out):
+            raise RuntimeError(
+                "out is an inference tensor: write to it in inference mode, or clone it"
+            )
+
+    def written(self, tape: Tape, out: Operand) -> None:
+        tape.effect(internals.increment_versions, (out,))
+
+
+TORCH = _Torch()

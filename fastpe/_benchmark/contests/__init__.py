@@ -1,0 +1,64 @@
+"""What `fastpe bench --op` can time."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from ..settings import Setting
+from . import features, sequences, tokens
+from .contest import Contest
+
+
+class Entry(NamedTuple):
+    build: Callable[[Setting], Contest]
+    #: The default.
+    shape: tuple[int, ...]
+    #: Whether a shape may have any number of batch axes.
+    any_rank: bool = False
+
+
+_BATCH, _LONGER, _TOKEN, _POINTS = (32, 512, 768), (32, 1024, 768), (1, 1, 512), (262144, 3)
+
+OPERATIONS = {
+    "add": Entry(sequences.add, _BATCH, any_rank=True),
+    "add-after-matmul": Entry(sequences.add_after_matmul, _BATCH, any_rank=True),
+    "add-channels-first": Entry(sequences.add_channels_first, _BATCH, any_rank=True),
+    "padded": Entry(sequences.padded, _LONGER),
+    "packed": Entry(sequences.packed, _LONGER),
+    "learned": Entry(sequences.learned, _LONGER),
+    "grid": Entry(sequences.grid, _LONGER),
+    "concat": Entry(sequences.concat, _BATCH),
+    "embed": Entry(sequences.embed, _BATCH),
+    "encode": Entry(sequences.encode, (32768, 1024)),
+    "rotary": Entry(sequences.rotary, (1, 32, 4096, 128)),
+    "gaussian": Entry(features.gaussian, (*_POINTS, 256)),
+    "nerf": Entry(features.nerf, (*_POINTS, 10)),
+    "train-add": Entry(sequences.train_add, _BATCH),
+    "train-embed": Entry(sequences.train_embed, _BATCH),
+    "train-gaussian": Entry(features.train_gaussian, (*_POINTS, 256)),
+    "train-nerf": Entry(features.train_nerf, (*_POINTS, 10)),
+    "add-token": Entry(tokens.add, _TOKEN),
+    "learned-token": Entry(tokens.learned, _TOKEN),
+    "learned-module-token": Entry(tokens.learned_module, _TOKEN),
+    "offsets-token": Entry(tokens.offsets, (4, 1, 512)),
+    "embed-token": Entry(tokens.embed, _TOKEN),
+    "timestep-token": Entry(tokens.timesteps, (2, 320)),
+    "gaussian-token": Entry(tokens.gaussian, (4, 3, 256)),
+    "grid-token": Entry(tokens.grid, (1, 16, 256)),
+    "module-token": Entry(tokens.module, (1, 4, 512)),
+    "gradient-token": Entry(tokens.with_gradient, _TOKEN),
+    "rotary-token": Entry(tokens.rotary, (1, 32, 1, 128)),
+    "rotary-positions-token": Entry(tokens.rotary_positions, (1, 32, 1, 128)),
+    "new-length-token": Entry(tokens.new_length, (1, 2, 64)),
+    "compiled-token": Entry(tokens.in_compiled, (1, 4, 512)),
+}
+
+
+def prepare(setting: Setting) -> Contest:
+    build, usual, any_rank = OPERATIONS[setting.operation]
+    if len(setting.shape) != len(usual) and not (any_rank and len(setting.shape) >= 2):
+        raise ValueError(
+            f"shape is {setting.shape}, but {setting.operation} needs one like {usual}"
+        )
+    return build(setting)

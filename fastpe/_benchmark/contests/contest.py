@@ -1,0 +1,116 @@
+"""A contest: the calls that compete on some inputs, and the right answer. Also, what builds one."""
+
+from __future__ import annotations
+
+import importlib
+import importlib.util
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from types import ModuleType
+from typing import NamedTuple
+
+import numpy as np
+
+from ..._arrays.dtypes import numpy_dtype
+from ..._arrays.registry import host_values
+from ..._call.names import Array
+from ..settings import Setting
+
+CHECKED = 16  # tokens, from the far end
+
+Calls = dict[str, Callable[[], Array]]
+
+
+@dataclass
+class Contest:
+    """A contender's name starts with "fastpe" if it is ours. A peer is compared with the last of
+    ours before it, which uses the same array library."""
+
+    contenders: Calls
+    #: Bytes that must be read and written.
+    moved: int
+    #: The right values of `result[checked]`.
+    exact: np.ndarray
+    checked: object = ...
+    #: Contenders that are yardsticks, or compute other values.
+    unchecked: tuple[str, ...] = ("copy", "fill")
+    #: Runs, untimed, before each call.
+    before: Callable[[], object] | None = None
+    #: Makes the next call the one that `exact` is for.
+    restart: Callable[[], object] = field(default=lambda: None)
+    #: In one turn.
+    most_calls: int = 1000
+    #: How a GPU is timed: "host", "events", or None for whichever suits the size.
+    method: str | None = None
+
+
+def installed(package: str) -> bool:
+    return importlib.util.find_spec(package) is not None
+
+
+def values(array: Array) -> np.ndarray:
+    return host_values(array).astype(np.float64)
+
+
+def pytorch() -> ModuleType:
+    if not installed("torch"):
+        raise ImportError("this benchmark needs PyTorch: pip install torch")
+    return importlib.import_module("torch")
+
+
+def random(setting: Setting, *shape: int) -> Array:
+    torch = pytorch()
+    tensor = torch.empty(shape, dtype=getattr(torch, setting.dtype), device=setting.device)
+    return tensor.uniform_(-1, 1)
+
+
+def compiled(function: Callable[..., Array], *arguments: object) -> Callable[[], Array]:
+    fast = pytorch().compile(function, dynamic=False)
+    return lambda: fast(*arguments)
+
+
+def tail(shape: tuple[int, ...]) -> tuple[object, int]:
+    """The index of the last few tokens of the last batch row, and their first position."""
+    first = max(shape[-2] - CHECKED, 0)
+    return (*[-1] * (len(shape) - 2), slice(first, None)), first
+
+
+class Twin(NamedTuple):
+    """The same data in NumPy or CuPy."""
+
+    name: str
+    module: ModuleType
+    array: Array
+
+
+def twin(setting: Setting, tensor: Array) -> Twin | None:
+    """None unless the library is installed and has the dtype."""
+    name = "NumPy" if setting.device == "cpu" else "CuPy"
+    if not installed(name.lower()) or (setting.dtype == "bfloat16" and tensor is not None):
+        return None
+    xp = importlib.import_module(name.lower())
+    if tensor is not None:
+        return Twin(name, xp, xp.array(tensor.numpy() if name == "NumPy" else tensor))
+    host = np.random.default_rng(0).random(setting.shape, np.float32) * 2 - 1
+    return Twin(name, xp, xp.asarray(host.astype(numpy_dtype(setting.dtype))))
+
+
+def beside(yardstick: str, setting: Setting, like: Array, ours: Callable[..., Array]) -> Calls:
+    """`ours(out)`, and a "copy" or a "fill" of as many bytes as its result."""
+    out, source = ours(None), like.new_empty(0)
+    if yardstick == "copy":
+        source = like if like.shape == out.shape else random(setting, *out.shape)
+    target = out if setting.out else None
+    measure = (lambda: out.copy_(source)) if yardstick == "copy" else lambda: out.fill_(1)
+    return {"fastpe": lambda: ours(target), yardstick: measure}
+
+
+def trained(leaf: Array, gradient: Array, **forwards: Callable[[], Array]) -> Calls:
+    """Each forward pass, followed by its backward pass."""
+    leaf.requires_grad_()
+    grad = pytorch().autograd.grad
+
+    def both(forward: Callable[[], Array]) -> Callable[[], Array]:
+        return lambda: grad(forward(), leaf, gradient)[0]
+
+    return {name: both(forward) for name, forward in forwards.items()}

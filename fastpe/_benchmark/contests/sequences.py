@@ -1,0 +1,223 @@
+"""Contests over whole sequences: encodings that are added, appended, alone or rotated by."""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+
+import fastpe
+
+from ..._call.names import Array
+from .. import peers
+from ..settings import Setting
+from .contest import (
+    Calls,
+    Contest,
+    beside,
+    compiled,
+    installed,
+    pytorch,
+    random,
+    tail,
+    trained,
+    twin,
+    values,
+)
+
+_VOCABULARY = 32000
+
+
+def _add_to_tensor(setting: Setting, x: Array) -> Calls:
+    torch, pe = pytorch(), peers.table_for(x)
+    spare = torch.empty_like(x)
+    out = spare if setting.out else None
+    return {
+        "fastpe": lambda: fastpe.add_positional(x, out=out),
+        "copy": lambda: spare.copy_(x),
+        "torch": (lambda: torch.add(x, pe, out=out)) if setting.out else lambda: x + pe,
+    }
+
+
+def _allocating_peers(x: Array) -> Calls:
+    calls = {
+        "build-then-add": lambda: peers.build_then_add(x),
+        "torch.compile": compiled(lambda a, b: a + b, x, peers.table_for(x)),
+    }
+    if installed("positional_encodings") and x.ndim == 3:
+        from positional_encodings.torch_encodings import PositionalEncoding1D
+
+        module = PositionalEncoding1D(x.shape[-1]).to(x.device)
+        calls["positional-encodings"] = lambda: x + module(x)
+    return calls
+
+
+def _of_add(calls: Calls, x: Array) -> Contest:
+    checked, first = tail(x.shape)
+    exact = fastpe.reference.add_positional(values(x[checked]), offset=first)
+    return Contest(calls, 2 * x.nbytes, exact, checked)
+
+
+def add(setting: Setting) -> Contest:
+    *_, length, width = setting.shape
+    x, calls = None, {}
+    if installed("torch"):
+        x = random(setting, *setting.shape)
+        calls = _add_to_tensor(setting, x) | ({} if setting.out else _allocating_peers(x))
+    small_on_gpu = setting.device == "cuda" and x is not None and x.nbytes < 1 << 26  # in a graph
+    if not small_on_gpu and (found := twin(setting, x)):
+        name, xp, array = found
+        table, other = peers.array_table(xp, length, width, array.dtype), xp.empty_like(array)
+        target = other if setting.out else None
+        calls[f"fastpe ({name})"] = lambda: fastpe.add_positional(array, out=target)
+        calls[name] = lambda: xp.add(array, table, out=target)
+        if x is None:
+            x = array
+            calls["copy"] = lambda: xp.copyto(other, array)
+            calls["build-then-add"] = lambda: x + peers.array_table(xp, length, width, x.dtype)
+    if x is None:
+        pytorch()  # raises, and says what to install
+    return _of_add(calls, x)
+
+
+def add_after_matmul(setting: Setting) -> Contest:
+    x, matrix = random(setting, *setting.shape), random(setting, 256, 256)
+    contest = _of_add(_add_to_tensor(setting, x), x)
+    contest.before = lambda: matrix @ matrix
+    return contest
+
+
+def add_channels_first(setting: Setting) -> Contest:
+    x = random(setting, *setting.shape).mT.contiguous().mT
+    return _of_add(_add_to_tensor(setting, x), x)
+
+
+def _per_token(setting: Setting, x: Array, pe: Array, **how: Array) -> Contest:
+    torch = pytorch()
+    spare = torch.empty_like(x) if setting.out else None
+
+    def by_hand() -> Array:
+        rows = pe[how["positions"]] if "positions" in how else pe
+        return torch.add(x, rows * how["mask"][..., None] if "mask" in how else rows, out=spare)
+
+    calls = beside("copy", setting, x, lambda out: fastpe.add_positional(x, **how, out=out))
+    last = {name: each if name == "encoding" else each[-1] for name, each in how.items()}
+    exact = fastpe.reference.add_positional(x[-1], **last)
+    return Contest(calls | {"torch": by_hand}, 2 * x.nbytes, exact, -1)
+
+
+def padded(setting: Setting) -> Contest:
+    x, (batch, length, width) = random(setting, *setting.shape), setting.shape
+    starts = np.random.default_rng(0).integers(0, length // 2 + 1, (batch, 1))
+    mask = pytorch().tensor(np.arange(length) >= starts).to(x.device)
+    pe = peers.table(length, width, x)
+    return _per_token(setting, x, pe, positions=fastpe.padded_positions(mask), mask=mask)
+
+
+def packed(setting: Setting) -> Contest:
+    x, (batch, length, width) = random(setting, *setting.shape), setting.shape
+    lengths = np.random.default_rng(0).integers(1, length + 1, batch * length)
+    ends = np.unique(np.minimum(np.cumsum(lengths), batch * length))
+    positions = pytorch().tensor(fastpe.packed_positions(np.append(0, ends))).to(x.device)
+    pe = peers.table(length, width, x)
+    return _per_token(setting, x, pe, positions=positions.view(batch, length))
+
+
+def learned(setting: Setting) -> Contest:
+    table = random(setting, *setting.shape[1:])
+    return _per_token(setting, random(setting, *setting.shape), table, encoding=table)
+
+
+def square_grid(x: Array) -> tuple[fastpe.Grid, Array]:
+    """As near a square as its length allows, and that grid's table."""
+    length, width = x.shape[-2:]
+    rows = max(n for n in range(1, math.isqrt(length) + 1) if length % n == 0)
+    square = fastpe.Grid((rows, length // rows))
+    return square, pytorch().tensor(fastpe.reference.encode(length, width, square)).to(x)
+
+
+def grid(setting: Setting) -> Contest:
+    x = random(setting, *setting.shape)
+    square, pe = square_grid(x)
+    return _per_token(setting, x, pe, encoding=square)
+
+
+def concat(setting: Setting) -> Contest:
+    """Appends a quarter as many columns again."""
+    torch, x, (checked, first) = pytorch(), random(setting, *setting.shape), tail(setting.shape)
+    dim = max(x.shape[-1] // 4, 1)
+    pe = peers.table(x.shape[-2], dim, x).expand(*x.shape[:-1], dim)
+    calls = beside("copy", setting, x, lambda out: fastpe.concat_positional(x, dim, out=out))
+    calls["torch"] = lambda: torch.cat([x, pe], dim=-1)
+    exact = fastpe.reference.concat_positional(x[checked], dim, offset=first)
+    return Contest(calls, 2 * x.nbytes + pe.nbytes, exact, checked)
+
+
+def train_add(setting: Setting) -> Contest:
+    x, gradient = random(setting, *setting.shape), random(setting, *setting.shape)
+    pe, scale, (checked, _) = peers.table_for(x), x.shape[-1] ** 0.5, tail(x.shape)
+    calls = trained(
+        x,
+        gradient,
+        fastpe=lambda: fastpe.add_positional(x, scale=scale),
+        torch=lambda: x * scale + pe,
+    )
+    return Contest(calls, 4 * x.nbytes, scale * values(gradient[checked]), checked, method="events")
+
+
+def lookup(setting: Setting) -> tuple[Array, Array, float]:
+    """Ids, their matrix, and the root of its width as the scale."""
+    *tokens, width = setting.shape
+    ids = pytorch().randint(_VOCABULARY, tokens, device=setting.device)
+    return ids, random(setting, _VOCABULARY, width), width**0.5
+
+
+def embed(setting: Setting) -> Contest:
+    (ids, weight, scale), (checked, first) = lookup(setting), tail(setting.shape)
+    pe = peers.table(ids.shape[-1], weight.shape[-1], weight)
+    calls = beside(
+        "copy", setting, weight, lambda out: fastpe.embed(ids, weight, scale=scale, out=out)
+    )
+    calls["torch"] = lambda: peers.embed(ids, weight, pe, scale)
+    if not setting.out:
+        calls["torch.compile"] = compiled(peers.embed, ids, weight, pe, scale)
+    exact = fastpe.reference.add_positional(weight[ids[checked]], scale=scale, offset=first)
+    return Contest(calls, 2 * ids.numel() * weight[0].nbytes, exact, checked)
+
+
+def train_embed(setting: Setting) -> Contest:
+    (ids, weight, scale), gradient = lookup(setting), random(setting, *setting.shape)
+    pe, row = peers.table(ids.shape[-1], weight.shape[-1], weight), int(ids.flatten()[0])
+    calls = trained(
+        weight,
+        gradient,
+        fastpe=lambda: fastpe.embed(ids, weight, scale=scale),
+        torch=lambda: peers.embed(ids, weight, pe, scale),
+    )
+    exact = scale * values(gradient[ids == row]).sum(0)
+    return Contest(calls, 4 * gradient.nbytes, exact, row, method="events")
+
+
+def encode(setting: Setting) -> Contest:
+    (length, width), like, (checked, first) = setting.shape, random(setting, 1), tail(setting.shape)
+    positions = length if setting.device == "cpu" else pytorch().arange(length, device=like.device)
+    calls = beside(
+        "fill",
+        setting,
+        like,
+        lambda out: fastpe.encode(positions, width, dtype=like.dtype, out=out),
+    )
+    calls["torch"] = lambda: peers.table(length, width, like)
+    exact = fastpe.reference.encode(np.arange(first, length), width)
+    return Contest(calls, length * width * like.nbytes, exact, checked)
+
+
+def rotary(setting: Setting) -> Contest:
+    x, (checked, first) = random(setting, *setting.shape), tail(setting.shape)
+    cos, sin = peers.cos_and_sin(x.shape[-2], x.shape[-1], x)
+    calls = beside("copy", setting, x, lambda out: fastpe.apply_rotary(x, out=out))
+    if not setting.out:
+        calls["torch"] = lambda: peers.rotate_half(x, cos, sin)
+        calls["torch.compile"] = compiled(peers.rotate_half, x, cos, sin)
+    exact = fastpe.reference.apply_rotary(x[checked], offset=first)
+    return Contest(calls, 2 * x.nbytes, exact, checked)

@@ -1,0 +1,227 @@
+"""Contests on a few tokens, where the time is that of the call and not of its kernel."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Callable, Sequence
+from typing import Generic, TypeVar
+
+import numpy as np
+
+import fastpe
+
+from ..._call.names import Array
+from .. import peers
+from ..settings import Setting
+from .contest import Calls, Contest, compiled, pytorch, random, twin
+from .features import of_gaussian
+from .sequences import lookup, square_grid
+
+_LAST = 4095  # the first offset of those that a contest counts down through
+_ROWS = 8192  # of a peer's table, which leaves room for a sequence after any offset
+_LENGTHS = 512
+
+_Item = TypeVar("_Item")
+
+
+class _Cycle(Generic[_Item]):
+    next: Callable[[], _Item]
+
+    def __init__(self, items: Sequence[_Item]) -> None:
+        self.items = items
+        self.restart()
+
+    def restart(self) -> None:
+        self.next = itertools.cycle(self.items).__next__
+
+
+def _offsets() -> _Cycle[int]:
+    return _Cycle(range(_LAST, -1, -1))
+
+
+def _of(calls: Calls, x: Array, exact: np.ndarray, steps: _Cycle[int] | None = None) -> Contest:
+    return Contest(calls, 2 * x.nbytes, exact, restart=(steps or _offsets()).restart, method="host")
+
+
+def _adds(add: Callable[..., Array], x: Array, pe: Array, out: Array, steps: _Cycle[int]) -> Calls:
+    """Ours, and that of the library whose function `add` is."""
+    add_positional, length = fastpe.add_positional, x.shape[-2]
+    if out is None:
+        return {
+            "ours": lambda: add_positional(x, offset=steps.next()),
+            "theirs": lambda: x + pe[(t := steps.next()) : t + length],
+        }
+    return {
+        "ours": lambda: add_positional(x, offset=steps.next(), out=out),
+        "theirs": lambda: add(x, pe[(t := steps.next()) : t + length], out=out),
+    }
+
+
+def add(setting: Setting) -> Contest:
+    torch, x, steps, width = (
+        pytorch(),
+        random(setting, *setting.shape),
+        _offsets(),
+        setting.shape[-1],
+    )
+    libraries = [("fastpe", "torch", torch, x, peers.table(_ROWS, width, x))]
+    if found := twin(setting, x):
+        name, xp, array = found
+        table = peers.array_table(xp, _ROWS, width, array.dtype)
+        libraries.append((f"fastpe ({name})", name, xp, array, table))
+    calls: Calls = {}
+    for ours, theirs, xp, array, table in libraries:
+        pair = _adds(xp.add, array, table, xp.empty_like(array) if setting.out else None, steps)
+        calls |= {ours: pair["ours"], theirs: pair["theirs"]}
+    return _of(calls, x, fastpe.reference.add_positional(x, offset=_LAST), steps)
+
+
+def with_gradient(setting: Setting) -> Contest:
+    """The forward pass alone."""
+    x, steps = random(setting, *setting.shape).requires_grad_(), _offsets()
+    pair = _adds(pytorch().add, x, peers.table(_ROWS, x.shape[-1], x), None, steps)
+    exact = fastpe.reference.add_positional(x, offset=_LAST)
+    return _of({"fastpe": pair["ours"], "torch": pair["theirs"]}, x, exact, steps)
+
+
+def learned(setting: Setting) -> Contest:
+    x, steps, (length, width) = random(setting, *setting.shape), _offsets(), setting.shape[-2:]
+    table, add_positional = random(setting, _ROWS, width), fastpe.add_positional
+    calls = {
+        "fastpe": lambda: add_positional(x, table, offset=steps.next()),
+        "torch": lambda: x + table[(t := steps.next()) : t + length],
+    }
+    return _of(calls, x, fastpe.reference.add_positional(x, table, offset=_LAST), steps)
+
+
+def learned_module(setting: Setting) -> Contest:
+    """Both modules are frozen, as in serving."""
+    x, steps = random(setting, *setting.shape), _offsets()
+    ours = (
+        fastpe.nn.LearnedPositionalEncoding(_ROWS, x.shape[-1]).to(x).eval().requires_grad_(False)
+    )
+    theirs = peers.learned_module(ours.weight)
+    calls = {
+        "fastpe": lambda: ours(x, offset=steps.next()),
+        "torch": lambda: theirs(x, offset=steps.next()),
+    }
+    return _of(calls, x, fastpe.reference.add_positional(x, ours.weight, offset=_LAST), steps)
+
+
+def module(setting: Setting) -> Contest:
+    x = random(setting, *setting.shape)
+    ours = fastpe.nn.PositionalEncoding(dropout=0.1).eval()
+    theirs = peers.tutorial_module(peers.table(_ROWS, x.shape[-1], x), dropout=0.1).eval()
+    calls = {"fastpe": lambda: ours(x), "torch": lambda: theirs(x)}
+    return _of(calls, x, fastpe.reference.add_positional(x))
+
+
+def offsets(setting: Setting) -> Contest:
+    """One for each batch row. The peer is given each token's position."""
+    torch, x, (batch, length, width) = pytorch(), random(setting, *setting.shape), setting.shape
+    each_row, pe = torch.randint(_LAST, (batch,), device=x.device), peers.table(_ROWS, width, x)
+    positions = each_row[:, None] + torch.arange(length, device=x.device)
+    add_positional, rows_of = fastpe.add_positional, torch.embedding
+    calls = {
+        "fastpe": lambda: add_positional(x, offset=each_row),
+        "torch": lambda: x + rows_of(pe, positions),
+    }
+    return _of(calls, x, fastpe.reference.add_positional(x, offset=each_row))
+
+
+def embed(setting: Setting) -> Contest:
+    (ids, weight, scale), steps, (length, width) = lookup(setting), _offsets(), setting.shape[-2:]
+    pe, ours, rows_of = peers.table(_ROWS, width, weight), fastpe.embed, pytorch().embedding
+    calls = {
+        "fastpe": lambda: ours(ids, weight, offset=steps.next(), scale=scale),
+        "torch": lambda: rows_of(weight, ids) * scale + pe[(t := steps.next()) : t + length],
+    }
+    exact = fastpe.reference.add_positional(weight[ids], offset=_LAST, scale=scale)
+    return _of(calls, weight[ids], exact, steps)
+
+
+def timesteps(setting: Setting) -> Contest:
+    """A diffusion model's embedding, of shape (batch, width)."""
+    torch, (batch, width), dtype = pytorch(), setting.shape, random(setting, 1).dtype
+    steps = torch.rand(batch, device=setting.device) * 1000
+    half, encode, cat = width // 2, fastpe.encode, torch.cat
+    rates = torch.exp(torch.arange(half, device=setting.device) * (-math.log(10000.0) / half))
+
+    def by_hand() -> Array:
+        angles = torch.outer(steps, rates)
+        return cat([angles.cos(), angles.sin()], dim=-1).to(dtype)
+
+    calls = {
+        "fastpe": lambda: encode(steps, 2 * half, "stable-diffusion", dtype=dtype),
+        "torch": by_hand,
+    }
+    return _of(calls, by_hand(), fastpe.reference.encode(steps, 2 * half, "stable-diffusion"))
+
+
+def gaussian(setting: Setting) -> Contest:
+    points, weights, ours, oracle, *_ = of_gaussian(setting)
+    rounded, cat = weights.to(points.dtype).T.contiguous(), pytorch().cat
+
+    def by_hand() -> Array:
+        angles = points @ rounded
+        return cat([angles.cos(), angles.sin()], dim=-1)
+
+    calls = {"fastpe": lambda: ours(points, weights), "torch": by_hand}
+    contest = _of(calls, by_hand(), oracle(points, weights))
+    contest.unchecked = ("torch",) if points.element_size() == 2 else ()  # whose angles are noise
+    return contest
+
+
+def grid(setting: Setting) -> Contest:
+    x, add_positional = random(setting, *setting.shape), fastpe.add_positional
+    square, pe = square_grid(x)
+    calls = {"fastpe": lambda: add_positional(x, square), "torch": lambda: x + pe}
+    return _of(calls, x, fastpe.reference.add_positional(x, square))
+
+
+def rotary(setting: Setting) -> Contest:
+    x, steps, (length, width) = random(setting, *setting.shape), _offsets(), setting.shape[-2:]
+    cos, sin = peers.cos_and_sin(_ROWS, width, x)
+
+    def by_hand() -> Array:
+        t = steps.next()
+        return peers.rotate_half(x, cos[t : t + length], sin[t : t + length])
+
+    calls = {"fastpe": lambda: fastpe.apply_rotary(x, offset=steps.next()), "torch": by_hand}
+    return _of(calls, x, fastpe.reference.apply_rotary(x, offset=_LAST), steps)
+
+
+def rotary_positions(setting: Setting) -> Contest:
+    """The peer is given each token's cosines and sines."""
+    x, (batch, _, length, width) = random(setting, *setting.shape), setting.shape
+    positions = pytorch().randint(_ROWS, (batch, length), device=x.device)
+    cos, sin = (each[positions][:, None] for each in peers.cos_and_sin(_ROWS, width, x))
+    calls = {
+        "fastpe": lambda: fastpe.apply_rotary(x, positions=positions),
+        "torch": lambda: peers.rotate_half(x, cos, sin),
+    }
+    return _of(calls, x, fastpe.reference.apply_rotary(x, positions=positions))
+
+
+def new_length(setting: Setting) -> Contest:
+    """Each call is one token longer than the last. A length returns only after 60 rounds."""
+    batch, least, width = setting.shape
+    inputs = [random(setting, batch, least + more, width) for more in range(_LENGTHS)]
+    pe, add_positional = peers.table(least + _LENGTHS, width, inputs[0]), fastpe.add_positional
+    ours, theirs = _Cycle(inputs), _Cycle(inputs)
+    calls = {
+        "fastpe": lambda: add_positional(ours.next()),
+        "torch": lambda: (x := theirs.next()) + pe[: x.shape[1]],
+    }
+    exact = fastpe.reference.add_positional(inputs[0])
+    return Contest(calls, 2 * inputs[0].nbytes, exact, most_calls=8, method="host")
+
+
+def in_compiled(setting: Setting) -> Contest:
+    x = random(setting, *setting.shape)
+    calls = {
+        "fastpe": compiled(lambda a: fastpe.add_positional(a), x),
+        "torch.compile": compiled(lambda a, b: a + b, x, peers.table_for(x)),
+    }
+    return _of(calls, x, fastpe.reference.add_positional(x))

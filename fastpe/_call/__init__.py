@@ -1,0 +1,1 @@
+"""What was asked: the table of operations, the request and the rules that it must obey."""

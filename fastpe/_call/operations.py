@@ -1,0 +1,89 @@
+"""The table of operations. No other file tells them apart by name."""
+
+from __future__ import annotations
+
+from types import MappingProxyType
+
+from . import oracle, shapes
+from .request import Derivative, Operation
+
+_OF_X = {"source": "x", "table": "encoding", "offsets": "offset"}
+_OF_POINTS = _OF_X | {"table": "weights", "positions": "points"}
+
+ADD = Operation(
+    "add",
+    _OF_X,
+    carrier="source",
+    leaders=("source",),
+    shape_rule=shapes.sequence,
+    combine="add",
+    formula=oracle.add,
+    derivative=Derivative.SUM,
+    in_place=True,
+)
+CONCAT = Operation(
+    "concat",
+    _OF_X,
+    carrier="source",
+    leaders=("source",),
+    shape_rule=shapes.sequence,
+    combine="write",
+    formula=oracle.concat,
+    derivative=Derivative.CONCATENATION,
+)
+EMBED = Operation(
+    "embed",
+    _OF_X | {"source": "weight"},
+    carrier="ids",
+    leaders=("source",),
+    shape_rule=shapes.sequence,
+    combine="add",
+    formula=oracle.add,
+    derivative=Derivative.LOOKUP,
+)
+ENCODE = Operation(
+    "encode",
+    _OF_X,
+    carrier="positions",
+    leaders=("table", "positions"),
+    shape_rule=shapes.sequence,
+    combine="write",
+    formula=oracle.encode,
+    derivative=Derivative.CONCATENATION,  # to nothing
+)
+ROTATE = Operation(
+    "rotate",
+    _OF_X,
+    carrier="source",
+    leaders=("source",),
+    shape_rule=shapes.sequence,
+    combine="rotate",
+    formula=oracle.rotate,
+    derivative=Derivative.ROTATION,
+    in_place=True,
+)
+FEATURES = Operation(
+    "features",
+    _OF_POINTS,
+    carrier="positions",
+    leaders=("positions",),
+    shape_rule=shapes.features,
+    combine="write",
+    formula=oracle.features,
+    derivative=Derivative.FEATURES,
+)
+#: The gradient of the points, given that of their features as the source.
+PULLBACK = Operation(
+    "pullback",
+    _OF_POINTS,
+    carrier="positions",
+    leaders=("positions",),
+    shape_rule=shapes.gradient_of_points,
+    combine="pullback",
+    formula=None,
+    derivative=None,
+)
+
+OPERATIONS = MappingProxyType(
+    {each.name: each for each in (ADD, CONCAT, EMBED, ENCODE, ROTATE, FEATURES, PULLBACK)}
+)

@@ -1,0 +1,167 @@
+"""The formulas in float64 NumPy. They share no arithmetic with the kernels or their tables."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from .._spec import Cells, Fourier, Learned, Nerf
+from ..encodings import Grid, Rotary, Sinusoidal
+from .names import Array
+from .request import Problem, Request
+from .shapes import spread
+
+
+def _columns(angles: np.ndarray, layout: str, cos_first: bool) -> np.ndarray:
+    pair = (np.cos(angles), np.sin(angles)) if cos_first else (np.sin(angles), np.cos(angles))
+    both = np.stack(pair, axis=-2 if layout == "halves" else -1)
+    return both.reshape(*angles.shape[:-1], 2 * angles.shape[-1])
+
+
+def _sinusoidal(positions: np.ndarray, width: int, encoding: Sinusoidal) -> np.ndarray:
+    if encoding.freq_shift is None:
+        exponents = 2 * np.arange((width + 1) // 2) / width
+    else:
+        n = width // 2
+        exponents = np.arange(n) / (n - encoding.freq_shift if n > 1 else 1)
+    angles = (positions[..., None] + encoding.start) * encoding.base**-exponents
+    table = encoding.amplitude * _columns(angles, encoding.layout, encoding.cos_first)
+    return np.concatenate([table, np.zeros((*positions.shape, 1))], axis=-1)[..., :width]
+
+
+def _grid(coordinates: np.ndarray, width: int, grid: Grid) -> np.ndarray:
+    assert isinstance(grid.axis, Sinusoidal)
+    n = len(grid.shape)
+    widths = grid.widths or [2 * int(np.ceil(width / (2 * n)))] * n
+    axes = zip(grid.order or range(n), widths, strict=True)
+    blocks = [_sinusoidal(coordinates[..., axis], size, grid.axis) for axis, size in axes]
+    return np.concatenate(blocks, axis=-1)[..., :width]
+
+
+def _given(problem: Problem, request: Request, field: str) -> Array:
+    array = getattr(request.arrays, field)
+    return None if array is None else spread(problem, field, array)
+
+
+def _index(problem: Problem) -> np.ndarray:
+    shape = [n if k in problem.counted else 1 for k, n in enumerate(problem.tokens)]
+    return np.arange(np.prod(shape, dtype=int)).reshape(shape)
+
+
+def _positions(problem: Problem, request: Request) -> np.ndarray:
+    positions, offsets = _given(problem, request, "positions"), _given(problem, request, "offsets")
+    positions = (_index(problem) if positions is None else positions).astype(np.float64)
+    return np.asarray(positions + request.offset + (0 if offsets is None else offsets))
+
+
+def _encoding(problem: Problem, request: Request) -> np.ndarray:
+    encoding, mask = request.options.encoding, _given(problem, request, "mask")
+    live = np.asarray(True if mask is None else mask != 0)
+    if isinstance(encoding, Cells):
+        pe = _grid(
+            _positions(problem, request) * encoding.grid.step, problem.encoded, encoding.grid
+        )
+    elif isinstance(encoding, Grid):
+        cell = _index(problem) - encoding.prefix
+        live = live & (cell >= 0)
+        if request.arrays.positions is None:
+            indices = np.unravel_index(np.maximum(cell, 0), tuple(encoding.shape))
+            coordinates = np.stack(indices, axis=-1) * np.array(encoding.step)
+        else:
+            coordinates = _positions(problem, request)
+        pe = _grid(coordinates, problem.encoded, encoding)
+    elif isinstance(encoding, Learned):
+        rows = np.where(live, _positions(problem, request), 0).astype(np.int64)
+        pe = request.arrays.table[rows].astype(np.float64)
+    else:
+        assert isinstance(encoding, Sinusoidal)
+        pe = _sinusoidal(_positions(problem, request), problem.encoded, encoding)
+    return np.broadcast_to(np.where(live[..., None], pe, 0.0), (*problem.tokens, problem.encoded))
+
+
+def _rotary_frequencies(rotary: Rotary, dim: int) -> np.ndarray:
+    k, base, scaling = np.arange(dim // 2), rotary.base, rotary.scaling or {}
+    kind, factor = scaling.get("rope_type"), scaling.get("factor", 1.0)
+    if kind == "dynamic" and dim > 2:
+        ratio = max(scaling["length"] / scaling["max_position_embeddings"], 1)
+        base *= (factor * ratio - (factor - 1)) ** (dim / (dim - 2))
+    plain = base ** (-2 * k / dim)
+    length = scaling.get("original_max_position_embeddings", 0)
+    kept: np.ndarray
+    if kind == "llama3":
+        band = [scaling["low_freq_factor"], scaling["high_freq_factor"]]
+        kept = np.interp(length * plain / (2 * np.pi), band, [0, 1])
+    elif kind == "yarn":
+        betas = np.array([scaling["beta_fast"], scaling["beta_slow"]])
+        low, high = dim * np.log(length / (2 * np.pi * betas)) / (2 * np.log(base))
+        if scaling["truncate"]:
+            low, high = np.floor(low), np.ceil(high)
+        low, high = max(low, 0), min(high, dim - 1)
+        kept = 1 - np.clip((k - low) / (high - low or 1e-3), 0, 1)
+    else:
+        return plain / factor if kind == "linear" else plain
+    return kept * plain + (1 - kept) * plain / factor
+
+
+def _rotate(x: np.ndarray, positions: np.ndarray, dim: int, rotary: Rotary) -> np.ndarray:
+    angles = positions[..., None] * _rotary_frequencies(rotary, dim)
+    amplitude = (rotary.scaling or {}).get("attention_factor", 1.0)
+    cos, sin = amplitude * np.cos(angles), amplitude * np.sin(angles)
+    halves = rotary.layout == "halves"
+    first, second = np.s_[: dim // 2, dim // 2 : dim] if halves else np.s_[0:dim:2, 1:dim:2]
+    result = x.copy()
+    result[..., first] = x[..., first] * cos - x[..., second] * sin
+    result[..., second] = x[..., second] * cos + x[..., first] * sin
+    return result
+
+
+def _nerf(points: np.ndarray, nerf: Nerf) -> np.ndarray:
+    factor, order = {
+        "paper": (np.pi, "akt"),
+        "nerf-code": (1, "kta"),
+        "shap-e": (1, "tka"),
+        "nerfstudio": (2 * np.pi, "tak"),
+    }[nerf.convention]
+    angles = points[..., None] * factor * 2.0 ** np.array(nerf.levels)
+    waves = np.einsum(f"...akt->...{order}", np.stack([np.sin(angles), np.cos(angles)], axis=-1))
+    waves = waves.reshape(*points.shape[:-1], 2 * points.shape[-1] * len(nerf.levels))
+    return np.concatenate([points, waves], axis=-1) if nerf.keeps_input else waves
+
+
+def add(problem: Problem, request: Request) -> np.ndarray:
+    source, ids = request.arrays.source, request.arrays.ids
+    x = (source if ids is None else source[ids]).astype(np.float64)
+    return np.asarray(request.options.scale * x + _encoding(problem, request))
+
+
+def concat(problem: Problem, request: Request) -> np.ndarray:
+    x = request.arrays.source.astype(np.float64)
+    return np.concatenate([x, _encoding(problem, request)], axis=-1)
+
+
+def encode(problem: Problem, request: Request) -> np.ndarray:
+    return _encoding(problem, request).copy()
+
+
+def rotate(problem: Problem, request: Request) -> np.ndarray:
+    x, rotary = request.arrays.source.astype(np.float64), request.options.encoding
+    assert isinstance(rotary, Rotary)
+    return _rotate(x, _positions(problem, request), problem.encoded, rotary)
+
+
+def features(problem: Problem, request: Request) -> np.ndarray:
+    encoding, arrays = request.options.encoding, request.arrays
+    if isinstance(encoding, Nerf):
+        return _nerf(arrays.positions.astype(np.float64), encoding)
+    assert isinstance(encoding, Fourier)
+    angles = arrays.positions.astype(np.float64) @ arrays.table.astype(np.float64).T
+    angles += 0 if arrays.phase is None else arrays.phase.astype(np.float64)
+    waves = _columns(angles, encoding.layout, encoding.cos_first)
+    return request.options.amplitude * waves[..., : problem.encoded]
+
+
+@np.errstate(invalid="ignore", over="ignore")
+def evaluate(problem: Problem, request: Request) -> np.ndarray:
+    """The result of a checked request on NumPy arrays."""
+    formula = request.options.operation.formula
+    assert formula is not None, "a gradient runs where its data is, whatever backend was asked for"
+    return formula(problem, request)

@@ -1,0 +1,291 @@
+"""The rules for shapes and dtypes, shared by the kernels' plans, the oracle and torch's tracing.
+
+Sizes may be symbolic. They are compared only where the result depends on it.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+from .._spec import Cells, Fourier, Learned, Nerf, Spec
+from ..encodings import Grid, Rotary, Sinusoidal
+from . import values
+from .names import FLOATS, Array
+from .request import Arrays, Layout, Options, Problem, Shape
+
+
+def is_integer(dtype: str) -> bool:
+    return dtype.startswith(("int", "uint"))
+
+
+def grid_of(encoding: object) -> Grid | None:
+    found = encoding.grid if isinstance(encoding, Cells) else encoding
+    return found if isinstance(found, Grid) else None
+
+
+def follows_length(encoding: Spec) -> bool:
+    """Whether this is dynamic NTK scaling that has yet to be given its length."""
+    scaling = encoding.scaling if isinstance(encoding, Rotary) else None
+    return scaling is not None and scaling["rope_type"] == "dynamic" and "length" not in scaling
+
+
+def is_bulky(options: Options, field: str) -> bool:
+    """Whether it must be on the result's device. Anything small may come from the host."""
+    return field in ("source", "out") or (
+        field == "table" and isinstance(options.encoding, Learned)
+    )
+
+
+def grid_blocks(grid: Grid, width: int) -> list[tuple[int, int]]:
+    """The grid axis and the uncropped width of each block."""
+    count = len(grid.shape)
+    widths = grid.widths or [2 * -(-width // (2 * count))] * count
+    return list(zip(grid.order or range(count), widths, strict=True))
+
+
+def _check_dtypes(options: Options, given: Arrays) -> None:
+    of_points = isinstance(options.encoding, (Fourier, Nerf))
+    for field, layout in zip(Arrays._fields, given, strict=True):
+        if layout is None:
+            continue
+        real, whole = layout.dtype in FLOATS, is_integer(layout.dtype)
+        if field in ("ids", "offsets"):
+            allowed, needed = whole, "integers"
+        elif field == "mask":
+            allowed, needed = whole or layout.dtype == "bool", "bool or 0/1 integers"
+        elif field == "positions" and isinstance(options.encoding, Learned):
+            allowed, needed = whole, "integers to look up a learned table"
+        elif field != "source" and of_points != (field == "positions"):
+            allowed, needed = real or whole, "integers or floats of at most 64 bits"
+        else:
+            allowed, needed = real, "float16, bfloat16, float32 or float64"
+            if whole and options.name(field) == "x":
+                needed += "; to look up token ids and add positions, use fastpe.embed"
+        if not allowed:
+            raise TypeError(f"{options.name(field)} has dtype {layout.dtype}, but must be {needed}")
+
+
+def _check_matrix(name: str, shape: Shape, meaning: str) -> None:
+    if len(shape) != 2:
+        raise ValueError(f"{name} has shape {shape}, but must be a matrix: {meaning}")
+
+
+def _check_encoding(options: Options, table: Layout | None, width: int) -> None:
+    if table is not None:
+        _check_matrix("encoding", table.shape, "one row for each position")
+        if table.shape[1] != width or table.shape[0] == 0:
+            raise ValueError(
+                f"encoding has shape {table.shape}, but a table for width {width} needs "
+                f"(positions, {width}), with at least one position"
+            )
+        return
+    if width > values.MAX_WIDTH:
+        raise ValueError(f"the encoding's width is {width}, but at most 65536 is supported")
+    encoding: object = options.encoding
+    widths = [width]
+    if grid := grid_of(encoding):
+        if grid.widths is not None and sum(grid.widths) != width:
+            raise ValueError(f"widths is {grid.widths}, but must add up to the width, {width}")
+        encoding, widths = grid.axis, [size for _, size in grid_blocks(grid, width)]
+    if isinstance(encoding, Sinusoidal) and encoding.freq_shift is not None:
+        for size in widths:
+            if size >= 4 and encoding.freq_shift >= size // 2:
+                raise ValueError(
+                    f"freq_shift is {encoding.freq_shift}, but at width {size} it must be less "
+                    f"than {size // 2}, the number of frequencies"
+                )
+
+
+def _rotated(rotary: Rotary, shape: Shape) -> int:
+    if rotary.dim is None and shape[-1] % 2:
+        raise ValueError(
+            f"x has shape {shape}, but channels are rotated in pairs: an odd width needs "
+            f"Rotary(dim={shape[-1] - 1}) or less"
+        )
+    if rotary.dim is not None and rotary.dim > shape[-1]:
+        raise ValueError(f"the Rotary's dim is {rotary.dim}, wider than x of shape {shape}")
+    return rotary.dim or shape[-1]
+
+
+class _Whose:
+    """Names an array in a message. Lazy, because printing a symbolic size would fix its value."""
+
+    def __init__(self, name: str, shape: Shape) -> None:
+        self.name, self.shape = name, shape
+
+    def __format__(self, _: str) -> str:
+        return f"{self.name} of shape {self.shape}"
+
+
+def _counted(options: Options, tokens: Shape, rank: int, whose: _Whose) -> tuple[int, ...]:
+    if options.operation.carrier == "positions":  # whose axis is not the caller's choice
+        rank = len(tokens)
+    if not tokens:
+        counted: tuple[int, ...] = ()
+    elif not -rank <= options.axis < rank or options.axis % rank >= len(tokens):
+        channels = ", other than the last, which holds the channels" * (rank > len(tokens))
+        raise ValueError(f"seq_axis is {options.axis}, but must be an axis of {whose}{channels}")
+    else:
+        counted = (options.axis % rank,)
+    grid = options.encoding
+    if not isinstance(grid, Grid):
+        return counted
+    length, first = grid.prefix + math.prod(grid.shape), len(tokens) - len(grid.shape)
+    last = counted == (len(tokens) - 1,)
+    if last and first >= 0 and not grid.prefix and tokens[first:] == grid.shape:
+        return tuple(range(first, len(tokens)))
+    if counted and tokens[counted[0]] == length:
+        return counted
+    own_axes = f", or its last token axes to be {grid.shape}" * (not grid.prefix)
+    raise ValueError(
+        f"a Grid of shape {grid.shape} with prefix {grid.prefix} needs {whose} to have "
+        f"{length} tokens along seq_axis{own_axes}"
+    )
+
+
+def _align(
+    name: str, shape: Shape, tail: Shape, tokens: Shape, counted: Sequence[int], whose: _Whose
+) -> tuple[int, ...]:
+    """The token axes of `positions` or `mask`. Nothing is guessed from sizes: the rank decides."""
+    forms = [tuple(counted), tuple(range(len(tokens)))]
+    if len(tokens) == 3 and len(counted) == 1 and counted[0] != 0:
+        forms.insert(1, (0, counted[0]))
+    lead = shape[: len(shape) - len(tail)]
+    for axes in forms:
+        if len(axes) + len(tail) == len(shape) and shape[len(lead) :] == tail:
+            sizes = zip(lead, axes, strict=True)
+            if all((k not in counted and n == 1) or n == tokens[k] for n, k in sizes):
+                return axes
+    choices = dict.fromkeys(
+        str(tuple(tokens[k] if full or k in counted else 1 for k in axes) + tail)
+        for axes in forms
+        for full in (False, True)
+    )
+    needs = " or ".join(", ".join(choices).rsplit(", (", 1)).replace(" or ", " or (")
+    raise ValueError(f"{name} has shape {shape}, but {whose} needs {needs}")
+
+
+def _align_offsets(shape: Shape, tokens: Shape, seq: int, whose: _Whose) -> tuple[int, ...]:
+    batch = 1 if seq == 0 else 0
+    if shape == () or (len(shape) == 1 and shape[0] == 1):
+        return ()
+    if len(tokens) > 1 and shape == (tokens[batch],):
+        return (batch,)
+    rows = f" or ({tokens[batch]},), one per batch row" if len(tokens) > 1 else ""
+    raise ValueError(f"offset has shape {shape}, but {whose} needs (){rows}; or pass positions")
+
+
+def sequence(options: Options, given: Arrays) -> Problem:
+    """The rule for tokens that have positions."""
+    carrier = options.operation.carrier
+    shape, grid = getattr(given, carrier).shape, grid_of(options.encoding)
+    whose = _Whose(options.name(carrier), shape)
+    tail = (len(grid.shape),) if grid else ()
+    if carrier == "source" and len(shape) < 2:
+        raise ValueError(f"x has shape {shape}, but needs at least two axes: positions, channels")
+    if carrier == "ids" and not shape:
+        raise ValueError("ids has shape (), but needs a sequence axis: pass [id] for one token")
+    if carrier == "positions" and grid and shape[-1:] != tail:
+        raise ValueError(f"positions has shape {shape}, but a Grid needs (..., {len(grid.shape)})")
+    tokens = shape[:-1] if carrier == "source" or (carrier == "positions" and grid) else shape
+    counted = _counted(options, tokens, len(shape), whose)
+
+    axes: dict[str, tuple[int, ...]] = {carrier: tuple(range(len(tokens)))}
+    for field, extra in (("positions", tail), ("mask", ())):
+        if field != carrier and (layout := getattr(given, field)) is not None:
+            axes[field] = _align(field, layout.shape, extra, tokens, counted, whose)
+    if given.offsets is not None:
+        if grid:
+            raise ValueError("offset is an array, but a Grid takes none: pass positions instead")
+        axes["offsets"] = _align_offsets(given.offsets.shape, tokens, counted[0], whose)
+
+    if carrier == "ids":
+        _check_matrix("weight", given.source.shape, "one row for each id")
+        if given.source.shape[0] == 0:
+            raise ValueError(f"weight has shape {given.source.shape}, but needs at least one row")
+    channels = 0 if given.source is None else given.source.shape[-1]
+    encoded, copied = channels, 0
+    if options.width is not None:
+        encoded, copied = values.integer("dim", options.width, 1), channels
+    elif isinstance(options.encoding, Rotary):
+        encoded = _rotated(options.encoding, shape)
+        copied = channels - encoded
+    _check_encoding(options, given.table, encoded)
+    dtype = options.dtype or given.source.dtype
+    result = (*tokens, encoded + copied)
+    return Problem(tokens, counted, Arrays(**axes), encoded, copied, result, dtype, *tail)
+
+
+def features(options: Options, given: Arrays) -> Problem:
+    """The rule for points."""
+    shape, encoding = given.positions.shape, options.encoding
+    if not shape or shape[-1] == 0:
+        raise ValueError(f"points has shape {shape}, but needs a last axis of coordinates")
+    tokens, inputs, copied = shape[:-1], shape[-1], 0
+    if isinstance(encoding, Nerf):
+        encoded = 2 * inputs * len(encoding.levels)
+        copied = inputs if encoding.keeps_input and options.order == 0 else 0
+    else:
+        weights = given.table.shape
+        _check_matrix("weights", weights, "(frequencies, in_dim)")
+        if weights[1] != inputs:
+            raise ValueError(
+                f"weights has shape {weights}, but points of shape {shape} need "
+                f"(frequencies, {inputs})"
+            )
+        encoded = 2 * weights[0] if options.width is None else options.width
+        if not 1 <= encoded <= 2 * weights[0]:
+            raise ValueError(
+                f"dim is {encoded}, but weights of shape {weights} can fill 1 to "
+                f"{2 * weights[0]} columns: a cosine and a sine for each row"
+            )
+        if given.phase is not None and given.phase.shape not in ((), weights[:1]):
+            raise ValueError(
+                f"phase has shape {given.phase.shape}, but weights of shape {weights} need "
+                f"() or {weights[:1]}"
+            )
+    every = tuple(range(len(tokens)))
+    axes = Arrays(source=None if given.source is None else every, positions=every)
+    result = (*tokens, copied + encoded)
+    return Problem(tokens, (), axes, encoded, copied, result, given.positions.dtype, inputs)
+
+
+def gradient_of_points(options: Options, given: Arrays) -> Problem:
+    return features(options, given)._replace(shape=given.positions.shape)
+
+
+def check(options: Options, given: Arrays) -> Problem:
+    """`given` holds the `Layout` of each input."""
+    for field in (options.operation.carrier, options.leader(given)):
+        if getattr(given, field) is None:
+            raise TypeError(f"{options.name(field)} is None, but must be an array")
+    _check_dtypes(options, given)
+    values.check_finite("scale", options.scale)
+    values.check_finite("amplitude", options.amplitude)
+    return options.operation.shape_rule(options, given)
+
+
+def check_offset(options: Options, offset: int) -> None:
+    if grid_of(options.encoding) and offset:
+        raise ValueError(f"offset is {offset}, but a Grid takes none: pass positions instead")
+    values.within_reach("offset", offset)
+
+
+def check_out(problem: Problem | Layout, out: Layout) -> None:
+    if out.shape != problem.shape or out.dtype != problem.dtype:
+        raise ValueError(
+            f"out has shape {out.shape} and dtype {out.dtype}, but the result has shape "
+            f"{problem.shape} and dtype {problem.dtype}"
+        )
+
+
+def spread(problem: Problem, field: str, array: Array) -> Array:
+    """A per-token input with one axis for each token axis, of size 1 where it is shared."""
+    axes = getattr(problem.axes, field)
+    if field == "offsets" and not axes:
+        array = array.reshape(())
+    if axes == tuple(range(len(problem.tokens))):
+        return array
+    index = [slice(None) if k in axes else None for k in range(len(problem.tokens))]
+    return array[(*index, ...)]

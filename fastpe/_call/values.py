@@ -1,0 +1,80 @@
+"""Checks of plain Python arguments. Simple enough for torch.compile to trace."""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Collection
+from typing import Any, TypeVar, cast
+
+import numpy as np
+
+from fastpe_kernels.replay.tape import Traced, TracedReal
+
+MAX_OFFSET = 2**40
+MAX_WIDTH = 65536
+
+_Name = TypeVar("_Name", bound=str)
+
+
+def is_integer(value: object) -> bool:
+    if isinstance(value, (int, np.integer, Traced)):
+        return not isinstance(value, bool)
+    return type(value).__name__ == "SymInt"  # a length that torch.export keeps symbolic
+
+
+def integer(name: str, value: Any, least: int | None = None) -> int:
+    if not is_integer(value):
+        raise TypeError(f"{name} must be an int, not {type(value).__name__} ({value!r})")
+    if least is not None and value < least:
+        raise ValueError(f"{name} is {value}, but must be at least {least}")
+    return int(value) if isinstance(value, np.integer) else value
+
+
+def fixed(name: str, value: object, least: int | None = None) -> int:
+    """An `integer` that torch.compile specialises on, as it must for the fields of an encoding."""
+    return operator.index(integer(name, value, least))
+
+
+def real(name: str, value: object) -> float:
+    if isinstance(value, TracedReal):
+        return cast(float, value)
+    if isinstance(value, bool) or not isinstance(
+        value, (int, float, np.integer, np.floating, Traced)
+    ):
+        raise TypeError(f"{name} must be a Python number, not {type(value).__name__} ({value!r})")
+    return float(value)
+
+
+def check_finite(name: str, value: object) -> None:
+    if not -math.inf < real(name, value) < math.inf:  # torch 2.11 cannot trace math.isfinite
+        raise ValueError(f"{name} is {value}, but must be finite")
+
+
+def finite(name: str, value: object) -> float:
+    check_finite(name, value)
+    return real(name, value) + 0.0
+
+
+def positive(name: str, value: object) -> float:
+    if finite(name, value) <= 0:
+        raise ValueError(f"{name} is {value}, but must be greater than 0")
+    return real(name, value)
+
+
+def flag(name: str, value: object) -> bool:
+    if not isinstance(value, (bool, np.bool_)):
+        raise TypeError(f"{name} must be True or False, not {value!r}")
+    return bool(value)
+
+
+def choice(name: str, value: object, known: Collection[_Name]) -> _Name:
+    if not isinstance(value, str) or value not in known:
+        raise ValueError(f"{name} is {value!r}, but must be one of {', '.join(map(repr, known))}")
+    return str(value)  # type: ignore[return-value]
+
+
+def within_reach(name: str, value: int) -> int:
+    if abs(value) > MAX_OFFSET:
+        raise ValueError(f"{name} is {value}, but must lie between -2**40 and 2**40")
+    return value

@@ -1,0 +1,83 @@
+"""`fastpe bench`."""
+
+from __future__ import annotations
+
+import argparse
+import functools
+import re
+import sys
+from pathlib import Path
+
+from .._benchmark import report, timing
+from .._benchmark.contests import OPERATIONS
+from .._benchmark.settings import SUITES, Setting
+from .._call.names import FLOATS
+from .._run import backends
+
+
+def _counts(text: str) -> tuple[int, ...]:
+    parts = re.split(r"[,x×]\s*", text.strip("()[] "))  # noqa: RUF001
+    if not all(part.isdecimal() and int(part) for part in parts):
+        raise argparse.ArgumentTypeError(f"{text!r} is not made of whole numbers above 0")
+    return tuple(map(int, parts))
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add(
+        "--op",
+        choices=OPERATIONS,
+        metavar="OP",
+        help=f"one of {', '.join(OPERATIONS)}; default add",
+    )
+    add("--shape", type=_counts, action="append", help="such as 32,512,768; may be repeated")
+    add("--dtype", choices=FLOATS, default="float32")
+    add("--device", choices=SUITES, default="cpu")
+    add("--out", action="store_true", help="write into an existing array")
+    add("--suite", action="store_true", help="the cases of the performance page, or those of --op")
+    add("--peer", action="append", default=[], help="time only this peer; may be repeated")
+    add("--rounds", type=lambda text: _counts(text)[0], default=15, help="turns for each contender")
+    add("--json", nargs="?", const="-", metavar="FILE", help="write JSON there, or to stdout")
+    add("--show", metavar="FILE", help="print a stored JSON report, and measure nothing")
+
+
+def _progress(prefix: str, step: str) -> None:
+    if sys.stderr.isatty():
+        print(
+            f"\r\033[K{prefix}: {step}" if step else "\r\033[K", end="", file=sys.stderr, flush=True
+        )
+    elif step.startswith("making"):
+        print(f"{prefix}...", file=sys.stderr, flush=True)
+
+
+def run(args: argparse.Namespace) -> int:
+    if args.show:
+        print("\n\n".join(map(report.table, report.load(args.show)["results"])))
+        return 0
+    if args.device == "cuda" and (reason := backends.why_no_cuda()):
+        raise backends.BackendError(f"--device cuda cannot run: {reason}")
+    if args.json not in (None, "-") and not Path(args.json).absolute().parent.is_dir():
+        raise ValueError(f"--json is {args.json}, but that folder does not exist")
+    if args.suite:
+        settings = [each for each in SUITES[args.device] if args.op in (None, each.operation)]
+    else:
+        name = args.op or "add"
+        shapes = args.shape or [OPERATIONS[name].shape]
+        settings = [Setting(name, shape, args.dtype, args.device, args.out) for shape in shapes]
+    results = []
+    for number, setting in enumerate(settings, 1):
+        progress = functools.partial(_progress, f"[{number}/{len(settings)}] {setting.label}")
+        results.append(timing.measure(setting, args.rounds, args.peer, progress))
+        progress("")
+        if args.json != "-":
+            print(report.table(results[-1]), end="\n\n", flush=True)
+    whole = args.suite and args.device == "cpu" and not args.op
+    if args.json:
+        text = report.dumps(
+            report.document(results, **{"startup": timing.startup()} if whole else {})
+        )
+        if args.json == "-":
+            print(text, end="")
+        else:
+            Path(args.json).write_text(text, encoding="utf-8")
+    return 0

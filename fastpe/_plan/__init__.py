@@ -1,0 +1,1 @@
+"""What a request means in numbers: frequencies, waves and the kernels' `Plan`."""

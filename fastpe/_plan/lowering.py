@@ -1,0 +1,165 @@
+"""A checked request to the kernels' `Plan`."""
+
+from __future__ import annotations
+
+import enum
+import math
+
+from fastpe_kernels.plan import (
+    ITEMSIZE,
+    Axis,
+    Combination,
+    Cursor,
+    EncodingKind,
+    Plan,
+    Row,
+    Variant,
+    number,
+)
+
+from .._call.request import Arrays, Layout, Options, Problem
+from .._call.shapes import grid_of, is_integer
+from .._spec import Fourier, Learned, Nerf
+from ..encodings import Grid, Rotary, Sinusoidal
+from .projection import fuses
+from .waves import Recipe, waves
+
+
+class Target(enum.Enum):
+    """What the result is written to."""
+
+    FRESH = enum.auto()
+    IN_PLACE = enum.auto()
+    #: The caller's `out`, apart from every input.
+    APART = enum.auto()
+
+
+def contiguous(shape: tuple[int, ...], dtype: str, device: int | None) -> Layout:
+    strides = tuple(ITEMSIZE[dtype] * math.prod(shape[k + 1 :]) for k in range(len(shape)))
+    return Layout(shape, dtype, strides, device)
+
+
+def amplitude(options: Options) -> float:
+    encoding: object = options.encoding
+    if grid := grid_of(encoding):
+        encoding = grid.axis
+    if isinstance(encoding, Sinusoidal):
+        return encoding.amplitude
+    if isinstance(encoding, Rotary):
+        return float((encoding.scaling or {}).get("attention_factor", 1.0))
+    return options.amplitude
+
+
+def start(options: Options) -> int:
+    """What to add to the offset. A grid's start is in its waves."""
+    return options.encoding.start if isinstance(options.encoding, Sinusoidal) else 0
+
+
+def recipe(options: Options, problem: Problem, given: Arrays, kind: EncodingKind) -> Recipe:
+    """`given` needs shapes only."""
+    fourier = isinstance(options.encoding, Fourier)
+    return Recipe(
+        options.encoding,
+        kind,
+        int(problem.encoded),
+        int(given.table.shape[0] if fourier else problem.coordinates or 1),
+        options.order + (options.operation.combine == "pullback"),
+        stepped=isinstance(options.encoding, Grid) and given.positions is None,
+        backwards=options.backwards,
+    )
+
+
+def copies_points(options: Options, problem: Problem) -> bool:
+    """Whether the result begins with the points themselves, which are then the source too."""
+    of_points = isinstance(options.encoding, Nerf) and options.operation.combine == "write"
+    return of_points and problem.copied > 0
+
+
+def _combination(options: Options) -> Combination:
+    combine, encoding = options.operation.combine, options.encoding
+    if combine != "rotate":
+        return combine
+    assert isinstance(encoding, Rotary)
+    return "halves" if encoding.layout == "halves" else "pairs"
+
+
+def _kind(options: Options, problem: Problem, given: Arrays, on_gpu: bool) -> EncodingKind:
+    if isinstance(options.encoding, Learned):
+        return "table"
+    if isinstance(options.encoding, (Fourier, Nerf)):
+        if not fuses(problem.coordinates or 1, on_gpu):
+            return "select"
+        return "weights" if isinstance(options.encoding, Fourier) else "real"
+    return "integer" if given.positions is None or is_integer(given.positions.dtype) else "real"
+
+
+def _fold(axes: list[Axis]) -> tuple[Axis, ...]:
+    """In the output's memory order, with neighbours merged where every operand allows it."""
+    folded: list[Axis] = []
+    for axis in sorted((a for a in axes if a.size > 1), key=lambda a: -abs(a.step.out)):
+        if folded and folded[-1].step == tuple(step * axis.size for step in axis.step):
+            axis = Axis(folded.pop().size * axis.size, axis.step)
+        folded.append(axis)
+    return tuple(folded)
+
+
+def _axes(problem: Problem, given: Arrays, out: Layout, counts: bool) -> tuple[Axis, ...]:
+    steps = [{"out": stride} for stride in out.strides[:-1]]
+    for field, layout, axes in zip(Arrays._fields, given, problem.axes, strict=True):
+        for k, axis in enumerate(axes or ()):
+            steps[axis][field] = layout.strides[k] if layout.shape[k] > 1 else 0
+    for axis in problem.counted if counts else ():
+        steps[axis]["index"] = math.prod(problem.tokens[k] for k in problem.counted if k > axis)
+    return _fold([Axis(n, Cursor(**step)) for n, step in zip(problem.tokens, steps, strict=True)])
+
+
+def plan(options: Options, problem: Problem, given: Arrays, out: Layout, target: Target) -> Plan:
+    kind, encoding = _kind(options, problem, given, out.device is not None), options.encoding
+    table = None if kind == "table" else waves(recipe(options, problem, given, kind))
+    if copies_points(options, problem):
+        given = given._replace(source=given.positions)
+        problem = problem._replace(axes=problem.axes._replace(source=problem.axes.positions))
+    if kind == "select":
+        given = given._replace(table=None, phase=None)
+
+    copied = 0 if target is Target.IN_PLACE else problem.copied
+    prefix = encoding.prefix if isinstance(encoding, Grid) else 0
+    dtypes = {field: each and each.dtype for field, each in given._asdict().items()}
+    del dtypes["source"]  # which is the result's
+    variant = Variant(
+        _combination(options),
+        kind,
+        problem.dtype,
+        coordinates=int(problem.coordinates or 1) if kind in ("real", "weights") else 1,
+        grid=bool(table and table.blocks),
+        prefixed=prefix > 0,
+        amplified=table is not None and amplitude(options) != 1,
+        copies=copied > 0,
+        **dtypes,
+    )
+
+    def step(layout: Layout | None, axis: int) -> int:
+        if layout is None or not layout.shape:
+            return 0
+        return layout.strides[axis] if layout.shape[axis] > 1 else ITEMSIZE[layout.dtype]
+
+    row = Row(
+        width=problem.encoded // 2 if variant.rotates else problem.encoded,
+        encoded_from=0 if variant.rotates else copied,
+        copied=copied,
+        copied_from=problem.encoded if variant.rotates and copied else 0,
+        out_step=step(out, -1),
+        source_step=step(given.source, -1),
+        source_rows=given.source.shape[0] if given.ids else 0,
+        source_row_step=given.source.strides[0] if given.ids else 0,
+        table_rows=given.table.shape[0] if given.table else 0,
+        table_row_step=given.table.strides[0] if given.table else 0,
+        table_step=step(given.table, -1),
+        coordinate_step=step(given.positions, -1) if problem.coordinates else 0,
+        phase_step=step(given.phase, 0),
+        prefix=prefix,
+        scale=number(options.scale, variant),
+        amplitude=number(amplitude(options), variant),
+    )
+    axes = _axes(problem, given, out, counts=given.positions is None or prefix > 0)
+    return Plan(variant, row, axes, table, overwrites=target is Target.APART)

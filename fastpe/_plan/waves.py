@@ -1,0 +1,159 @@
+"""An encoding and a width to the kernels' `Waves`: a rate and a shift for every column."""
+
+from __future__ import annotations
+
+import dataclasses
+import itertools
+import math
+from collections.abc import Sequence
+from decimal import Decimal
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from fastpe_kernels import memo
+from fastpe_kernels.plan import Block, EncodingKind, Waves, reciprocal
+
+from .._call.shapes import grid_blocks
+from .._spec import Cells, Fourier, Nerf, Spec
+from ..encodings import Grid, Rotary, Sinusoidal
+from . import frequencies
+
+_COSINE, _SINE = 0, -1  # in quarter turns
+#: The order of a NeRF convention's columns (axis, level, trigonometric function), and the turns
+#: per unit at level 0.
+NERF_CONVENTIONS = {
+    "paper": ("akt", 0.5),
+    "nerf-code": ("kta", 1 / math.tau),
+    "shap-e": ("tka", 1 / math.tau),
+    "nerfstudio": ("tak", 1.0),
+}
+
+_cache = memo.cache()
+
+
+class _Column(NamedTuple):
+    rate: Any  # turns per unit of the coordinate
+    quarters: int
+    coordinate: int = 0
+    start: Decimal = Decimal(0)  # turns at coordinate 0
+
+
+def _arrange(count: int, layout: str, cos_first: bool) -> list[tuple[int, int]]:
+    """The frequency and the function of each column."""
+    functions = (_COSINE, _SINE) if cos_first else (_SINE, _COSINE)
+    if layout == "halves":
+        return [(k, function) for function in functions for k in range(count)]
+    return [(k, function) for k in range(count) for function in functions]
+
+
+def _sinusoidal(encoding: Sinusoidal, width: int) -> list[_Column]:
+    rates = frequencies.sinusoidal(encoding, width)
+    order = _arrange(len(rates), encoding.layout, encoding.cos_first)
+    columns = [_Column(rates[k], function) for k, function in order]
+    return [*columns, _Column(Decimal(0), _SINE)][:width]
+
+
+def _grid(grid: Grid, width: int, stepped: bool) -> list[_Column]:
+    assert isinstance(grid.axis, Sinusoidal)
+    steps = np.broadcast_to(grid.step if stepped else 1.0, len(grid.shape)).tolist()
+    return [
+        _Column(rate * Decimal(steps[axis]), function, axis, rate * grid.axis.start)
+        for axis, size in grid_blocks(grid, width)
+        for rate, function, *_ in _sinusoidal(grid.axis, size)
+    ][:width]
+
+
+def _nerf(nerf: Nerf, coordinates: int) -> list[_Column]:
+    order, rate = NERF_CONVENTIONS[nerf.convention]
+    values: dict[str, Sequence[int]] = {
+        "a": range(coordinates),
+        "k": nerf.levels,
+        "t": (_SINE, _COSINE),
+    }
+    picks = (
+        dict(zip(order, p, strict=True)) for p in itertools.product(*(values[k] for k in order))
+    )
+    return [_Column(math.ldexp(rate, pick["k"]), pick["t"], pick["a"]) for pick in picks]
+
+
+def _blocks(grid: Grid, columns: list[_Column]) -> tuple[Block, ...]:
+    blocks, first = [], 0
+    for axis, run in itertools.groupby(column.coordinate for column in columns):
+        last, size = first + len(list(run)), grid.shape[axis]
+        stride = math.prod(grid.shape[axis + 1 :])
+        blocks.append(Block(first, last, axis, stride, reciprocal(stride), size, reciprocal(size)))
+        first = last
+    return tuple(blocks)
+
+
+class Recipe(NamedTuple):
+    """Everything that waves depend on."""
+
+    encoding: Spec
+    #: The kernels' `Variant.encoding`.
+    kind: EncodingKind
+    #: Columns of the encoding. For a rotation, all its cosines and then all its sines.
+    width: int
+    #: A point's coordinates, or the rows of Fourier weights.
+    inputs: int = 1
+    #: Quarter turns to advance by, which makes the derivative of that order.
+    order: int = 0
+    #: Whether a grid's step applies, as it does unless the caller gives coordinates.
+    stepped: bool = False
+    backwards: bool = False
+
+
+def _columns(recipe: Recipe) -> list[_Column]:
+    encoding, width = recipe.encoding, recipe.width
+    if isinstance(encoding, Sinusoidal):
+        return _sinusoidal(encoding, width)
+    if isinstance(encoding, Rotary):
+        rates = frequencies.rotary(encoding, width)
+        functions = (_COSINE, -_SINE if recipe.backwards else _SINE)
+        return [_Column(rate, function) for function in functions for rate in rates]
+    if isinstance(encoding, Nerf):
+        return _nerf(encoding, recipe.inputs)
+    if isinstance(encoding, Fourier):
+        order = _arrange(recipe.inputs, encoding.layout, encoding.cos_first)
+        return [_Column(1 / math.tau, function, row) for row, function in order[:width]]
+    assert isinstance(encoding, Grid)
+    return _grid(encoding, width, recipe.stepped)
+
+
+def _build(recipe: Recipe) -> Waves:
+    columns = _columns(recipe)
+    count = len(columns)
+    starts = [frequencies.fraction(column.start) if column.start else 0 for column in columns]
+    quarters = np.array([(column.quarters + recipe.order) % 4 for column in columns], np.uint64)
+    shifts = np.array(starts, np.uint64) + (quarters << np.uint64(62))
+    rows = np.array([column.coordinate for column in columns], np.int32)
+    if recipe.kind == "integer":
+        rates = np.array([frequencies.fraction(column.rate) for column in columns], np.uint64)
+        if not isinstance(recipe.encoding, Grid):
+            return Waves(shifts, rates)
+        blocks = _blocks(recipe.encoding, columns)
+        sizes = [block.last - block.first for block in blocks]
+        return Waves(shifts, rates, np.arange(len(blocks), dtype=np.int32).repeat(sizes), blocks)
+
+    real_rates = np.array([float(column.rate) for column in columns])
+    waves = Waves(shifts.view(np.int64) * 2.0**-64, real_rates, rows)
+    if recipe.kind == "weights":
+        return dataclasses.replace(waves, rates=None)
+    if recipe.kind == "select":
+        return waves
+    matrix = np.zeros((recipe.inputs, count))
+    matrix[rows, np.arange(count)] = real_rates
+    return dataclasses.replace(waves, rates=matrix)
+
+
+def waves(recipe: Recipe) -> Waves:
+    if isinstance(recipe.encoding, Cells):
+        recipe = recipe._replace(encoding=recipe.encoding.grid, stepped=True)
+    found: Waves | None = _cache.get(recipe)
+    if found is None:
+        with frequencies.precisely():
+            found = _build(recipe)
+        size = sum(values.nbytes for values in found.arrays("float64").values())
+        memo.remember(_cache, recipe, found, size)
+    return found

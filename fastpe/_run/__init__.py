@@ -1,0 +1,1 @@
+"""Where and how a request runs: dispatch, replay, checks and transfers."""

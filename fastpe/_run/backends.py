@@ -1,0 +1,78 @@
+"""Which backends can run, how many threads they use, and handing a plan to one."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator
+
+from fastpe_kernels import launch as kernels
+from fastpe_kernels.cpu import threads
+from fastpe_kernels.errors import BackendError
+from fastpe_kernels.plan import Call, Plan
+from fastpe_kernels.replay.tape import Tape
+
+from .._call import values
+from .._call.names import Array, Backend
+
+
+def why_no_cuda() -> str | None:
+    from fastpe_kernels.cuda import compiler, driver
+
+    if not compiler.installed():
+        return f"numba-cuda is missing: {compiler.INSTALL}"
+    try:
+        driver.describe(0)
+    except BackendError as error:
+        return str(error)
+    return None
+
+
+def require_cuda() -> None:
+    if reason := why_no_cuda():
+        raise BackendError(f'backend="cuda" cannot run: {reason}')
+
+
+def available_backends() -> tuple[Backend, ...]:
+    """The names that `backend=` can take here. Starts the CUDA driver, if there is one.
+
+    >>> "cpu" in fastpe.available_backends()
+    True
+    """
+    return ("cpu", "reference") if why_no_cuda() else ("cuda", "cpu", "reference")
+
+
+def set_num_threads(n: int) -> None:
+    """Use at most `n` threads on the CPU, in place of the environment's settings."""
+    threads.choose(values.integer("n", n, 1))
+
+
+def get_num_threads() -> int:
+    """The most threads that a call uses. For tensors, torch's own count is a further limit."""
+    return threads.limits().arrays
+
+
+@contextlib.contextmanager
+def _needing_numba() -> Iterator[None]:
+    try:
+        yield
+    except (ImportError, OSError) as error:
+        raise BackendError(f"the CPU backend needs Numba ({error}): pip install numba") from error
+
+
+def builtin(name: str, state: object = None) -> Callable[..., Array]:
+    """One of the kernels' native functions."""
+    with _needing_numba():
+        from fastpe_kernels.cpu import builtin
+    return builtin.function(name, state)
+
+
+def launch(
+    tape: Tape, plan: Plan, call: Call, device: int | None, stream: object, tensors: bool
+) -> None:
+    if device is not None:
+        from fastpe_kernels.cuda import launch as cuda
+
+        return kernels.launch(tape, plan, lambda each: cuda.prepare(each, call, device, stream))
+    with _needing_numba():
+        from fastpe_kernels.cpu import launch as cpu
+    return kernels.launch(tape, plan, lambda each: cpu.prepare(tape, each, call, tensors))

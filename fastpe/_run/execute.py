@@ -1,0 +1,60 @@
+"""Running a request on arrays that hold values, with no gradient or trace to keep."""
+
+from __future__ import annotations
+
+from fastpe_kernels.replay.tape import Held, Tape
+
+from .._arrays.numpy import NUMPY, in_byte_order
+from .._arrays.registry import library_of
+from .._call.names import Array
+from .._call.request import Arrays, Options, Request
+from . import pipeline
+from .replay import Miss, Replayer
+
+_OPTIONS = len(Options._fields)
+
+
+def perform(tape: Tape, request: Request) -> Held:
+    return pipeline.perform(tape, request, execute)
+
+
+def _from_fields(offset: int, out: Array, *fields: Array) -> Request:
+    return Request(Options(*fields[:_OPTIONS]), Arrays(*fields[_OPTIONS:]), offset, out)
+
+
+def _serve(miss: Miss) -> Array:
+    request = miss.request()
+    if miss.parse is _from_fields or miss.can_record(request):
+        return miss.record(perform)
+    return execute(request)
+
+
+#: For callers that know that nothing needs to see the call, such as an operator's kernel.
+DIRECT = Replayer(_serve)
+
+
+def execute_ready(options: Options, offset: int, *arrays: Array) -> Array:
+    """`execute`, for the first few of `Arrays`' fields, each of which `is_ready`."""
+    return DIRECT.call(_from_fields, offset, None, *options, *arrays)
+
+
+def execute(request: Request) -> Array:
+    """Converts the arrays that the kernels cannot use as they are, and replays the rest."""
+    options, out, like = request.options, request.out, request.leading_array()
+    arrays = [
+        array if array is None else library_of(array, options.name(field)).readable(array)
+        for field, array in zip(Arrays._fields, request.arrays, strict=True)
+    ]
+    library = NUMPY if like is None else library_of(like)
+    if out is not None:
+        if library_of(out, "out") is not library:
+            raise ValueError(
+                f"out is a {library_of(out).name} array, but "
+                f"{options.name(options.leader(request.arrays))} is a {library.name} one: they "
+                "must be of the same library"
+            )
+        out = library.writable(out)
+    result = DIRECT.call(_from_fields, request.offset, out, *options, *arrays)
+    if library is NUMPY:
+        result = in_byte_order(result, like if out is None else request.out)
+    return result if out is None else request.out

@@ -1,0 +1,77 @@
+"""The values of ids and positions, read on the host: their exact check, and their range."""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+
+from .._arrays.registry import host_values
+from .._call import values
+from .._call.names import Array
+from .._call.request import Problem, Request
+from .._call.shapes import spread
+from .._spec import Learned
+from ..encodings import Rotary
+
+
+def _values_of(problem: Problem, request: Request, field: str) -> Array:
+    array = getattr(request.arrays, field)
+    return None if array is None else spread(problem, field, host_values(array))
+
+
+def position_range(problem: Problem, request: Request) -> tuple[float, float]:
+    """The least and the greatest position of the unmasked tokens; the reverse if there are none."""
+    positions, offsets, mask = (
+        _values_of(problem, request, field) for field in ("positions", "offsets", "mask")
+    )
+    length = 1
+    if positions is None:
+        length = problem.tokens[problem.counted[0]]
+        if mask is not None:
+            shape = [n if k in problem.counted else 1 for k, n in enumerate(problem.tokens)]
+            positions, length = np.arange(length).reshape(shape), 1
+    if positions is None:
+        positions = offsets
+    elif offsets is not None:
+        positions = positions.astype(np.float64) + offsets  # mixed integer types could wrap
+    if positions is None:
+        return request.offset, request.offset + length - 1
+    if mask is not None:
+        positions, mask = np.broadcast_arrays(positions, mask)
+        positions = positions[mask != 0]
+    if positions.dtype.kind not in "iu":
+        positions = positions[np.isfinite(positions)].astype(np.float64)
+    if positions.size == 0:
+        return 0, -1
+    least, greatest = positions.min().item(), positions.max().item()
+    return least + request.offset, greatest + request.offset + length - 1
+
+
+def at_its_length(problem: Problem, request: Request) -> Request:
+    """With dynamic NTK scaling fixed by the greatest position."""
+    rotary, (_, greatest) = request.options.encoding, position_range(problem, request)
+    assert isinstance(rotary, Rotary)
+    return request.having(encoding=rotary.at_length(math.floor(greatest) + 1))
+
+
+def _check_rows(what: str, least: float, greatest: float, name: str, rows: int) -> None:
+    if least < 0 or greatest >= rows:
+        raise IndexError(
+            f"{what} {int(least if least < 0 else greatest)} is outside {name}, whose rows are "
+            f"0 to {rows - 1}"
+        )
+
+
+def check(problem: Problem, request: Request) -> None:
+    arrays = request.arrays
+    if arrays.offsets is not None:
+        offsets = host_values(arrays.offsets)
+        for extreme in (offsets.min(), offsets.max()):
+            values.within_reach("offset", int(extreme))
+    if arrays.ids is not None:
+        ids = host_values(arrays.ids)
+        _check_rows("id", int(ids.min()), int(ids.max()), "weight", arrays.source.shape[0])
+    if isinstance(request.options.encoding, Learned):
+        rows = arrays.table.shape[0]
+        _check_rows("position", *position_range(problem, request), "the learned table", rows)

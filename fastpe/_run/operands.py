@@ -1,0 +1,121 @@
+"""Which arguments can be replayed, and their stand-ins while a call is recorded."""
+
+from __future__ import annotations
+
+import itertools
+import struct
+import sys
+import types
+
+import numpy as np
+
+from fastpe_kernels import memo
+from fastpe_kernels.replay.program import Kind, Reader
+from fastpe_kernels.replay.tape import Held, Node, Tape, Traced, TracedReal
+
+from .._arrays import registry
+from .._arrays.base import Operand
+from .._arrays.numpy import NUMPY
+from .._call.names import Array
+from .._call.request import Layout, Operation
+from .._spec import Spec
+
+_CONSTANTS = (bool, np.bool_, str, range, type, np.dtype, Spec, Operation, types.FunctionType)
+
+#: How native code reads each type. An argument of any other type cannot be replayed.
+READERS: dict[type, Reader] = {}
+_judged: set[type] = {type(None)}
+_numbers = itertools.count()
+_tags: dict[tuple[str, int | None], int] = {}
+
+
+def _words(array: Array) -> tuple[Layout, tuple[int, ...]]:
+    library = registry.library_of(array)
+    layout = library.layout(array)
+    return layout, (library.address(array), *layout.shape, *layout.strides)
+
+
+def _describe(array: Array) -> bytes | None:
+    if not registry.library_of(array).is_ready(array):
+        return None
+    layout, words = _words(array)
+    tag = _tags.setdefault((layout.dtype, layout.device), next(_numbers))
+    return struct.pack(f"{2 + len(words)}q", tag, len(layout.shape), *words)
+
+
+_DESCRIBED = Reader(Kind.DESCRIBED, describe=_describe)
+
+
+def _reader_for(value: object) -> Reader | None:
+    if isinstance(value, (*_CONSTANTS, getattr(sys.modules.get("torch"), "dtype", ()))):
+        return Reader(Kind.CONSTANT) if type(value).__hash__ is not None else None
+    if isinstance(value, (int, np.integer)) and hasattr(value, "__index__"):
+        return Reader(Kind.INTEGER)
+    if isinstance(value, (float, np.floating)):
+        return Reader(Kind.REAL)
+    library = registry.find(value)
+    if library is None or (library is NUMPY and type(value) is not np.ndarray):
+        return None
+    return library.native_reader(type(value)) or _DESCRIBED
+
+
+def admit(value: object) -> bool:
+    """Whether its type has only now become one that can be read."""
+    if type(value) in _judged:
+        return False
+    if (reader := _reader_for(value)) is not None:
+        READERS[type(value)] = reader
+    _judged.add(type(value))
+    return reader is not None
+
+
+def is_array(value: object) -> bool:
+    reader = READERS.get(type(value))
+    return reader is not None and reader.kind in (Kind.NUMPY, Kind.DLPACK, Kind.DESCRIBED)
+
+
+def distrust(arguments: tuple[object, ...]) -> None:
+    """Native code misread one of these, so from now on their libraries are asked instead."""
+    READERS.update({type(each): _DESCRIBED for each in arguments if is_array(each)})
+    memo.forget()
+
+
+def _traced(layout: Layout, sizes: list[Traced]) -> Layout:
+    rank = len(layout.shape)
+    return layout._replace(shape=tuple(sizes[:rank]), strides=tuple(sizes[rank:]))  # type: ignore[arg-type]
+
+
+def stand_in(tape: Tape, value: Array) -> object:
+    """An argument as the next inputs of a tape, in the order that native code reads them."""
+    reader = READERS.get(type(value))
+    if reader is None or reader.kind is Kind.CONSTANT:
+        return value
+    nodes: list[Node]
+    if reader.kind is Kind.INTEGER:
+        nodes = [Traced(tape, int(value))]
+    elif reader.kind is Kind.REAL:
+        nodes = [TracedReal(tape, float(value))]
+    else:
+        operand, (layout, words) = Operand(tape, value), _words(value)
+        address, *sizes = (Traced(tape, word) for word in words)
+        operand.library, operand.layout = registry.library_of(value), _traced(layout, sizes)
+        operand.address = address  # type: ignore[assignment]
+        nodes = [operand, address, *sizes]
+    tape.inputs += nodes
+    return nodes[0]
+
+
+def locate(tape: Tape, made: Held) -> tuple[int, Layout]:
+    """The address and layout of an array that a step on the tape has made."""
+    admit(made.value)
+    layout, words = _words(made.value)
+    address, *sizes = tape.read(made, words)
+    return address, _traced(layout, sizes)
+
+
+def address_of(tape: Tape, made: Held) -> int:
+    admit(made.value)
+    if READERS[type(made.value)].kind is Kind.DESCRIBED:  # which would work out its layout too
+        address: int = tape.ask(registry.library_of(made.value).address, made)
+        return address
+    return locate(tape, made)[0]

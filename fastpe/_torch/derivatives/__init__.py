@@ -1,0 +1,33 @@
+"""Each operation's derivatives, written with differentiable operations so that they nest."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+from ..._call.request import Arrays, Derivative, Operation
+from . import features, rotation, sequences
+from .site import Rule, Site
+
+_RULES = {
+    Derivative.SUM: sequences.SUM,
+    Derivative.CONCATENATION: sequences.CONCATENATION,
+    Derivative.LOOKUP: sequences.LOOKUP,
+    Derivative.ROTATION: rotation.RULE,
+    Derivative.FEATURES: features.RULE,
+}
+
+
+def rule(operation: Operation) -> Rule:
+    assert operation.derivative is not None, "it is only ever the last derivative"
+    return _RULES[operation.derivative]
+
+
+def push(site: Site, tangents: Arrays) -> Tensor:
+    """The result's tangent."""
+    some = next(each for each in tangents if each is not None)
+    zero = some.new_zeros((), dtype=getattr(torch, site.problem.dtype))
+    terms = rule(site.request.options.operation).push(site, tangents, zero)
+    # The sum is never an input's own tangent, which a later in-place operation would change.
+    total: Tensor = sum(terms, zero)
+    return total.to(zero.dtype).expand(site.problem.shape).contiguous()

@@ -1,0 +1,63 @@
+"""The CUDA kernel that adds, writes or rotates. It uses no shared memory and no barrier.
+
+    columns, rows = the 16 bytes of a row, and the few rows, that this thread owns
+    rates = the frequencies of those columns                     # they stay in registers
+    if the rows share a position, as a batch or the heads do:
+        pe = cos(2 pi (position * rates + shifts))               # once for all of them
+    for each group of 4 rows, and then for each row left over:
+        x = load(rows of the group)                              # all in flight together
+        if the rows have positions of their own:
+            pe = cos(2 pi (position(row) * rates + shifts))
+        store(rows of the group, scale * x + pe)                 # or pe alone, or x turned by pe
+
+`build` makes that loop for one `Variant`. The steps that it calls are in `rows.py`, and their
+arithmetic is in `parts/`, which the CPU shares. Odd widths, strides and alignments take the same
+loop with one element for each thread.
+"""
+
+from __future__ import annotations
+
+from ..dsl.machine import Part
+from ..plan import Variant
+from . import arguments, assignment, primitives
+from .arguments import Arguments, Form
+from .rows import RowSteps
+
+
+def build(variant: Variant, form: Form, gpu: primitives.Gpu) -> Part:
+    lanes, copy_lanes = arguments.lanes(variant, form), arguments.copy_lanes(variant, form)
+    group, copies, steps = arguments.unroll(variant), variant.copies, RowSteps(gpu, variant, form)
+
+    thread_number = gpu.part(primitives.thread_number)
+    assign = gpu.part(lambda a, thread: assignment.assign(gpu, a, thread))
+    load_frequencies = gpu.part(steps.hold)
+    combine_group, combine_row = steps.combiner(group), steps.combiner(1)
+    copy_group, copy_row = steps.copier(group), steps.copier(1)
+
+    def fastpe_kernel(a: Arguments) -> None:
+        thread = thread_number()
+        if thread >= a.threads.total:
+            return
+        slot, row, rows_left = assign(a, thread)
+
+        if copies:  # the last threads of a row move the columns that pass through unchanged
+            if slot >= a.threads.encoded:
+                column = (slot - a.threads.encoded) * copy_lanes
+                while rows_left >= group:
+                    row = copy_group(a, row, column)
+                    rows_left -= group
+                while rows_left > 0:
+                    row = copy_row(a, row, column)
+                    rows_left -= 1
+                return
+
+        column = slot * lanes
+        registers = load_frequencies(a, row, column)
+        while rows_left >= group:
+            row = combine_group(a, row, column, registers)
+            rows_left -= group
+        while rows_left > 0:
+            row = combine_row(a, row, column, registers)
+            rows_left -= 1
+
+    return fastpe_kernel

@@ -1,0 +1,1 @@
+"""The small language that parts are written in. Imported only to compile."""

@@ -1,0 +1,194 @@
+"""Arithmetic on scalars and vectors of exact types, for Numba intrinsics written as formulas.
+
+Numba has no vector type, widens every integer to 64 bits and mixes float32 with float64 freely.
+So the kernels keep their loops in Numba and call *parts* for the arithmetic. A part is a Python
+function that runs at compile time on `Value`s, each operation emitting one LLVM instruction. In
+a part, `if` and `for` are compile-time choices and unrolling.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import TypeAlias
+
+from llvmlite import ir
+
+_ELEMENTS = {"bool": ir.IntType(1), "float16": ir.HalfType(), "float32": ir.FloatType()}
+_ELEMENTS |= {"float64": ir.DoubleType()} | {f"int{n}": ir.IntType(n) for n in (8, 16, 32, 64, 128)}
+_NAMES = {str(element): name for name, element in _ELEMENTS.items()}
+
+#: A Python number is a constant of the other operands' type.
+Operand: TypeAlias = "Value | float"
+
+_builders: list[ir.IRBuilder] = []  # `store.LOCK` admits one compiling thread
+
+
+def builder() -> ir.IRBuilder:
+    return _builders[-1]
+
+
+@contextlib.contextmanager
+def emitting(into: ir.IRBuilder) -> Iterator[None]:
+    _builders.append(into)
+    try:
+        yield
+    finally:
+        _builders.pop()
+
+
+def llvm_type(dtype: str, lanes: int = 1) -> ir.Type:
+    return _ELEMENTS[dtype] if lanes == 1 else ir.VectorType(_ELEMENTS[dtype], lanes)
+
+
+def _arithmetic(
+    integer: str, real: str = "", swap: bool = False
+) -> Callable[[Value, Operand], Value]:
+    def method(self: Value, other: Operand) -> Value:
+        operands = _alike(other, self) if swap else _alike(self, other)
+        return Value(getattr(builder(), real if self.real else integer)(*operands))
+
+    return method
+
+
+def _comparison(symbol: str) -> Callable[[Value, Operand], Value]:
+    def method(self: Value, other: Operand) -> Value:
+        compare = builder().fcmp_ordered if self.real else builder().icmp_signed
+        return Value(compare(symbol, *_alike(self, other)))
+
+    return method
+
+
+class Value:
+    """A scalar or vector. Integers wrap; `>>` is logical; scalars and constants broadcast."""
+
+    def __init__(self, raw: ir.Value) -> None:
+        self.raw = raw
+        vector = isinstance(raw.type, ir.VectorType)
+        self.lanes: int = raw.type.count if vector else 1
+        self.dtype = _NAMES[str(raw.type.element if vector else raw.type)]
+        self.real = self.dtype.startswith("float")
+        self.width = 1 if self.dtype == "bool" else int(self.dtype.lstrip("afilnot"))
+
+    __add__ = __radd__ = _arithmetic("add", "fadd")
+    __mul__ = __rmul__ = _arithmetic("mul", "fmul")
+    __sub__ = _arithmetic("sub", "fsub")
+    __rsub__ = _arithmetic("sub", "fsub", swap=True)
+    __and__ = _arithmetic("and_")
+    __or__ = _arithmetic("or_")
+    __lshift__ = _arithmetic("shl")
+    __rshift__ = _arithmetic("lshr")
+    __lt__ = _comparison("<")
+    __ge__ = _comparison(">=")
+    __gt__ = _comparison(">")
+    equals = _comparison("==")
+
+    def __bool__(self) -> bool:
+        raise TypeError("a Value is known only at run time: use where()")
+
+    def __invert__(self) -> Value:
+        return Value(builder().not_(self.raw))
+
+    def __neg__(self) -> Value:
+        return (-0.0 if self.real else 0) - self
+
+    def __abs__(self) -> Value:
+        if self.real:  # by its bits, since NVVM has no llvm.fabs
+            return (self.view(f"int{self.width}") & (1 << self.width - 1) - 1).view(self.dtype)
+        return where(self < 0, -self, self)
+
+    def __getitem__(self, lane: int) -> Value:
+        if self.lanes == 1:
+            return self
+        return Value(builder().extract_element(self.raw, constant(lane, "int32").raw))
+
+    def each(self) -> list[Value]:
+        return [self[lane] for lane in range(self.lanes)]
+
+    def below(self, limit: Operand) -> Value:
+        """0 <= self < limit, as one unsigned comparison."""
+        return Value(builder().icmp_unsigned("<", *_alike(self, limit)))
+
+    def to(self, dtype: str, signed: bool = True) -> Value:
+        if dtype == self.dtype:
+            return self
+        target = constant(0, dtype)
+        widens = target.width > self.width
+        if self.real:
+            cast = "fpext" if widens else "fptrunc"
+        elif target.real:
+            cast = "sitofp" if signed else "uitofp"
+        else:
+            cast = ("sext" if signed else "zext") if widens else "trunc"
+        return Value(getattr(builder(), cast)(self.raw, llvm_type(dtype, self.lanes)))
+
+    def view(self, dtype: str) -> Value:
+        """The same bits as another type, in as many lanes as they fill."""
+        lanes = self.lanes * self.width // constant(0, dtype).width
+        return Value(builder().bitcast(self.raw, llvm_type(dtype, lanes)))
+
+    def pick(self, lanes: Sequence[int], other: Value | None = None) -> Value:
+        """The given lanes of self followed by other."""
+        other = self if other is None else other
+        if self.lanes == 1 or len(lanes) == 1:
+            both = self.each() + other.each()
+            return vector([both[lane] for lane in lanes])
+        order = ir.Constant(llvm_type("int32", len(lanes)), list(lanes))
+        return Value(builder().shuffle_vector(self.raw, other.raw, order))
+
+
+def constant(number: float, dtype: str) -> Value:
+    return Value(ir.Constant(_ELEMENTS[dtype], float(number) if "float" in dtype else number))
+
+
+def vector(scalars: Sequence[Value]) -> Value:
+    if len(scalars) == 1:
+        return scalars[0]
+    raw = ir.Constant(llvm_type(scalars[0].dtype, len(scalars)), ir.Undefined)
+    for lane, scalar in enumerate(scalars):
+        raw = builder().insert_element(raw, scalar.raw, constant(lane, "int32").raw)
+    return Value(raw)
+
+
+def _spread(value: Value, lanes: int) -> ir.Value:
+    if value.lanes == lanes:
+        return value.raw
+    shape = llvm_type(value.dtype, lanes)
+    if isinstance(value.raw, ir.Constant):
+        return ir.Constant(shape, [value.raw] * lanes)
+    first = ir.Constant(shape, ir.Undefined)
+    first = builder().insert_element(first, value.raw, constant(0, "int32").raw)
+    return Value(first).pick([0] * lanes).raw
+
+
+def _alike(*operands: Operand, lanes: int = 1) -> list[ir.Value]:
+    values = [each for each in operands if isinstance(each, Value)]
+    lanes = max(lanes, *(each.lanes for each in values))
+    return [
+        _spread(each if isinstance(each, Value) else constant(each, values[0].dtype), lanes)
+        for each in operands
+    ]
+
+
+def where(condition: Value, chosen: Operand, other: Operand) -> Value:
+    return Value(builder().select(condition.raw, *_alike(chosen, other, lanes=condition.lanes)))
+
+
+def call(name: str, result: ir.Type, *arguments: ir.Value) -> ir.Value:
+    module = builder().module
+    signature = ir.FunctionType(result, [argument.type for argument in arguments])
+    function = module.globals.get(name) or ir.Function(module, signature, name)
+    return builder().call(function, arguments)
+
+
+def llvm_call(name: str, *operands: Operand) -> Value:
+    """An LLVM floating-point intrinsic whose operands and result share one type."""
+    raws = _alike(*operands)
+    like = Value(raws[0])
+    suffix = f"v{like.lanes}" * (like.lanes > 1) + f"f{like.width}"
+    return Value(call(f"llvm.{name}.{suffix}", like.raw.type, *raws))
+
+
+def fma(a: Operand, b: Operand, c: Operand) -> Value:
+    """a * b + c, rounded once. Never left to the compiler: all paths must give the same bits."""
+    return llvm_call("fma", a, b, c)

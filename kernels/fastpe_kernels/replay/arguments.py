@@ -1,0 +1,143 @@
+"""Native code that reads a call's arguments into a key and the input registers."""
+
+from __future__ import annotations
+
+import ctypes
+
+from ..cpu import cpython as py
+from ..cpu import vectors
+from ..cpu.cpython import cpu
+from .layouts import DLTensor, NumPyArray
+from .program import ARRAY_WORDS, LARGEST, MAX_ARGUMENTS, MAX_RANK, REGISTERS, Kind, Reader
+
+#: In place of a rank or a key: there is no way to replay this call, or an exception is set.
+UNREADABLE, RAISED = -1, -2
+
+_KIND, _EXPORT, _DESCRIBE = map(Reader._fields.index, ("kind", "export", "describe"))
+_CONSTANT, _INTEGER, _REAL = map(int, (Kind.CONSTANT, Kind.INTEGER, Kind.REAL))
+_NUMPY, _DLPACK = int(Kind.NUMPY), int(Kind.DLPACK)
+
+word, half_word, byte = map(py.loader, ("int64", "int32", "uint8"))
+bits_of = cpu.part(lambda real: real.view("int64"))
+export = cpu.part(
+    lambda function, array, into: vectors.invoke(function, array, into, result="int32")
+)
+tensor_memory, one_word = py.stack(ctypes.sizeof(DLTensor) // 8), py.stack(1)
+tag_memory, object_memory = py.stack(3 * MAX_ARGUMENTS), py.stack(1 + MAX_ARGUMENTS)
+
+
+def _offsets(structure: type[ctypes.Structure], *fields: str) -> tuple[int, ...]:
+    return tuple(getattr(structure, field).offset for field in fields)
+
+
+_DATA, _RANK, _SHAPE, _STRIDES, _DTYPE = _offsets(
+    NumPyArray, "data", "rank", "shape", "strides", "dtype"
+)
+_DL_DATA, _DL_SKIP, _DL_DEVICE, _DL_RANK, _DL_BITS, _DL_SHAPE, _DL_STRIDES = _offsets(
+    DLTensor, "data", "byte_offset", "device_type", "rank", "bits", "shape", "strides"
+)
+
+
+@py.native
+def _fill(into: int, address: int, rank: int, shape: int, strides: int, unit: int) -> int:
+    if rank > MAX_RANK or (rank and not strides):
+        return UNREADABLE
+    py.put(into, 0, address)
+    for k in range(rank):
+        py.put(into, 1 + k, py.get(shape, k))
+        py.put(into, 1 + rank + k, py.get(strides, k) * unit)
+    return rank
+
+
+@py.native
+def reader_of(readers: int, argument: int) -> tuple[int, int]:
+    """Its type, and that type's `Reader` or 0."""
+    its_type = py.type_of(argument)
+    py.release(its_type)  # the argument holds it
+    return its_type, py.dict_item(readers, its_type)
+
+
+@py.native
+def read_array(reader: int, array: int, into: int, tags: int) -> int:
+    """Returns its rank. Two `tags` tell that from another, and so its dtype and device, but for
+    NumPy's dtype, which is an object."""
+    kind = py.int_value(py.tuple_item(reader, _KIND))
+    if kind == _NUMPY:
+        rank = half_word(array + _RANK)
+        py.put(tags, 0, rank)
+        py.put(tags, 1, 0)
+        return _fill(
+            into, word(array + _DATA), rank, word(array + _SHAPE), word(array + _STRIDES), 1
+        )
+    if kind == _DLPACK:
+        tensor = tensor_memory()
+        if export(py.int_value(py.tuple_item(reader, _EXPORT)), array, tensor):
+            py.clear_error()  # from C++, about a tensor with no memory: never a signal handler's
+            return UNREADABLE
+        py.put(tags, 0, word(tensor + _DL_RANK))  # with the dtype
+        py.put(tags, 1, word(tensor + _DL_DEVICE))  # with its number
+        address, rank = (
+            word(tensor + _DL_DATA) + word(tensor + _DL_SKIP),
+            half_word(tensor + _DL_RANK),
+        )
+        shape, strides = word(tensor + _DL_SHAPE), word(tensor + _DL_STRIDES)
+        return _fill(into, address, rank, shape, strides, byte(tensor + _DL_BITS) // 8)
+    py.put(tags, 0, array)
+    packed = py.vectorcall(py.tuple_item(reader, _DESCRIBE), tags, 1, 0)
+    if not packed:
+        return RAISED
+    rank = UNREADABLE
+    if packed != py.none():
+        words = py.bytes_content(packed)
+        py.put(tags, 0, py.get(words, 0))
+        axes = py.get(words, 1)
+        py.put(tags, 1, axes)
+        rank = _fill(into, py.get(words, 2), axes, words + 8 * 3, words + 8 * (3 + axes), 1)
+    py.release(packed)
+    return rank
+
+
+@py.native
+def read_all(readers: int, arguments: int, count: int, registers: int) -> tuple[int, int]:
+    """A new key, and the number of registers filled.
+
+    The key is a tuple: the bytes of the types and the arrays' tags, then the constants.
+    """
+    tags, objects, overflow = tag_memory(), object_memory(), one_word()
+    tagged, constants, filled = 0, 1, 1
+    py.put(registers, 0, 0)
+    for k in range(count):
+        argument = py.get(arguments, k)
+        its_type, reader = (0, 0) if argument == py.none() else reader_of(readers, argument)
+        if k == MAX_ARGUMENTS or filled + 1 + ARRAY_WORDS > REGISTERS or (its_type and not reader):
+            return UNREADABLE, 0
+        py.put(tags, tagged, its_type)
+        tagged += 1
+        if not reader:
+            continue
+        kind = py.int_value(py.tuple_item(reader, _KIND))
+        if kind == _CONSTANT:
+            py.put(objects, constants, argument)
+            constants += 1
+        elif kind == _INTEGER:
+            value = py.int_value_or_overflow(argument, overflow)
+            if half_word(overflow) or not -LARGEST < value < LARGEST:
+                return UNREADABLE, 0
+            py.put(registers, filled, value)
+            filled += 1
+        elif kind == _REAL:
+            py.put(registers, filled, bits_of(py.float_value(argument)))
+            filled += 1
+        else:
+            py.put(registers, filled, argument)
+            rank = read_array(reader, argument, registers + 8 * (filled + 1), tags + 8 * tagged)
+            if rank < 0:
+                return rank, 0
+            tagged, filled = tagged + 2, filled + 2 + 2 * rank
+            if kind == _NUMPY:
+                py.put(objects, constants, word(argument + _DTYPE))
+                constants += 1
+    py.put(objects, 0, 0 if py.failed() else py.new_bytes(tags, 8 * tagged))
+    key = py.tuple_of(objects, constants) if py.get(objects, 0) else 0
+    py.release(py.get(objects, 0))
+    return key if key else RAISED, filled

@@ -1,0 +1,164 @@
+"""The built-in function that every call goes through.
+
+key, inputs = read(arguments)
+for recording in find(key):
+    if its guards hold for the inputs:
+        return what it computes, allocates and launches
+return miss(key, inputs, arguments)
+"""
+
+from __future__ import annotations
+
+from ..cpu import cpython as py
+from ..cpu.cpython import cpu
+from ..dsl.values import Value, builder, constant
+from .arguments import RAISED, read_all, read_array, reader_of
+from .program import HEADER_WORDS, MAX_OPERANDS, REGISTERS, Op, Player, Recording
+
+_DOES_NOT_APPLY = -1
+_READERS, _FIND, _MISS = map(Player._fields.index, ("readers", "find", "miss"))
+_PROGRAM = Recording._fields.index("program")
+
+real = cpu.part(lambda bits: bits.view("float64"))
+to_float32 = cpu.part(lambda bits: bits.view("float64").to("float32").view("int32").to("int64"))
+reciprocal = cpu.part(lambda n: Value(builder().udiv(constant(-1, "int64").raw, n.raw)))
+register_memory, owned_memory = py.stack(REGISTERS), py.stack(REGISTERS)
+operand_memory, few_words = py.stack(MAX_OPERANDS), py.stack(3)
+
+
+@py.native
+def _operand(registers: int, instruction: int, k: int) -> int:
+    at = HEADER_WORDS + 2 * k
+    return py.get(registers, py.get(instruction, at)) + py.get(instruction, at + 1)
+
+
+@py.native
+def _answer(op: int, left: int, right: int) -> bool:
+    if op == Op.EQUAL:
+        return left == right
+    if op == Op.LESS:
+        return left < right
+    return real(left) == real(right) if op == Op.EQUAL_REAL else real(left) < real(right)
+
+
+@py.native
+def _compute(op: int, left: int, right: int) -> int:
+    if op == Op.ADD:
+        return left + right
+    if op == Op.SUBTRACT:
+        return left - right
+    if op == Op.MULTIPLY:
+        return left * right
+    if op == Op.DIVIDE:
+        return left // right
+    if op == Op.REMAINDER:
+        return left % right
+    if op == Op.AND:
+        return left & right
+    if op == Op.OR:
+        return left | right
+    if op == Op.LEAST:
+        return min(left, right)
+    if op == Op.GREATEST:
+        return max(left, right)
+    return reciprocal(max(left, 1)) if op == Op.RECIPROCAL else to_float32(left)
+
+
+@py.native
+def _make(op: int, operands: int, count: int) -> int:
+    """A new object, or 0 with an exception set."""
+    if op == Op.CALL:
+        return py.vectorcall(py.get(operands, 0), operands + 8, count - 1, 0)
+    if op == Op.BOX:
+        return py.new_int(py.get(operands, 0))
+    if op == Op.BOX_REAL:
+        return py.new_float(real(py.get(operands, 0)))
+    return py.tuple_of(operands, count) if op == Op.TUPLE else py.new_bytes(operands, 8 * count)
+
+
+@py.native
+def _play(readers: int, instruction: int, registers: int) -> int:
+    """The result, `_DOES_NOT_APPLY`, or 0 with an exception set."""
+    operands, owned, made, result = operand_memory(), owned_memory(), 0, _DOES_NOT_APPLY
+    while True:
+        op, target, count = py.get(instruction, 0), py.get(instruction, 1), py.get(instruction, 2)
+        if op <= Op.TO_FLOAT32.value:
+            left, right = _operand(registers, instruction, 0), _operand(registers, instruction, 1)
+            if op >= Op.ADD.value:
+                py.put(registers, target, _compute(op, left, right))
+            elif _answer(op, left, right) != _operand(registers, instruction, 2):
+                break
+        elif op >= Op.BOX.value:
+            for k in range(count):
+                py.put(operands, k, _operand(registers, instruction, k))
+            new = _make(op, operands, count)
+            if not new:
+                result = 0
+                break
+            py.put(registers, target, new)
+            py.put(owned, made, new)
+            made += 1
+        else:
+            given = _operand(registers, instruction, 0)
+            if op == Op.RETURN:
+                result = given
+                py.retain(result)
+                break
+            if op == Op.READ:
+                _, reader = reader_of(readers, given)
+                into = registers + 8 * target
+                if not reader or read_array(reader, given, into, operands) < 0:
+                    result = 0 if py.failed() else _DOES_NOT_APPLY
+                    break
+            else:
+                if op == Op.UNBOX_ITEM:
+                    given = py.tuple_item(given, _operand(registers, instruction, 1))
+                py.put(registers, target, py.int_value(given))
+                if py.get(registers, target) == -1 and py.failed():
+                    result = 0
+                    break
+        instruction += 8 * (HEADER_WORDS + 2 * count)
+    for k in range(made):
+        py.release(py.get(owned, k))
+    return result
+
+
+@py.native
+def _play_any(player: int, key: int, registers: int) -> int:
+    argument = few_words()
+    py.put(argument, 0, key)
+    recordings = py.vectorcall(py.tuple_item(player, _FIND), argument, 1, 0)
+    if not recordings:
+        return 0
+    result = _DOES_NOT_APPLY
+    for k in range(0 if recordings == py.none() else py.tuple_size(recordings)):
+        program = py.bytes_content(py.tuple_item(py.tuple_item(recordings, k), _PROGRAM))
+        result = _play(py.tuple_item(player, _READERS), program, registers)
+        if result != _DOES_NOT_APPLY:
+            break
+    py.release(recordings)
+    return result
+
+
+def _replay(player: int, arguments: int, count: int) -> int:
+    registers = register_memory()
+    key, filled = read_all(py.tuple_item(player, _READERS), arguments, count, registers)
+    if key == RAISED:
+        return 0
+    result = _play_any(player, key, registers) if filled else _DOES_NOT_APPLY
+    if result == _DOES_NOT_APPLY:
+        inputs = py.new_bytes(registers + 8, 8 * max(filled - 1, 0))
+        given, three = py.tuple_of(arguments, count), few_words()
+        py.put(three, 0, key if filled else py.none())
+        py.put(three, 1, inputs)
+        py.put(three, 2, given)
+        result = py.vectorcall(py.tuple_item(player, _MISS), three, 3, 0) if inputs and given else 0
+        py.release(inputs)
+        py.release(given)
+    if filled:
+        py.release(key)
+    return result
+
+
+def build() -> object:
+    return py.builtin(_replay)

@@ -1,0 +1,95 @@
+"""The format of a recording, and of what native code is told about argument types.
+
+A program is an array of words. Each instruction is its `Op`, the register for its result, the
+number of its operands, and then two words for each operand: a register and a constant, which are
+added. Register 0 holds zero, and the inputs follow it. A register that holds an object holds its
+address, and one that holds a real number its bits.
+"""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Callable
+from typing import NamedTuple
+
+HEADER_WORDS = 3
+REGISTERS = 2048
+MAX_OPERANDS = 128
+MAX_ARGUMENTS = 32
+MAX_RANK = 64
+#: An array's address, shape and strides.
+ARRAY_WORDS = 1 + 2 * MAX_RANK
+#: A larger int is not replayed, so that the sum of a few cannot wrap around.
+LARGEST = 1 << 60
+
+
+class Op(enum.IntEnum):
+    # Guards. The third operand is the answer recorded; with any other, the program does not apply.
+    EQUAL = enum.auto()
+    LESS = enum.auto()
+    EQUAL_REAL = enum.auto()
+    LESS_REAL = enum.auto()
+    # Numbers from numbers.
+    ADD = enum.auto()
+    SUBTRACT = enum.auto()
+    MULTIPLY = enum.auto()
+    DIVIDE = enum.auto()
+    REMAINDER = enum.auto()
+    AND = enum.auto()
+    OR = enum.auto()
+    LEAST = enum.auto()
+    GREATEST = enum.auto()
+    RECIPROCAL = enum.auto()
+    TO_FLOAT32 = enum.auto()
+    # Numbers from objects. `READ` fills consecutive registers, as an array argument does.
+    UNBOX = enum.auto()
+    UNBOX_ITEM = enum.auto()
+    READ = enum.auto()
+    RETURN = enum.auto()
+    # New objects.
+    BOX = enum.auto()
+    BOX_REAL = enum.auto()
+    TUPLE = enum.auto()
+    PACK = enum.auto()
+    CALL = enum.auto()
+
+
+class Kind(enum.IntEnum):
+    """How arguments of some type are read."""
+
+    #: Part of the key, by its hash and equality.
+    CONSTANT = enum.auto()
+    #: One input.
+    INTEGER = enum.auto()
+    REAL = enum.auto()
+    #: Arrays, whose dtype, device and rank are part of the key. The inputs are the object, its
+    #: address, its shape and its strides in bytes.
+    NUMPY = enum.auto()
+    DLPACK = enum.auto()
+    DESCRIBED = enum.auto()
+
+
+class Reader(NamedTuple):
+    kind: Kind
+    #: For `DLPACK`: the address of the library's `dltensor_from_py_object_no_sync`.
+    export: int = 0
+    #: For `DESCRIBED`: packs a number that stands for the dtype and device, the rank, the address,
+    #: the shape and the strides. It gives None for an array that cannot be replayed.
+    describe: Callable[[object], bytes | None] | None = None
+
+
+class Recording(NamedTuple):
+    program: bytes
+    #: The objects whose addresses are in it.
+    kept: tuple[object, ...]
+
+
+class Player(NamedTuple):
+    """The state of the built-in function in `interpreter.py`."""
+
+    readers: dict[type, Reader]
+    #: From a key to its recordings, or None.
+    find: Callable[[object], tuple[Recording, ...] | None]
+    #: `miss(key, packed inputs, arguments)` serves a call that no recording fits. The key is None
+    #: if some argument could not be read.
+    miss: Callable[..., object]

@@ -1,0 +1,242 @@
+"""Ints that remember how they were computed, so that ordinary Python can be recorded.
+
+Code that runs on `Traced` sizes behaves as on plain ones. Each piece of arithmetic also goes on the
+tape, and so does each comparison with its answer, as a *guard*. The tape is then true of every
+other call that gives the same answers. Where Python needs the number itself, as `range` does, the
+guard is that it is this very number.
+"""
+
+from __future__ import annotations
+
+import operator
+import struct
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from .program import Op
+
+
+class Node:
+    """A value on a tape: an input, or the result of `op` on other nodes and on constants."""
+
+    __slots__ = ("op", "operands", "tape", "value")
+    __hash__ = None  # type: ignore[assignment]  # so that none can end up in a cache's key
+
+    def __init__(
+        self, tape: Tape, value: Any, op: Op | None = None, operands: Sequence[object] = ()
+    ) -> None:
+        self.tape, self.value, self.op, self.operands = tape, value, op, operands
+
+    def __repr__(self) -> str:
+        return repr(self.value)  # for messages, which end a recording anyway
+
+
+class Held(Node):
+    """An object."""
+
+    __slots__ = ()
+
+
+class Packed(NamedTuple):
+    """As an argument of `Tape.call`: the bytes of these words."""
+
+    words: list[Traced | int]
+
+
+def _value(word: object) -> Any:
+    return word.value if isinstance(word, Node) else word
+
+
+def _arithmetic(
+    op: Op, compute: Callable[[int, int], int], swap: bool = False
+) -> Callable[[Traced, Traced | int], Any]:
+    neutral = {Op.ADD: 0, Op.OR: 0, Op.SUBTRACT: 0, Op.MULTIPLY: 1, Op.DIVIDE: 1}.get(op)
+
+    def method(self: Traced, other: Traced | int) -> Traced | int:
+        if not isinstance(other, Traced):
+            other = operator.index(other)
+            if other == neutral and not swap:
+                return self
+            if other == 0 and op is Op.MULTIPLY:
+                return 0
+            if op is Op.REMAINDER and other > 0 and other & (other - 1) == 0:
+                return self & (other - 1)
+        left, right = (other, self) if swap else (self, other)
+        return Traced(self.tape, compute(_value(left), _value(right)), op, (left, right))
+
+    return method
+
+
+class Traced(Node):
+    """An int."""
+
+    __slots__ = ()
+
+    __add__ = __radd__ = _arithmetic(Op.ADD, operator.add)
+    __mul__ = __rmul__ = _arithmetic(Op.MULTIPLY, operator.mul)
+    __sub__ = _arithmetic(Op.SUBTRACT, operator.sub)
+    __rsub__ = _arithmetic(Op.SUBTRACT, operator.sub, swap=True)
+    __floordiv__ = _arithmetic(Op.DIVIDE, operator.floordiv)
+    __rfloordiv__ = _arithmetic(Op.DIVIDE, operator.floordiv, swap=True)
+    __mod__ = _arithmetic(Op.REMAINDER, operator.mod)
+    __and__ = __rand__ = _arithmetic(Op.AND, operator.and_)
+    __or__ = __ror__ = _arithmetic(Op.OR, operator.or_)
+    least = _arithmetic(Op.LEAST, min)
+    greatest = _arithmetic(Op.GREATEST, max)
+
+    def __neg__(self) -> Traced:
+        return 0 - self
+
+    def __abs__(self) -> Traced:
+        return self.greatest(-self)
+
+    def reciprocal(self) -> Traced:
+        """(2**64 - 1) // self, as a signed word."""
+        value = -1 if self.value == 1 else (2**64 - 1) // self.value
+        return Traced(self.tape, value, Op.RECIPROCAL, (self, 0))
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, Traced | int):
+            return NotImplemented
+        return self is other or self.tape.guard(Op.EQUAL, self, other)
+
+    def __lt__(self, other: Traced | int) -> bool:
+        return self.tape.guard(Op.LESS, self, other)
+
+    def __gt__(self, other: Traced | int) -> bool:
+        return self.tape.guard(Op.LESS, other, self)
+
+    def __le__(self, other: Traced | int) -> bool:
+        return not self > other
+
+    def __ge__(self, other: Traced | int) -> bool:
+        return not self < other
+
+    def __bool__(self) -> bool:
+        return self != 0
+
+    def __index__(self) -> int:
+        self.tape.guard(Op.EQUAL, self, self.value)
+        return int(self.value)
+
+
+class TracedReal(Node):
+    """A float that is only compared and passed on, as a scale is."""
+
+    __slots__ = ()
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, float | int):
+            return NotImplemented
+        return self.tape.guard(Op.EQUAL_REAL, self, float(other))
+
+    def __lt__(self, other: float) -> bool:
+        return self.tape.guard(Op.LESS_REAL, self, float(other))
+
+    def __gt__(self, other: float) -> bool:
+        return self.tape.guard(Op.LESS_REAL, float(other), self)
+
+    def bits(self, dtype: str) -> Traced:
+        with np.errstate(over="ignore"):
+            value = int.from_bytes(np.array(self.value, dtype).tobytes(), "little", signed=True)
+        return Traced(self.tape, value, Op.ADD if dtype == "float64" else Op.TO_FLOAT32, (self, 0))
+
+
+def least(a: Any, b: Any) -> Any:
+    """`min`, with no guard on which is less."""
+    return (
+        a.least(b) if isinstance(a, Traced) else b.least(a) if isinstance(b, Traced) else min(a, b)
+    )
+
+
+def greatest(a: Any, b: Any) -> Any:
+    if isinstance(a, Traced):
+        return a.greatest(b)
+    return b.greatest(a) if isinstance(b, Traced) else max(a, b)
+
+
+class Tape:
+    """Runs a call's steps now, and notes them.
+
+    A constant among a node's operands is an int, a float, or an object as a `Held` with no `op`.
+    """
+
+    def __init__(self) -> None:
+        self.inputs: list[Node] = []
+        #: The guards and the calls, in order. Other nodes matter only if these use them.
+        self.steps: list[Node] = []
+        #: For each `READ`, the nodes that it gives values to.
+        self.read_into: dict[int, list[Traced]] = {}
+        self.kept: list[object] = []
+        self._committed = False
+
+    def guard(self, op: Op, left: object, right: object) -> bool:
+        assert not self._committed, "a replay could not turn back here: it has had an effect"
+        compare = operator.eq if op in (Op.EQUAL, Op.EQUAL_REAL) else operator.lt
+        answer = bool(compare(_value(left), _value(right)))
+        self.steps.append(Node(self, answer, op, (left, right, int(answer))))
+        return answer
+
+    def keep(self, owner: object) -> None:
+        """Hold an object for as long as the recording, which has addresses in it."""
+        self.kept.append(owner)
+
+    def erase(self) -> None:
+        """Nodes refer to their tape, so without this the arrays would wait for the collector."""
+        self.inputs, self.steps, self.read_into = [], [], {}
+
+    def _object(self, value: object) -> Held:
+        """With each node in it, at any depth of tuples, replaced by its value."""
+        if isinstance(value, Held):
+            return value
+        if isinstance(value, Node):
+            op = Op.BOX if isinstance(value, Traced) else Op.BOX_REAL
+            return Held(self, value.value, op, (value,))
+        if isinstance(value, Packed):
+            packed = struct.pack(f"{len(value.words)}q", *map(_value, value.words))
+            return Held(self, packed, Op.PACK, value.words)
+        if not isinstance(value, tuple):
+            return Held(self, value)
+        items = [self._object(each) for each in value]
+        made = Held(self, tuple(each.value for each in items), Op.TUPLE, items)
+        if type(value) is tuple:
+            return made
+        operands = (Held(self, tuple.__new__), Held(self, type(value)), made)
+        return Held(self, tuple.__new__(type(value), made.value), Op.CALL, operands)
+
+    def call(self, function: Callable[..., object], *arguments: object) -> Held:
+        """Call it now and at each replay. It must do no harm if a later guard then fails."""
+        operands = [self._object(each) for each in (function, *arguments)]
+        result = Held(self, function(*(each.value for each in operands[1:])), Op.CALL, operands)
+        self.steps.append(result)
+        return result
+
+    def effect(self, function: Callable[..., object], *arguments: object) -> Held:
+        """A `call` that must happen only once, so that no guard may follow it."""
+        self._committed = True
+        return self.call(function, *arguments)
+
+    def ask(self, function: Callable[..., object], *arguments: object) -> Any:
+        """A `call` for an int or a bool."""
+        answer = self.call(function, *arguments)
+        return Traced(self, int(answer.value), Op.UNBOX, (answer,))
+
+    def ask_each(self, function: Callable[..., object], *arguments: object) -> list[Any]:
+        """A `call` for a tuple of ints."""
+        answer = self.call(function, *arguments)
+        return [Traced(self, n, Op.UNBOX_ITEM, (answer, k)) for k, n in enumerate(answer.value)]
+
+    def expect(self, wanted: int, function: Callable[..., object], *arguments: object) -> None:
+        """Replay only when `ask` would give this, which the caller knows that it does now."""
+        answer = Held(self, wanted, Op.CALL, [self._object(x) for x in (function, *arguments)])
+        self.steps.append(answer)
+        self.guard(Op.EQUAL, Traced(self, int(wanted), Op.UNBOX, (answer,)), int(wanted))
+
+    def read(self, array: Held, words: Sequence[int]) -> list[Any]:
+        """The address, shape and strides of an array that a call made, given what they are now."""
+        step = Node(self, None, Op.READ, (array,))
+        self.steps.append(step)
+        self.read_into[id(step)] = [Traced(self, word, Op.READ, (step,)) for word in words]
+        return self.read_into[id(step)]
