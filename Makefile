@@ -3,13 +3,16 @@ BIN := .venv/bin
 # The release that the CPU figures were measured with. Any from 2.11 works: make test TORCH=torch
 TORCH ?= torch==2.13.0
 
-.PHONY: demo test lint test-models bench gpu-check
+.PHONY: demo test test-fast lint test-models bench gpu-check
 
 demo: .venv/.core
 	$(BIN)/python examples/demo.py
 
 test: .venv/.test
 	$(BIN)/pytest -q -n auto --maxprocesses 8
+
+test-fast: .venv/.test
+	$(BIN)/pytest -q -n auto --maxprocesses 8 -m "not (models or ptx or gpu or slow)"
 
 lint: .venv/.test
 	$(BIN)/ruff check .
