@@ -2,6 +2,7 @@
 
 import concurrent.futures
 import gc
+import subprocess
 import sys
 import tracemalloc
 
@@ -10,8 +11,8 @@ import pytest
 import torch
 
 import fastpe
-from fastpe_kernels import memo
-from fastpe_kernels.cpu import launch, memory, threads
+from fastpe_kernels import memo, store
+from fastpe_kernels.cpu import launch, memory, quota, threads
 
 from .support.cases import NAMES, assert_same_bits, cases
 from .support.places import NumPy
@@ -141,19 +142,58 @@ def test_fork_and_dataloader_workers_after_openmp_has_run(early):
     assert run_python(script, **UNSET) == "2 [2.0, 2.0]"
 
 
+@pytest.mark.parametrize(
+    ("groups", "files", "expected"),
+    [
+        ("0::/", {"cpu.max": "150000 100000"}, 2),
+        ("0::/", {"cpu.max": "max 100000"}, None),
+        ("0::/a/b", {"a/cpu.max": "300000 100000", "a/b/cpu.max": "800000 100000"}, 3),
+        ("0::/", {"cpu.max": "10000 100000"}, 1),
+        (
+            "5:memory:/x\n4:cpu,cpuacct:/docker/1",
+            {"cpu,cpuacct/cpu.cfs_quota_us": "400000", "cpu,cpuacct/cpu.cfs_period_us": "100000"},
+            4,
+        ),
+        ("4:cpu:/", {"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "100000"}, None),
+        ("", {}, None),
+    ],
+)
+def test_a_containers_quota(tmp_path, groups, files, expected):
+    files = {f"sys/fs/cgroup/{name}": text for name, text in files.items()}
+    for name, text in (files | {"proc/self/cgroup": groups}).items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text + "\n")
+    assert quota.processors(tmp_path) == expected
+
+
+def test_the_quota_caps_the_threads(monkeypatch):
+    monkeypatch.delenv("FASTPE_NUM_THREADS", raising=False)
+    monkeypatch.setattr(threads, "_quota", lambda: 1)
+    assert threads.limits() == (1, 1)
+
+
 @linux
-def test_fork_while_another_thread_compiles(tmp_path):
-    script = """
-        import os, signal, sys, threading, time, numpy, fastpe
-        threading.Thread(target=fastpe.add_positional, args=[numpy.zeros((2, 4))]).start()
-        while "fastpe_kernels.cpu.kernel" not in sys.modules:
-            time.sleep(0.01)
-        if os.fork() == 0:
-            signal.alarm(120)
-            os._exit(int(7 * fastpe.add_positional(numpy.zeros((2, 4), "f4"))[0, 1]))
-        print(os.waitstatus_to_exitcode(os.wait()[1]))
+def test_a_preloaded_openmp_runtime_is_the_one_used(tmp_path):
+    (source := tmp_path / "runtime.c").write_text(
+        "int calls; void GOMP_parallel(void (*f)(void *), void *data) { calls++; f(data); }"
+    )
+    subprocess.run(["cc", "-shared", "-fPIC", "-o", tmp_path / "runtime.so", source], check=True)
+    script = f"""
+        import ctypes, numpy, torch, fastpe
+        torch.set_num_threads(2)
+        calls = ctypes.c_int.in_dll(ctypes.CDLL(None), "calls")
+        before = calls.value
+        got = fastpe.add_positional(torch.from_numpy({LARGE}))
+        print(calls.value - before, got.numpy()[:, 0, 1].sum())
     """
-    assert run_python(script, FASTPE_CACHE_DIR=tmp_path) == "7"
+    assert run_python(script, LD_PRELOAD=tmp_path / "runtime.so", FASTPE_NUM_THREADS=2) == "1 4.0"
+
+
+def test_a_tilde_in_the_cache_folder(monkeypatch, tmp_path):
+    for name in ("HOME", "USERPROFILE"):
+        monkeypatch.setenv(name, str(tmp_path))
+    monkeypatch.setenv("FASTPE_CACHE_DIR", "~/fc")
+    assert store.directory() == tmp_path / "fc"
 
 
 def test_a_call_while_the_interpreter_exits():

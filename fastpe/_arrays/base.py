@@ -35,6 +35,8 @@ class Library(ABC):
     """The methods that take a tape are part of every call, and put only the least on it."""
 
     name: str
+    #: Whether it goes on working after its GPU is reset. PyTorch and CuPy do not.
+    outlives_a_reset = False
 
     @abstractmethod
     def layout(self, array: Array) -> Layout: ...

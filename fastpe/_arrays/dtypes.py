@@ -6,6 +6,8 @@ import functools
 
 import numpy as np
 
+from fastpe_kernels import loading
+
 from .._call.names import FLOATS
 
 
@@ -14,9 +16,8 @@ def name_of(dtype: np.dtype) -> str:
     return dtype.name  # takes NumPy a microsecond each time
 
 
-def numpy_dtype(name: str) -> np.dtype:
-    if name != "bfloat16":
-        return np.dtype(name)
+@loading.once
+def _bfloat16() -> np.dtype:
     try:
         import ml_dtypes
     except ImportError as error:
@@ -24,6 +25,10 @@ def numpy_dtype(name: str) -> np.dtype:
             "dtype bfloat16 needs a PyTorch tensor, or: pip install ml_dtypes"
         ) from error
     return np.dtype(ml_dtypes.bfloat16)
+
+
+def numpy_dtype(name: str) -> np.dtype:
+    return _bfloat16() if name == "bfloat16" else np.dtype(name)
 
 
 def short_name(dtype: object) -> str:

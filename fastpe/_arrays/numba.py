@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable
+from types import ModuleType, SimpleNamespace
 
 import numpy as np
 
+from fastpe_kernels import loading
 from fastpe_kernels.cuda import driver
 from fastpe_kernels.errors import BackendError
 
@@ -17,8 +19,20 @@ from .cupy import CuPy
 from .dtypes import name_of, numpy_dtype
 
 
+@loading.once
+def _cupy() -> ModuleType:
+    try:
+        import cupy
+    except ImportError as error:
+        raise BackendError(
+            "Numba device arrays have no operations of their own, so this call needs CuPy"
+        ) from error
+    return cupy
+
+
 class Numba(Library):
     name = "Numba"
+    outlives_a_reset = True
 
     def __init__(self) -> None:
         self.cuda = sys.modules["numba.cuda"]
@@ -62,12 +76,7 @@ class Numba(Library):
             driver.upload(self._device(target), first, span, self.stream(target))
 
     def compute(self, function: Callable[..., Array], *arrays: Array) -> Array:
-        try:
-            import cupy
-        except ImportError as error:
-            raise BackendError(
-                "Numba device arrays have no operations of their own, so this call needs CuPy"
-            ) from error
+        cupy = _cupy()
 
         def view(array: Array) -> Array:
             if not isinstance(array, self.cuda.devicearray.DeviceNDArray):
@@ -77,7 +86,9 @@ class Numba(Library):
             return cupy.ndarray(array.shape, array.dtype, pointer, array.strides)
 
         first = arrays[0]
-        with cupy.cuda.Device(self._device(first)), cupy.cuda.ExternalStream(self.stream(first)):
+        # An array with no stream of its own holds a bare 0, which does not speak the protocol.
+        stream = SimpleNamespace(__cuda_stream__=lambda: (0, self.stream(first)))
+        with cupy.cuda.Device(self._device(first)), cupy.cuda.Stream.from_external(stream):
             result = CuPy().compute(function, *map(view, arrays))
             own = self.empty(result.shape, result.dtype.name, first)
             view(own)[...] = result

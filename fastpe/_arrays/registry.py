@@ -7,8 +7,12 @@ from collections.abc import Callable
 
 import numpy as np
 
+from fastpe_kernels import loading
+
 from .._call.names import Array
 from .base import Library
+from .cupy import CuPy
+from .numba import Numba
 from .numpy import NUMPY
 
 #: The adapter of each type met so far.
@@ -24,23 +28,24 @@ def is_tensor(value: object) -> bool:
     return isinstance(value, _imported("torch", "Tensor"))
 
 
+@loading.once
+def _torch() -> Library:
+    from .torch import TORCH
+
+    return TORCH
+
+
 def _discover(array: Array) -> Library | None:
     if isinstance(array, np.ndarray) and hasattr(array, "mask"):
         return None
     if isinstance(array, (np.ndarray, np.generic, list, tuple, range)):
         return NUMPY
     if is_tensor(array):
-        from .torch import TORCH
-
-        return TORCH
+        return _torch()
     # A subclass shares its base's adapter, so that both count as one library.
     if isinstance(array, base := _imported("cupy", "ndarray")):
-        from .cupy import CuPy
-
         return LIBRARIES.setdefault(base, CuPy())  # type: ignore[arg-type]
     if isinstance(array, base := _imported("numba.cuda.cudadrv.devicearray", "DeviceNDArray")):
-        from .numba import Numba
-
         return LIBRARIES.setdefault(base, Numba())  # type: ignore[arg-type]
     return None
 

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
+from types import ModuleType
 
 from fastpe_kernels import launch as kernels
+from fastpe_kernels import loading
 from fastpe_kernels.cpu import threads
+from fastpe_kernels.cuda import compiler, driver
+from fastpe_kernels.cuda import launch as cuda
 from fastpe_kernels.errors import BackendError
 from fastpe_kernels.plan import Call, Plan
 from fastpe_kernels.replay.tape import Tape
@@ -16,8 +19,6 @@ from .._call.names import Array, Backend
 
 
 def why_no_cuda() -> str | None:
-    from fastpe_kernels.cuda import compiler, driver
-
     if not compiler.installed():
         return f"numba-cuda is missing: {compiler.INSTALL}"
     try:
@@ -51,28 +52,23 @@ def get_num_threads() -> int:
     return threads.limits().arrays
 
 
-@contextlib.contextmanager
-def _needing_numba() -> Iterator[None]:
+@loading.once
+def _cpu() -> ModuleType:
     try:
-        yield
+        from fastpe_kernels.cpu import launch
     except (ImportError, OSError) as error:
         raise BackendError(f"the CPU backend needs Numba ({error}): pip install numba") from error
+    return launch
 
 
 def builtin(name: str, state: object = None) -> Callable[..., Array]:
     """One of the kernels' native functions."""
-    with _needing_numba():
-        from fastpe_kernels.cpu import builtin
-    return builtin.function(name, state)
+    return _cpu().builtin.function(name, state)
 
 
 def launch(
     tape: Tape, plan: Plan, call: Call, device: int | None, stream: object, tensors: bool
 ) -> None:
     if device is not None:
-        from fastpe_kernels.cuda import launch as cuda
-
         return kernels.launch(tape, plan, lambda each: cuda.prepare(each, call, device, stream))
-    with _needing_numba():
-        from fastpe_kernels.cpu import launch as cpu
-    return kernels.launch(tape, plan, lambda each: cpu.prepare(tape, each, call, tensors))
+    return kernels.launch(tape, plan, lambda each: _cpu().prepare(tape, each, call, tensors))

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
+from fastpe_kernels.cuda import driver
 from fastpe_kernels.plan import Call
 from fastpe_kernels.replay.tape import Held, Tape
 
@@ -27,11 +28,18 @@ def _at_its_length(problem: Problem, request: Request, execute: Execute) -> Arra
     return execute(indices.at_its_length(problem, request))
 
 
+def _stream(tape: Tape, like: Operand, device: int) -> Held:
+    incarnation = driver.incarnation(device)
+    if like.library.outlives_a_reset:
+        tape.expect(incarnation, driver.incarnation, device)
+    return tape.call(like.library.stream, like)
+
+
 def _launch(tape: Tape, problem: Problem, request: Request, result: Held, target: Target) -> None:
     options, arrays = request.options, request.arrays
     like: Operand = request.leading_array()
     device = like.layout.device
-    stream = 0 if device is None else tape.call(like.library.stream, like)
+    stream = 0 if device is None else _stream(tape, like, device)
 
     layouts: dict[str, Layout] = {}
     addresses: dict[str, int] = {}

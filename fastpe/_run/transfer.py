@@ -56,12 +56,14 @@ class _Buffer:
 
     def __init__(self, shape: Shape, dtype: str, device: int) -> None:
         self.layout, self.device = lowering.contiguous(shape, dtype, device), device
+        made_in = driver.incarnation(device)
         self.address = driver.allocate(device, math.prod(shape) * ITEMSIZE[dtype])
-        weakref.finalize(self, driver.free, device, self.address).atexit = False
+        weakref.finalize(self, driver.free, device, self.address, made_in).atexit = False
 
 
 class _Buffers(Library):
     name = "driver"
+    outlives_a_reset = True
 
     def layout(self, array: _Buffer) -> Layout:
         return array.layout

@@ -5,20 +5,9 @@ from __future__ import annotations
 import contextlib
 import functools
 import hashlib
-import logging  # noqa: F401
 import os
-import threading
 from collections.abc import Callable
 from pathlib import Path
-
-#: Held while compiling or loading code. A child forked in the middle of either would inherit
-#: LLVM's locks with no thread to release them, so a fork waits for it. It must wait before
-#: `logging` takes the lock that the compiler needs too, so its hook is registered after that one.
-LOCK = threading.RLock()
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(
-        before=LOCK.acquire, after_in_parent=LOCK.release, after_in_child=LOCK.release
-    )
 
 _DIGEST_BYTES = 32
 #: The sources that each kind of code is compiled from.
@@ -31,8 +20,8 @@ _FOLDERS = {
 
 def directory() -> Path:
     if chosen := os.environ.get("FASTPE_CACHE_DIR"):
-        return Path(chosen)
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "fastpe"
+        return Path(chosen).expanduser()  # no shell does that in a Dockerfile or a .env file
+    return Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "fastpe"
 
 
 @functools.cache

@@ -9,6 +9,7 @@ import torch
 
 import fastpe
 
+from ..support import differentiable
 from ..support.cases import NAMES, assert_case, assert_meets_contract, cases
 from ..support.places import NumPy, Torch
 from ..support.processes import run_python
@@ -88,6 +89,45 @@ def test_a_captured_decode_step_advances_and_outlives_the_caches(monkeypatch):
         fastpe.add_positional(x, fastpe.Sinusoidal(base=position))
         graph.replay()
         assert_meets_contract(out[1].cpu().numpy(), _table(1, 64, offset=position))
+
+
+@pytest.mark.parametrize("name", differentiable.NAMES)
+def test_gradients_do_not_wait_for_the_gpu(name):
+    function, inputs = differentiable.calls("cuda")[name]
+
+    def both():
+        result = function(*(given := differentiable.leaves(inputs)))
+        return torch.autograd.grad(result, given, result.detach())
+
+    expected = both()
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        got = both()
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    torch.testing.assert_close(got, expected)
+
+
+def test_host_arguments_are_captured_when_x_needs_a_gradient():
+    x, graph = torch.zeros(3, 8, device="cuda", requires_grad=True), torch.cuda.CUDAGraph()
+    fastpe.add_positional(x, positions=[5, 6, 7])
+    with torch.cuda.graph(graph):
+        out = fastpe.add_positional(x, positions=[5, 6, 7])
+    graph.replay()
+    assert_meets_contract(out.detach().cpu().numpy(), _table(3, 8, offset=5))
+
+
+def test_calls_go_on_after_numba_closes_the_device():
+    script = """
+        import numpy, fastpe
+        from numba import cuda
+        for _ in range(3):
+            x = cuda.to_device(numpy.zeros((2, 8), "f4"))
+            print(fastpe.add_positional(x).copy_to_host()[0, 1])
+            del x
+            cuda.close()
+    """
+    assert run_python(script).split() == ["1.0"] * 3
 
 
 def test_a_cupy_graph_with_host_weights():

@@ -1,6 +1,7 @@
 """Streams, devices, lifetimes and errors, above an emulated driver."""
 
 import gc
+import importlib
 import os
 import sys
 import types
@@ -75,25 +76,78 @@ def test_a_repeated_call_only_launches(emulator, name, monkeypatch):
     assert (len(emulator.launches), emulator.waits) == (2, [])
 
 
-def test_what_a_graph_uses_is_never_freed_and_the_rest_is(emulator, monkeypatch):
-    monkeypatch.setattr(constants, "RELEASE_BYTES", 0)
-    x, emulator.streams = emulator.cupy.asarray(X), {0: 7}
-    fastpe.add_positional(x, positions=list(range(37)))
-    captured = set(emulator.owned)
-    emulator.captured.add(7)
-    fastpe.add_positional(x, positions=list(range(37)))
-    emulator.captured.clear()
-    fastpe.add_positional(x, "whisper")
-    (uncaptured,) = (emulator.owned[each] for each in set(emulator.owned) - captured)
+def _add_at(x, first):
+    """Host positions, which become a constant on the device."""
+    got = fastpe.add_positional(x, positions=np.arange(first, first + 37))
+    np.testing.assert_allclose(got.get(), fastpe.reference.add_positional(X, offset=first), 0, 5e-7)
+
+
+def _drop_constants():
     memo.forget()
     gc.collect()
+
+
+def test_what_a_graph_uses_is_kept_and_other_memory_is_used_again(emulator, monkeypatch):
+    monkeypatch.setattr(constants, "RELEASE_BYTES", 0)
+    x, emulator.streams = emulator.cupy.asarray(X), {0: 7}
+    _add_at(x, 0)
     emulator.captured.add(7)
-    fastpe.add_positional(x, "marian")
-    assert "device" not in emulator.waits  # never in the middle of a capture
+    _add_at(x, 0)
     emulator.captured.clear()
-    fastpe.add_positional(x, "marian")
-    assert len(captured) == 2 and captured <= set(emulator.owned)
-    assert uncaptured not in emulator.owned.values()
+    captured = {address: memory.bytes.tobytes() for address, memory in emulator.owned.items()}
+    for first in range(1, 20):
+        _drop_constants()
+        _add_at(x, first)
+    assert len(captured) == 2 and len(emulator.owned) <= 6
+    assert all(emulator.owned[at].bytes.tobytes() == held for at, held in captured.items())
+
+
+def test_memory_waits_for_its_own_readers_and_never_during_a_capture(emulator, monkeypatch):
+    monkeypatch.setattr(constants, "RELEASE_BYTES", 0)
+    x, emulator.streams = emulator.cupy.asarray(X), {0: 7}
+    _add_at(x, 0)
+    read_by_7 = {address: memory.bytes.tobytes() for address, memory in emulator.owned.items()}
+    emulator.captured.add(7)
+    for stream in (8, 8, 8, 7):  # the emulator faults at a wait for a captured stream
+        emulator.streams[0] = stream
+        _drop_constants()
+        _add_at(x, len(emulator.launches))
+    assert all(emulator.owned[at].bytes.tobytes() == held for at, held in read_by_7.items())
+    emulator.captured.clear()
+    _add_at(x, 0)
+    assert emulator.waits[-1] == 7
+
+
+def test_calls_go_on_after_the_device_is_reset(emulator):
+    for _ in range(3):
+        for _ in range(2):  # recorded, then replayed
+            got = fastpe.add_positional(X, backend="cuda")
+            np.testing.assert_allclose(got, fastpe.reference.add_positional(X), atol=5e-7)
+        emulator.reset()
+    assert emulator.retained == 3  # once for each life of the context
+
+
+def test_another_toolkit_gets_another_cubin(tmp_path, monkeypatch):
+    monkeypatch.setenv("FASTPE_CACHE_DIR", str(tmp_path))
+    monkeypatch.syspath_prepend(tmp_path)
+    compiled = []
+    monkeypatch.setattr(compiler, "_compile", lambda *key: compiled.append(key) or b"ptx\0cubin")
+
+    def in_a_new_process():
+        compiler.toolkit.cache_clear()
+        importlib.invalidate_caches()
+        compiler.image.__wrapped__("variant", "form", 90, 12)
+        compiler.toolkit.cache_clear()
+        return len(compiled)
+
+    assert [in_a_new_process(), in_a_new_process()] == [1, 1]
+    (installed := tmp_path / "nvidia_cuda_nvcc_cu12-12.9.0.dist-info").mkdir()
+    (installed / "METADATA").write_text("Name: nvidia-cuda-nvcc-cu12\nVersion: 12.9.0\n")
+    assert in_a_new_process() == 2
+    (system := tmp_path / "cuda/nvvm/lib64").mkdir(parents=True)
+    (system / "libnvvm.so").touch()
+    monkeypatch.setenv("CUDA_HOME", str(tmp_path / "cuda"))
+    assert in_a_new_process() == 3
 
 
 @pytest.mark.parametrize("name", NAMES)

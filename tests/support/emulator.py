@@ -3,6 +3,7 @@
 Planning, compiling, grids, argument packing and `driver.py` itself are the production code.
 """
 
+import collections
 import contextlib
 import ctypes
 import sys
@@ -54,6 +55,7 @@ class Emulator:
         self.memory, self.owned, self.images = weakref.WeakValueDictionary(), {}, {}
         self.contexts, self.streams = [0], {}  # context 100 + n is device n's
         self.launches, self.waits, self.captured, self.version = [], [], set(), 13000
+        self.resets = self.retained = 0
         self.edit = lambda ptx: ptx  # for planting faults
         self.pick = lambda blocks: [range(blocks)]  # for grids too large to run whole
 
@@ -73,6 +75,15 @@ class Emulator:
         )
         return next(inside)
 
+    def reset(self):
+        """As `numba.cuda.close()`: the handle of the context stays, and all that it held goes."""
+        self.resets += 1
+        self.owned.clear()
+
+    def _alive(self, made_in):
+        if made_in != self.resets:
+            raise Fault("a handle from before the device was reset")
+
     def cuInit(self, flags):
         return (0,)
 
@@ -91,7 +102,15 @@ class Emulator:
         return 0, known[attribute.name.rpartition("_")[2]]
 
     def cuDevicePrimaryCtxRetain(self, device):
+        self.retained += 1
         return 0, 100 + device
+
+    def cuDevicePrimaryCtxRelease(self, device):
+        self.retained -= 1
+        return (0,)
+
+    def cuCtxGetId(self, context):
+        return 0, context + 1000 * self.resets
 
     def cuCtxGetCurrent(self):
         return 0, self.contexts[-1]
@@ -106,17 +125,18 @@ class Emulator:
     def cuCtxPopCurrent(self):
         return 0, self.contexts.pop()
 
-    def cuCtxSynchronize(self):
-        self.waits.append("device")
-        return (0,)
-
     def cuThreadExchangeStreamCaptureMode(self, mode):
         return 0, mode
 
     def cuStreamCreate(self, flags):
-        return 0, "private" if flags == 1 else "blocking"
+        return 0, ("private" if flags == 1 else "blocking", self.resets)
 
     def cuStreamSynchronize(self, stream):
+        if stream in self.captured:
+            raise Fault("a wait for a stream that is being captured")
+        if isinstance(stream, tuple):
+            stream, made_in = stream
+            self._alive(made_in)
         self.waits.append(stream)
         return (0,)
 
@@ -146,14 +166,15 @@ class Emulator:
         return (0,)
 
     def cuModuleLoadData(self, cubin):
-        return 0, (self._device(), self.images[cubin])
+        return 0, (self._device(), self.images[cubin], self.resets)
 
     def cuModuleGetFunction(self, module, name):
         assert name + b"\0" in module[1].cubin
         return 0, module
 
     def cuLaunchKernel(self, function, x, y, z, threads, ty, tz, shared, stream, params, extra):
-        device, image = function
+        device, image, made_in = function
+        self._alive(made_in)
         if device != self._device():
             raise Fault("the function was loaded on another device than the current one")
         if not (0 < x < 2**31 and 0 < threads <= 1024 and (y, z, ty, tz) == (1, 1, 1, 1)):
@@ -263,7 +284,8 @@ def emulated(architecture=90, multiprocessors=1, version=13000):
         sys.modules["cupy"] = emulator.cupy
         with (
             mock.patch.object(compiler, "image", image),
-            mock.patch.object(constants, "_unused", []),
+            mock.patch.multiple(constants, _unused=collections.deque(), _waiting={}, _spare={}),
+            mock.patch.object(driver, "_contexts", {}),
             mock.patch.object(driver, "_started_in", None),
         ):
             with mock.patch.object(cuda.bindings, "driver", emulator):

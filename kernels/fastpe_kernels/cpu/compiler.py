@@ -6,13 +6,12 @@ be read. A self-contained object file needs only llvmlite, in a fraction of the 
 
 from __future__ import annotations
 
-import functools
 import importlib
 
 import llvmlite
 import llvmlite.binding as llvm
 
-from .. import store
+from .. import loading, store
 from ..errors import BackendError
 from .target import processor, target_machine
 
@@ -22,9 +21,15 @@ _SYMBOL = "fastpe_kernel"
 def optimised_module(module_name: str, *choices: object) -> llvm.ModuleRef:
     """LLVM code for the `cfunc` that `build(*choices)` returns in a module such as "cpu.kernel"."""
     try:
-        from numba.core import config
+        import numba
+
+        config = numba.core.config
     except ImportError as error:
         raise BackendError(f"the CPU backend needs Numba ({error}): pip install numba") from error
+    except AttributeError as error:
+        raise BackendError(
+            f"Numba is half imported ({error}), as after Ctrl-C during its import: restart Python"
+        ) from error
     disabled, config.DISABLE_JIT = config.DISABLE_JIT, False  # parts have no interpreted form
     try:
         function = importlib.import_module(f"..{module_name}", __package__).build(*choices)
@@ -48,20 +53,19 @@ def optimised_module(module_name: str, *choices: object) -> llvm.ModuleRef:
     return module
 
 
-@functools.cache
+@loading.once
 def address(module_name: str, *choices: object) -> int:
     """The address of the compiled function, which stays valid for the life of the process."""
-    with store.LOCK:
-        machine = target_machine()
-        key = (module_name, choices, machine.triple, processor(), llvmlite.__version__)
-        code = store.fetch(
-            module_name.partition(".")[0],
-            key,
-            lambda: machine.emit_object(optimised_module(module_name, *choices)),
-        )
-        engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), machine)
-        engine.add_object_file(llvm.ObjectFileRef.from_data(code))
-        engine.finalize_object()
-        found = int(engine.get_function_address(_SYMBOL))
-        engine.detach()  # never freed: the pool's threads may be in this code as Python exits
-        return found
+    machine = target_machine()
+    key = (module_name, choices, machine.triple, processor(), llvmlite.__version__)
+    code = store.fetch(
+        module_name.partition(".")[0],
+        key,
+        lambda: machine.emit_object(optimised_module(module_name, *choices)),
+    )
+    engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), machine)
+    engine.add_object_file(llvm.ObjectFileRef.from_data(code))
+    engine.finalize_object()
+    found = int(engine.get_function_address(_SYMBOL))
+    engine.detach()  # never freed: the pool's threads may be in this code as Python exits
+    return found

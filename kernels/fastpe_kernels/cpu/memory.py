@@ -8,10 +8,12 @@ import mmap
 from collections.abc import Callable
 from pathlib import Path
 
+from .. import loading
+
 HUGE_PAGE = 2 << 20
 
 
-@functools.cache
+@loading.once
 def cache_bytes() -> int:
     """The size of the last-level cache that one core sees."""
     try:

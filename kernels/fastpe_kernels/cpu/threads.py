@@ -7,14 +7,15 @@ workqueue aborts when two threads call it.
 from __future__ import annotations
 
 import ctypes
-import functools
 import math
 import os
 import sys
 from time import monotonic
 from typing import NamedTuple
 
+from .. import loading
 from ..plan import Word, offsets_in
+from . import quota
 
 
 class _Pool(NamedTuple):
@@ -77,10 +78,12 @@ def _setting(name: str) -> int | None:
     return int(first) or None if first.isdecimal() else None
 
 
+_quota = loading.once(quota.processors)
+
+
 def _processors() -> int:
-    if hasattr(os, "sched_getaffinity"):
-        return len(os.sched_getaffinity(0))
-    return os.cpu_count() or 1
+    count = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return min(count or 1, _quota() or POOL_THREADS)
 
 
 def limits() -> Limits:
@@ -93,7 +96,7 @@ def limits() -> Limits:
     return _limits
 
 
-@functools.cache
+@loading.once
 def openmp() -> int:
     """The address of `GOMP_parallel` in the runtime that torch uses, or 0 if it is unsafe.
 
@@ -108,6 +111,8 @@ def openmp() -> int:
         parallel = ctypes.CDLL(sys.modules["torch"]._C.__file__).GOMP_parallel
     except (OSError, AttributeError):
         return 0
+    # Torch's own calls go to the first runtime in the global scope, such as a preloaded one.
+    parallel = getattr(ctypes.CDLL(None), "GOMP_parallel", parallel)
     return ctypes.cast(parallel, ctypes.c_void_p).value or 0
 
 
@@ -115,10 +120,11 @@ def available(tensors: bool) -> tuple[int, int]:
     """The most threads that a call may use now, and how many torch has, if we can use those."""
     current = _limits if monotonic() - _read_at < _FRESH_SECONDS else limits()
     limit = current.tensors if tensors else current.arrays
-    count = getattr(sys.modules.get("torch"), "get_num_threads", None)
-    if count is None:
+    torch = sys.modules.get("torch")
+    # Another thread may be half way through importing it.
+    if torch is None or getattr(torch.__spec__, "_initializing", False):
         return limit, 0
-    torchs = count()
+    torchs = torch.get_num_threads()
     return min(limit, torchs) if tensors else limit, torchs if not _forked and openmp() else 0
 
 

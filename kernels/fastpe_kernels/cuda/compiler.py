@@ -3,20 +3,27 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import importlib.util
+import os
 import re
+import sys
 from collections.abc import Iterator
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
-from .. import store
+from .. import loading, store
 from ..errors import BackendError
 from ..plan import Variant, unflatten
 from .arguments import Arguments, Form
 
 INSTALL = 'install fastpe with its "cuda13" or "cuda12" extra, to match the NVIDIA driver'
+#: What turns our source into a cubin, as pip names it.
+_TOOLS = (
+    "numba", "numba-cuda", "cuda-core", "cuda-bindings", "nvidia-nvvm", "nvidia-nvjitlink",
+    "nvidia-cuda-nvcc-cu12", "nvidia-nvjitlink-cu12",
+)  # fmt: skip
 
 
 class Image(NamedTuple):
@@ -72,11 +79,26 @@ def _compile(variant: Variant, form: Form, architecture: int) -> bytes:
         ) from error
 
 
-@functools.cache
+@loading.once
+def toolkit() -> tuple[object, ...]:
+    """Tells one compiler from another without loading it: pip's, conda's or the system's."""
+    from importlib import metadata
+
+    found: list[object] = [
+        (name, each.version) for name in _TOOLS for each in metadata.distributions(name=name)
+    ]
+    homes = [os.environ.get(name) for name in ("CUDA_HOME", "CUDA_PATH", "CONDA_PREFIX")]
+    for home in filter(None, [*homes, sys.prefix, "/usr/local/cuda"]):
+        for library in sorted(Path(home).glob("nvvm/*/*nvvm*")):
+            with contextlib.suppress(OSError):  # a broken link
+                found.append((str(library.resolve()), library.stat().st_size))
+    return tuple(found)
+
+
+@loading.once
 def image(variant: Variant, form: Form, architecture: int, driver_major: int) -> Image:
-    """A cubin loads on any driver of its toolkit's major release, so that is part of the key."""
-    with store.LOCK:
-        key = (variant, form, architecture, driver_major)
-        stored = store.fetch("cuda", key, lambda: _compile(variant, form, architecture))
+    """A cubin loads on any driver of its toolkit's major release, so both are part of the key."""
+    key = (variant, form, architecture, driver_major, toolkit())
+    stored = store.fetch("cuda", key, lambda: _compile(variant, form, architecture))
     ptx, _, cubin = stored.partition(b"\0")
     return Image(ptx.decode(), cubin)

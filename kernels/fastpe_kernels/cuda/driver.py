@@ -12,10 +12,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from .. import loading, memo
 from ..errors import BackendError
 from .compiler import INSTALL, Image
 
 LEGACY_STREAM = 1  # the default stream, named so that no build option can change its meaning
+PER_THREAD_STREAM = 2  # one handle for another stream in each thread
 _OLDEST_DRIVER = 12000
 _PARAMETER_BUFFER, _PARAMETER_SIZE = 1, 2  # keys of cuLaunchKernel's `extra`
 _FORKED = (
@@ -30,6 +32,8 @@ _REMEDIES = {
 }
 _REMEDIES["CUDA_ERROR_NO_BINARY_FOR_GPU"] = _REMEDIES["CUDA_ERROR_INVALID_IMAGE"]
 _started_in: int | None = None
+#: Of each device: its primary context, and that context's `incarnation`.
+_contexts: dict[int, tuple[Any, int]] = {}
 
 
 class Device(NamedTuple):
@@ -49,7 +53,7 @@ def _check(result: tuple[Any, ...]) -> Any:
     return values[0] if values else None
 
 
-@functools.cache
+@loading.once
 def _start() -> Any:
     global _started_in
     try:
@@ -105,11 +109,32 @@ def device_of(address: int) -> int:
     return int(_check(api.cuPointerGetAttribute(ordinal, address)))
 
 
-@functools.cache
+def incarnation(device: int) -> int:
+    """A number that changes when the device is reset, as by `numba.cuda.close()`.
+
+    A reset destroys our modules, streams and memory, so noticing one also forgets all of those.
+    """
+    api = _api()
+    handle = _check(api.cuDeviceGet(device))
+    context = _check(api.cuDevicePrimaryCtxRetain(handle))  # a destroyed one must not be asked
+    number = int(_check(api.cuCtxGetId(context)))
+    _, known = _contexts.get(device, (None, None))
+    if number == known:
+        _check(api.cuDevicePrimaryCtxRelease(handle))
+        return number
+    _contexts[device] = context, number
+    if known is not None:
+        _copy_stream.cache_clear()
+        _function.cache_clear()
+        memo.forget()
+    return number
+
+
 def _context(device: int) -> Any:
     """The primary context, which CuPy, PyTorch and Numba all use."""
-    api = _api()
-    return _check(api.cuDevicePrimaryCtxRetain(_check(api.cuDeviceGet(device))))
+    if device not in _contexts:
+        incarnation(device)
+    return _contexts[device][0]
 
 
 @contextlib.contextmanager
@@ -138,11 +163,17 @@ def allocate(device: int, size: int) -> int:
         return int(_check(api.cuMemAlloc(max(size, 1))))
 
 
-def free(device: int, address: int) -> None:
-    """Waits for the device's kernels, since any of them may still read the memory."""
+def free(device: int, address: int, made_in: int) -> None:
+    """For memory that no kernel is still using. `made_in` is the incarnation that allocated it."""
+    if incarnation(device) == made_in:
+        with _on(device) as api:
+            _check(api.cuMemFree(address))
+
+
+def wait(device: int, stream: int) -> None:
+    """For one stream. Waiting for the whole device is an error while any stream is captured."""
     with _on(device) as api:
-        _check(api.cuCtxSynchronize())
-        _check(api.cuMemFree(address))
+        _check(api.cuStreamSynchronize(stream or LEGACY_STREAM))
 
 
 def upload(device: int, address: int, host: np.ndarray, stream: int | None = None) -> None:

@@ -110,7 +110,7 @@ def prepare(plan: Plan, call: Call, device: int, stream: object) -> Launch:
     def run(packed: bytes, stream: int, blocks: int) -> None:
         if constant is not None:
             constant.use(stream)
-        constants.release_unused(stream)
+        constants.release_unused(device, stream)
         start(stream, blocks, packed)
 
     blocks = -(-threads.total // BLOCK_THREADS)  # all on x, whose limit is 2**31 - 1

@@ -21,7 +21,7 @@ _NAMES = {str(element): name for name, element in _ELEMENTS.items()}
 #: A Python number is a constant of the other operands' type.
 Operand: TypeAlias = "Value | float"
 
-_builders: list[ir.IRBuilder] = []  # `store.LOCK` admits one compiling thread
+_builders: list[ir.IRBuilder] = []  # `loading.LOCK` admits one compiling thread
 
 
 def builder() -> ir.IRBuilder:
