@@ -9,7 +9,7 @@ from fastpe._benchmark import contests, timing
 from fastpe._benchmark.settings import SUITES, Setting
 from fastpe._cli import main
 
-from .support.processes import run_python
+from .support.processes import ROOT, run_python
 
 QUICK = ["bench", "--shape", "2,8,16", "--rounds", "2"]
 
@@ -64,12 +64,48 @@ def test_a_wrong_result_is_not_timed(monkeypatch):
         timing.measure(Setting("add", (2, 8, 16), out=True))
 
 
-def test_errors_are_one_line(capsys, tmp_path):
-    assert main(["bench", "--op", "encode", "--shape", "2,8,16"]) == 1
-    assert "encode needs one like (32768, 1024)" in capsys.readouterr().err
-    assert main(["bench", "--show", str(tmp_path / "absent.json")]) == 1
+@pytest.mark.parametrize(
+    ("command", "message"),
+    [
+        ("bench --op encode --shape 2,8,16", "encode needs one like (32768, 1024)"),
+        ("bench --shape 99999,99999,9999", "at most 2**34"),
+        ("bench --show absent.json", "absent.json"),
+        ("plot table --length 10000000 -o a.png", "at most 2**20 positions"),
+        ("plot waves --length 10000000 -o a.png", "at most 2**20 positions"),
+        ("plot similarity --length 1000000 --dim 4096 -o a.png", "2**25 values"),
+        ("plot error --dim 65536 -o a.png", "at most 16384"),
+        ("plot table -o a.pgf", "not found"),
+    ],
+)
+def test_errors_are_one_line(capsys, tmp_path, monkeypatch, command, message):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("PATH", "")  # so that there is no TeX
+    assert main(command.split()) == 1
+    last = capsys.readouterr().err.splitlines()[-1]
+    assert last.startswith("fastpe: ") and message in last
+    assert not list(tmp_path.iterdir())
+
+
+def test_an_empty_axis_is_a_usage_error():
     with pytest.raises(SystemExit):
         main(["bench", "--shape", "2,0"])
+
+
+@pytest.mark.parametrize(
+    "content", ["", "[]", '{"format": 1}', '{"format": 1, "results": [{}]}', '{"format": 2}']
+)
+def test_showing_what_is_no_report(capsys, tmp_path, content):
+    (tmp_path / "report.json").write_text(content)
+    assert main(["bench", "--show", str(tmp_path / "report.json")]) == 1
+    assert "is not a benchmark report of format 1" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_report_as_windows_saves_it(capsys, tmp_path, encoding):
+    text = (ROOT / "tests/data/release-0.1/benchmark.json").read_text("utf-8")
+    (tmp_path / "report.json").write_text(text, encoding)
+    assert main(["bench", "--show", str(tmp_path / "report.json")]) == 0
+    assert "fastpe (NumPy)" in capsys.readouterr().out
 
 
 def test_plot(tmp_path):

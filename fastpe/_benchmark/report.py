@@ -24,9 +24,15 @@ def dumps(report: dict[str, Any]) -> str:
 
 
 def load(path: str | Path) -> dict[str, Any]:
-    report: dict[str, Any] = json.loads(Path(path).read_text(encoding="utf-8"))
-    if not isinstance(report, dict) or report.get("format") != FORMAT:
-        raise ValueError(f"{path} is not a benchmark report of format {FORMAT}")
+    content, wrong = Path(path).read_bytes(), f"{path} is not a benchmark report of format {FORMAT}"
+    try:
+        report: dict[str, Any] = json.loads(content)
+        if report["format"] != FORMAT:
+            raise ValueError(f"its format is {report['format']!r}")
+        for result in report["results"]:
+            table(result)  # which reads all that a result must have
+    except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
+        raise ValueError(f"{wrong} ({type(error).__name__}: {error})") from error
     return report
 
 

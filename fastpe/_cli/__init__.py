@@ -6,9 +6,20 @@ import argparse
 import sys
 from collections.abc import Sequence
 
-from .. import BackendError, __version__
+from .. import __version__
 from .._benchmark import machine
 from . import bench, plot
+
+#: Torch and matplotlib report a lack of memory, or of a program, as a RuntimeError.
+_EXPECTED = (
+    ArithmeticError,
+    ImportError,
+    IndexError,
+    MemoryError,
+    OSError,
+    RuntimeError,
+    ValueError,
+)
 
 
 def _info(_: argparse.Namespace) -> int:
@@ -33,8 +44,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     args = parser.parse_args(argv)
     try:
         return int(args.run(args))
-    except (BackendError, ImportError, MemoryError, OSError, ValueError) as error:
-        print(f"fastpe: {error}", file=sys.stderr)
+    except _EXPECTED as error:
+        print(f"fastpe: {str(error).strip() or type(error).__name__}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:
         return 130

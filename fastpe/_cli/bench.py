@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import functools
+import os
 import re
 import sys
 from pathlib import Path
@@ -37,8 +38,20 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--suite", action="store_true", help="the cases of the performance page, or those of --op")
     add("--peer", action="append", default=[], help="time only this peer; may be repeated")
     add("--rounds", type=lambda text: _counts(text)[0], default=15, help="turns for each contender")
-    add("--json", nargs="?", const="-", metavar="FILE", help="write JSON there, or to stdout")
-    add("--show", metavar="FILE", help="print a stored JSON report, and measure nothing")
+    add(
+        "--json",
+        type=os.path.expanduser,
+        nargs="?",
+        const="-",
+        metavar="FILE",
+        help="write JSON there, or to stdout",
+    )
+    add(
+        "--show",
+        type=os.path.expanduser,
+        metavar="FILE",
+        help="print a stored JSON report, and measure nothing",
+    )
 
 
 def _progress(prefix: str, step: str) -> None:

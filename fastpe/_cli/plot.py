@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import io
 from collections.abc import Callable
 from pathlib import Path
 
@@ -44,10 +45,13 @@ def run(args: argparse.Namespace) -> int:
     # A bare Figure needs no display and leaves pyplot's state alone.
     figure = _plots.matplotlib_module("figure").Figure(**_plots.FIGURE)
     formats = figure.canvas.get_supported_filetypes()
-    if Path(args.output).suffix[1:].lower() not in formats:
+    output = Path(args.output).expanduser()
+    if (kind := output.suffix[1:].lower()) not in formats:
         raise ValueError(
             f"--output is {str(args.output)!r}, but must end in one of .{', .'.join(formats)}"
         )
     _KINDS[args.kind](**options, ax=figure.subplots())
-    figure.savefig(args.output, dpi=args.dpi)
+    picture = io.BytesIO()  # so that a failure leaves no broken file
+    figure.savefig(picture, format=kind, dpi=args.dpi)
+    output.write_bytes(picture.getvalue())
     return 0

@@ -21,6 +21,9 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 FIGURE: dict[str, Any] = {"figsize": (8, 4), "layout": "constrained"}
+MAX_POSITIONS = 2**20
+MAX_VALUES = 2**25
+MAX_ERROR_WIDTH = 2**14
 
 
 def matplotlib_module(name: str) -> Any:
@@ -28,6 +31,14 @@ def matplotlib_module(name: str) -> Any:
         return importlib.import_module(f"matplotlib.{name}")
     except ImportError as error:
         raise ImportError("plots need matplotlib: pip install matplotlib") from error
+
+
+def _check_size(length: int, dim: int) -> None:
+    if length > MAX_POSITIONS or length * dim > MAX_VALUES:
+        raise ValueError(
+            f"length is {length} and dim is {dim}, but a plot takes at most 2**20 positions and "
+            "2**25 values, far more than a figure has pixels: draw fewer"
+        )
 
 
 def _axes(ax: Axes | None) -> Axes:
@@ -46,6 +57,7 @@ def plot_table(
 ) -> Axes:
     """The `(length, dim)` table as a heat map, one row a position. It may be a learned one."""
     length, dim = values.integer("length", length, 1), values.integer("dim", dim, 1)
+    _check_size(length, dim)
     table = on_host("encoding", encode(length, dim, encoding))
     limit = float(np.abs(table[np.isfinite(table)]).max(initial=0)) or 1.0
     ax = _axes(ax)
@@ -83,6 +95,7 @@ def plot_waves(
     """
     length, dim = values.integer("length", length, 2), values.integer("dim", dim, 1)
     encoding = _sinusoidal("encoding", encoding)
+    _check_size(length, dim)
     chosen = _channels(channels, dim, encoding)
     table = encode(length, dim, encoding)
     roles = {
@@ -124,7 +137,9 @@ def plot_similarity(
         raise ValueError(f"origin is {origin}, but must be one of the positions 0..{length - 1}")
     if embedding is None:
         dim = 128 if dim is None else values.integer("dim", dim, 1)
+        _check_size(length, dim)
         embedding = np.random.default_rng(0).standard_normal(dim)
+    _check_size(length, on_host("embedding", embedding).size)
     added, appended = (directions(embedding, length, encoding, how) for how in ("add", "concat"))
     width = added.shape[1]
     if dim not in (None, width):
@@ -153,6 +168,8 @@ def plot_error(
         raise ValueError(
             f"length is {length}, but must be at most 2**32, where float64 is still a yardstick"
         )
+    if dim > MAX_ERROR_WIDTH:
+        raise ValueError(f"dim is {dim}, but this plot takes at most {MAX_ERROR_WIDTH}")
     positions, usual, ours = _error.errors(length, dim, _sinusoidal("encoding", encoding))
     ax = _axes(ax)
     ax.loglog(positions, usual, color="C1", label="the usual float32 table")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -17,6 +18,9 @@ class Entry(NamedTuple):
     #: Whether a shape may have any number of batch axes.
     any_rank: bool = False
 
+
+#: 64 GiB in float32, and a contest holds several such arrays.
+MAX_ELEMENTS = 2**34
 
 _BATCH, _LONGER, _TOKEN, _POINTS = (32, 512, 768), (32, 1024, 768), (1, 1, 512), (262144, 3)
 
@@ -61,4 +65,6 @@ def prepare(setting: Setting) -> Contest:
         raise ValueError(
             f"shape is {setting.shape}, but {setting.operation} needs one like {usual}"
         )
+    if math.prod(setting.shape) > MAX_ELEMENTS:
+        raise ValueError(f"shape is {setting.shape}, but its product must be at most 2**34")
     return build(setting)
