@@ -5,9 +5,10 @@ from __future__ import annotations
 import ast
 import dataclasses
 import functools
-from collections.abc import Iterator, Mapping
+import operator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 
 class Frozen(Mapping[str, Any]):
@@ -32,28 +33,61 @@ class Frozen(Mapping[str, Any]):
         return repr(self._items)
 
 
+#: Stands for a size in a spec's template.
+SIZE = "?"
+_KINDS: dict[str, type[Spec]] = {}
+
+
 class Spec:
-    """A frozen dataclass that is identified by `_text`, a Python literal of its name and fields.
+    """A frozen dataclass that is identified by `_text`, a Python literal of its kind and fields.
 
     The text is also how an encoding passes through a PyTorch operator, so exported programs store
-    it: `parse` must go on reading it.
+    it: `parse` must go on reading it. Sizes that follow the input's may be symbolic in a compiled
+    program, so they are kept apart from the `_template` until they are needed.
     """
 
-    _text: str
+    #: The class of ours that it is, or that a caller's subclass extends.
+    _kind: ClassVar[str]
+    _template: str
+    _sizes: tuple[int, ...]
 
-    def _settle(self, **fields: object) -> None:
-        """Replace the fields by their checked, canonical values."""
+    def __init_subclass__(cls) -> None:
+        if Spec in cls.__bases__:
+            cls._kind = cls.__name__
+            _KINDS[cls._kind] = cls
+
+    def _settle(
+        self, sizes: tuple[int, ...] = (), without_sizes: dict[str, object] | None = None,
+        **fields: object,
+    ) -> None:  # fmt: skip
+        """Replace the fields by their checked, canonical values.
+
+        `without_sizes` has each field that holds any of the `sizes`, with `SIZE` in their places.
+        """
         texts = []
         for name, value in fields.items():
             object.__setattr__(self, name, value)
-            texts.append(f"'{name}': {value._text if isinstance(value, Spec) else repr(value)}")
-        object.__setattr__(self, "_text", f"['{type(self).__name__}', {{{', '.join(texts)}}}]")
+            shown = (without_sizes or {}).get(name, value)
+            if isinstance(value, Spec):
+                sizes += value._sizes
+            texts.append(f"'{name}': {shown._template if isinstance(shown, Spec) else repr(shown)}")
+        object.__setattr__(self, "_template", f"['{self._kind}', {{{', '.join(texts)}}}]")
+        object.__setattr__(self, "_sizes", sizes)
+
+    @property
+    def _text(self) -> str:
+        text = self._template
+        for size in self._sizes:
+            text = text.replace(f"'{SIZE}'", str(operator.index(size)), 1)
+        return text
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Spec) and self._text == other._text
+        if not isinstance(other, Spec) or type(self) is not type(other):
+            return False
+        return self._template == other._template and self._sizes == other._sizes
 
     def __hash__(self) -> int:
-        return hash(self._text)
+        return hash((self._template, self._sizes))
 
     def __getstate__(self) -> dict[str, object]:
         state = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}  # type: ignore[arg-type]
@@ -108,15 +142,24 @@ class Cells(Spec):
         self._settle(grid=self.grid)
 
 
-@functools.lru_cache(maxsize=256)
-def parse(text: str) -> Spec:
-    def build(literal: object) -> object:
-        if not isinstance(literal, list):
-            return literal
-        name, fields = literal
-        kind = {each.__name__: each for each in Spec.__subclasses__()}[name]
-        return kind(**{field: build(value) for field, value in fields.items()})
+def build(template: str, sizes: Iterable[int]) -> Spec:
+    """The sizes may be symbolic."""
+    remaining = iter(sizes)
 
-    spec = build(ast.literal_eval(text))
-    assert isinstance(spec, Spec)
+    def fill(literal: Any) -> Any:
+        if isinstance(literal, list):
+            kind, fields = literal
+            return _KINDS[kind](**fill(fields))
+        if isinstance(literal, dict):
+            return {name: fill(value) for name, value in literal.items()}
+        if isinstance(literal, tuple):
+            return tuple(map(fill, literal))
+        return next(remaining) if literal == SIZE else literal
+
+    spec: Spec = fill(ast.literal_eval(template))
     return spec
+
+
+@functools.lru_cache(maxsize=256)
+def parse(text: str, *sizes: int) -> Spec:
+    return build(text, sizes)

@@ -8,10 +8,10 @@ import numpy as np
 
 from ._arrays import registry
 from ._arrays.dtypes import float_name, numpy_dtype
-from ._call import arguments, values
+from ._call import arguments, tracing, values
 from ._call.names import Array, ArrayLike, Backend, Like, Numbers, Preset, Result
 from ._call.request import Request
-from ._run.dispatch import entry
+from ._run.dispatch import entry, parsed_by
 from .encodings import Grid, Sinusoidal
 
 __all__ = ["add_positional", "concat_positional", "embed", "encode"]
@@ -19,6 +19,7 @@ __all__ = ["add_positional", "concat_positional", "embed", "encode"]
 Encoding = Sinusoidal | Grid | Preset | ArrayLike | None
 
 
+@parsed_by(arguments.add)
 def add_positional(
     x: Like[Result] | Numbers,
     encoding: Encoding = None,
@@ -54,6 +55,7 @@ def add_positional(
     )
 
 
+@parsed_by(arguments.concat)
 def concat_positional(
     x: Like[Result] | Numbers,
     dim: int,
@@ -78,6 +80,7 @@ def concat_positional(
     )
 
 
+@parsed_by(arguments.embed)
 def embed(
     ids: ArrayLike,
     weight: Like[Result] | Numbers,
@@ -135,11 +138,15 @@ def encode(
     array([[1.    , 0.    ],
            [0.8776, 0.4794]], dtype=float32)
     """
-    if not values.is_integer(positions):
+    counts = values.is_integer(positions)
+    if not (counts or tracing.is_size(positions)) or tracing.is_proxy(
+        dim, encoding, mask, dtype, out
+    ):
         return entry()(_encode, positions, dim, encoding, mask, dtype, out, backend)
     # With no array of positions, it is the encoding appended to nothing.
     name, like = _result_of_encode(encoding, mask, dtype, out)
-    shape = (values.integer("positions", positions, 0), 0)
+    count: Array = values.integer("positions", positions, 0) if counts else positions
+    shape = (count, 0)
     if registry.is_tensor(like):
         nothing = like.new_empty(shape, dtype=getattr(sys.modules["torch"], name))
     elif like is None:
@@ -176,5 +183,12 @@ def _encode(
     free = (list, tuple, range, float, *[np.ndarray] * _is_torch_dtype(dtype))
     _, table = arguments.split_encoding(encoding)
     if like is not None and table is None and isinstance(positions, free):
-        positions = registry.compute(lambda _, __, given: given, like, np.asarray(positions))
+        positions = np.asarray(positions)
+        if registry.is_tensor(like) and sys.modules["torch"].compiler.is_compiling():
+            positions = sys.modules["torch"].as_tensor(positions, device=like.device)
+        else:
+            positions = registry.compute(lambda _, __, given: given, like, positions)
     return arguments.encode(positions, dim, encoding, mask, name, out, backend)
+
+
+parsed_by(_encode)(encode)

@@ -9,7 +9,7 @@ from typing import Any
 from ._call import rope_config, values
 from ._call.names import LAYOUTS, ColumnLayout, Preset
 from ._call.rope_config import Config
-from ._spec import Spec
+from ._spec import SIZE, Spec
 
 __all__ = ["Grid", "Rotary", "Sinusoidal"]
 
@@ -100,7 +100,7 @@ class Grid(Spec):
     prefix: int = 0
 
     def __post_init__(self) -> None:
-        shape = tuple(values.fixed("shape", n, 1) for n in _per_axis("shape", self.shape))
+        shape = tuple(values.integer("shape", n, 1) for n in _per_axis("shape", self.shape))
         count, order, widths = len(shape), self.order, self.widths
         if order is not None:
             order = tuple(values.fixed("order", k) for k in _per_axis("order", order, count))
@@ -114,6 +114,8 @@ class Grid(Spec):
         else:
             step = values.finite("step", step)
         self._settle(
+            shape,
+            {"shape": (SIZE,) * count},
             shape=shape,
             axis=_sinusoidal("axis", self.axis),
             order=order,
@@ -146,7 +148,13 @@ class Rotary(Spec):
         scaling = rope_config.scaling(self.scaling)
         if scaling is not None and scaling["rope_type"] == "yarn" and self.base == 1:
             raise ValueError("base is 1, but YaRN needs frequencies that differ: use a larger base")
+        shown = None if scaling is None else {key: scaling[key] for key in scaling}
+        lengths: tuple[int, ...] = ()
+        if shown is not None and "length" in shown:
+            lengths, shown["length"] = (shown["length"],), SIZE
         self._settle(
+            lengths,
+            {"scaling": shown},
             base=values.positive("base", self.base),
             layout=values.choice("layout", self.layout, LAYOUTS),
             dim=dim,
@@ -170,5 +178,6 @@ class Rotary(Spec):
         """
         if self.scaling is None or self.scaling["rope_type"] != "dynamic":
             return self
-        length = max(values.fixed("length", length), self.scaling["max_position_embeddings"])
-        return Rotary(self.base, self.layout, self.dim, {**self.scaling, "length": length})
+        length = max(values.integer("length", length), self.scaling["max_position_embeddings"])
+        scaling = {key: self.scaling[key] for key in self.scaling} | {"length": length}
+        return Rotary(self.base, self.layout, self.dim, scaling)

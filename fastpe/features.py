@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from ._call import arguments
 from ._call.names import ArrayLike, Backend, ColumnLayout, Convention, Like, Numbers, Result
-from ._run.dispatch import entry
+from ._run.dispatch import entry, parsed_by
 
 __all__ = ["fourier_features", "nerf_features"]
 
 
+@parsed_by(arguments.fourier)
 def fourier_features(
     points: Like[Result] | Numbers,
     weights: ArrayLike,
@@ -39,6 +40,7 @@ def fourier_features(
     )
 
 
+@parsed_by(arguments.nerf)
 def nerf_features(
     points: Like[Result] | Numbers,
     levels: int | range,

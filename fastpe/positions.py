@@ -10,7 +10,7 @@ import numpy as np
 
 from ._arrays.dtypes import short_name
 from ._arrays.registry import compute, host_values, is_tensor, library_of
-from ._call import values
+from ._call import tracing, values
 from ._call.names import Array
 from ._call.shapes import is_integer
 
@@ -26,6 +26,14 @@ def _checked(name: str, array: Array, allow_bool: bool) -> Array:
     return array
 
 
+def _is_compiled_numpy(array: Array) -> bool:
+    """Dynamo holds NumPy's arrays as tensors, and cannot read their dtypes as NumPy's."""
+    compiling = (
+        "torch._dynamo" in sys.modules and sys.modules["torch"].compiler.is_dynamo_compiling()
+    )
+    return compiling and isinstance(array, (np.ndarray, list, tuple))
+
+
 def _compute(function: Callable[..., Array], array: Array) -> Array:
     if is_tensor(array):  # directly, so that torch.compile and torch.func see through it
         return function(sys.modules["torch"], array)
@@ -39,6 +47,10 @@ def padded_positions(mask: Array) -> Array:
     array([[0, 0, 0, 1, 2],
            [0, 1, 2, 0, 0]])
     """
+    if tracing.is_proxy(mask):
+        return tracing.defer(padded_positions, mask=mask)
+    if _is_compiled_numpy(mask):
+        return padded_positions(sys.modules["torch"].from_numpy(np.asarray(mask))).numpy()
     mask = _checked("mask", mask, allow_bool=True)
     if mask.ndim == 0:
         raise ValueError("mask has shape (), but needs a last axis of tokens")
@@ -49,9 +61,9 @@ def _readable_now(array: Array) -> bool:
     """Whether its values can be read without waiting for a GPU or breaking a trace."""
     if not is_tensor(array):
         return isinstance(array, np.ndarray)
-    from ._torch.state import holds_values
-
-    return holds_values(array) and array.is_cpu
+    if sys.modules["torch"].compiler.is_compiling():
+        return False
+    return array.is_cpu and library_of(array).is_ready(array)
 
 
 def packed_positions(cu_seqlens: Array, total: int | None = None) -> Array:
@@ -63,10 +75,15 @@ def packed_positions(cu_seqlens: Array, total: int | None = None) -> Array:
     >>> fastpe.packed_positions([0, 3, 5])
     array([0, 1, 2, 0, 1])
     """
+    if tracing.is_proxy(cu_seqlens, total):
+        return tracing.defer(packed_positions, cu_seqlens=cu_seqlens, total=total)
+    if _is_compiled_numpy(cu_seqlens):
+        ends = sys.modules["torch"].from_numpy(np.asarray(cu_seqlens))
+        return packed_positions(ends, total).numpy()
     ends = _checked("cu_seqlens", cu_seqlens, allow_bool=False)
     if ends.ndim != 1 or ends.shape[0] == 0:
         raise ValueError(f"cu_seqlens has shape {tuple(ends.shape)}, but needs (sequences + 1,)")
-    if total is not None:
+    if total is not None and not tracing.is_size(total):
         total = values.integer("total", total, 0)
     if total is None or _readable_now(ends):
         known = host_values(ends).astype(np.int64)

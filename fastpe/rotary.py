@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from ._call import arguments
 from ._call.names import ArrayLike, Backend, Like, Numbers, Result
-from ._run.dispatch import entry
+from ._run.dispatch import entry, parsed_by
 from .encodings import Rotary
 
 __all__ = ["apply_rotary"]
 
 
+@parsed_by(arguments.rotate)
 def apply_rotary(
     x: Like[Result] | Numbers,
     rotary: Rotary | None = None,

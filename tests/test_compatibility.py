@@ -16,7 +16,7 @@ import fastpe
 from fastpe import Rotary, analysis, nn
 from fastpe._cli import main
 
-from .support.differentiable import leaves
+from .support.differentiable import leaves, needs_jit
 from .support.release import ENCODINGS, OPERATORS, modules
 
 RELEASE = Path(__file__).parent / "data" / "release-0.1"
@@ -48,8 +48,12 @@ def test_signatures_only_gain_optional_arguments():
     for name, released in json.loads((RELEASE / "signatures.json").read_text()).items():
         positional = [each for each in released if each[1] != "KEYWORD_ONLY"]
         assert now[name][: len(positional)] == positional, name
-        assert all(each in now[name] for each in released), name
-        assert all(each in released or each[2] is not None for each in now[name]), name
+        defaults = {each[0]: each[2] for each in released}
+        if name.endswith("forward") and "offset" in defaults:
+            defaults["offset"] = "None"  # which means 0
+        assert defaults.items() <= {each[0]: each[2] for each in now[name]}.items(), name
+        assert all(each[0] in defaults or each[2] is not None for each in now[name]), name
+        assert all(each[1] != "POSITIONAL_ONLY" or each in released for each in now[name]), name
 
 
 def test_pickled_encodings():
@@ -67,6 +71,7 @@ def test_state_dicts(name):
     assert_close(module(*inputs), stored["output"])
 
 
+@needs_jit
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
 def test_a_traced_program():
     module, inputs = modules()["PositionalEncoding"]
@@ -94,7 +99,7 @@ def test_operator_schemas_only_gain_optional_arguments():
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
-@pytest.mark.parametrize("kind", ["traced", "exported"])
+@pytest.mark.parametrize("kind", [pytest.param("traced", marks=needs_jit), "exported"])
 def test_saved_programs_of_every_operator(kind):
     if kind == "traced":
         program = torch.jit.load(RELEASE / "operators-traced.pt")

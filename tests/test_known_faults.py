@@ -67,3 +67,15 @@ def test_where_nerf_conventions_put_pi(place):
     assert_allclose(place.call(fastpe.nerf_features, x, 1), [[1, 0]], 0, 1e-7)
     got = place.call(fastpe.nerf_features, x, 1, convention="nerf-code")
     assert_allclose(got, [[0.5, 0.4794, 0.8776]], 0, 1e-4)
+
+
+@pytest.mark.parametrize("batch", [1, 2])
+def test_a_grid_of_one_row_takes_a_flat_mask_at_any_batch(place, batch):
+    got = _add(place, (batch, 4, 8), encoding=fastpe.Grid((1, 4)), mask=np.array([1, 0, 1, 0]))
+    table = fastpe.reference.add_positional(np.zeros((4, 8)), fastpe.Grid((1, 4)))
+    assert_meets_contract(got[-1], table * [[1], [0], [1], [0]])
+
+
+def test_transposed_points_are_refused_at_once():
+    with pytest.raises(ValueError, match=r"\(3, 1000000\).*is it transposed"):
+        fastpe.nerf_features(np.zeros((3, 1000000), "f4"), 10)

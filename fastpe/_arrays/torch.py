@@ -5,12 +5,14 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable
+from types import SimpleNamespace
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from fastpe_kernels.cpu.memory import HUGE_PAGE, use_huge_pages
+from fastpe_kernels.cuda import constants
 from fastpe_kernels.plan import ITEMSIZE
 from fastpe_kernels.replay import layouts
 from fastpe_kernels.replay.program import Reader
@@ -19,7 +21,7 @@ from fastpe_kernels.replay.tape import Held, Tape, greatest
 from .._call.names import Array
 from .._call.request import Layout, Shape
 from .._torch import internals
-from .._torch.state import PLAIN_TYPES, holds_values, is_plain
+from .._torch.state import PLAIN_TYPES, holds_values, is_plain, needs_gradient
 from .base import Library, Operand
 from .dtypes import short_name
 
@@ -34,7 +36,28 @@ def as_tensor(array: Array, device: torch.device | None = None) -> Tensor:
         bfloat16 = copy.dtype.name == "bfloat16"
         array = torch.from_numpy(copy.view(np.int16) if bfloat16 else copy)
         array = array.view(torch.bfloat16) if bfloat16 else array
+    if isinstance(array, Tensor):  # `torch.as_tensor` would move it to the default device
+        return array if device is None else on_device(array, device)
     return torch.as_tensor(array, device=device)
+
+
+def on_device(tensor: Tensor, device: torch.device) -> Tensor:
+    """A small host tensor's copy, which neither waits for a GPU nor breaks a graph's capture."""
+    if not (tensor.is_cpu and device.type == "cuda"):
+        return tensor.to(device)
+    if not holds_values(tensor) or needs_gradient(tensor) or torch.version.hip or 0 in tensor.shape:
+        return tensor.to(device, non_blocking=True)
+    content = TORCH.host_bits(tensor.resolve_neg()).tobytes()
+    index = torch.cuda.current_device() if device.index is None else device.index
+    constant = constants.resident(index, content)
+    interface = {
+        "version": 2,
+        "data": (constant.use(internals.current_stream(index)), False),
+        "typestr": "|u1",
+        "shape": (len(content),),
+    }
+    view = torch.as_tensor(SimpleNamespace(__cuda_array_interface__=interface), device=device)
+    return view.clone().view(tensor.dtype).view(tensor.shape)
 
 
 def fresh(shape: Shape, dtype: torch.dtype, like: Tensor) -> Tensor:

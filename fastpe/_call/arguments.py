@@ -39,6 +39,8 @@ def split_encoding(encoding: object) -> tuple[Spec, Array]:
 
 
 def _split_offset(offset: object) -> tuple[int, Array]:
+    if offset is None:
+        return 0, None
     if values.is_integer(offset):
         return values.integer("offset", offset), None
     if isinstance(offset, np.generic) or not (
@@ -56,7 +58,7 @@ def add(
     seq_axis: object, out: Array = None, backend: object = None,
 ) -> Request:  # fmt: skip
     spec, table = split_encoding(encoding)
-    scale, axis = values.real("scale", scale), values.integer("seq_axis", seq_axis)
+    scale, axis = values.factor("scale", scale), values.integer("seq_axis", seq_axis)
     start, offsets = _split_offset(offset)
     options = Options(operations.ADD, spec, scale, axis=axis, backend=_backend(backend))
     return Request(options, Arrays(x, table, positions, mask=mask, offsets=offsets), start, out)
@@ -67,7 +69,7 @@ def concat(
     seq_axis: object, out: Array = None, backend: object = None,
 ) -> Request:  # fmt: skip
     spec, table = split_encoding(encoding)
-    width, axis = values.integer("dim", dim), values.integer("seq_axis", seq_axis)
+    width, axis = values.width("dim", dim), values.integer("seq_axis", seq_axis)
     start, offsets = _split_offset(offset)
     options = Options(operations.CONCAT, spec, axis=axis, width=width, backend=_backend(backend))
     return Request(options, Arrays(x, table, positions, mask=mask, offsets=offsets), start, out)
@@ -79,7 +81,7 @@ def embed(
     padding_idx: int | None = None,
 ) -> Request:  # fmt: skip
     spec, table = split_encoding(encoding)
-    scale, axis = values.real("scale", scale), values.integer("seq_axis", seq_axis)
+    scale, axis = values.factor("scale", scale), values.integer("seq_axis", seq_axis)
     start, offsets = _split_offset(offset)
     options = Options(
         operations.EMBED, spec, scale, axis=axis, padding_idx=padding_idx, backend=_backend(backend)
@@ -92,7 +94,7 @@ def encode(
     backend: object = None,
 ) -> Request:  # fmt: skip
     spec, table = split_encoding(encoding)
-    width = values.integer("dim", dim)
+    width = values.width("dim", dim)
     options = Options(operations.ENCODE, spec, width=width, dtype=dtype, backend=_backend(backend))
     return Request(options, Arrays(table=table, positions=positions, mask=mask), out=out)
 
@@ -119,8 +121,8 @@ def fourier(
     options = Options(
         operations.FEATURES,
         _FOURIER[order, values.flag("cos_first", cos_first)],
-        amplitude=values.real("amplitude", amplitude),
-        width=None if dim is None else values.integer("dim", dim),
+        amplitude=values.factor("amplitude", amplitude),
+        width=None if dim is None else values.width("dim", dim),
         backend=_backend(backend),
     )
     if weights is None:

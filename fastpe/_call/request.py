@@ -91,7 +91,7 @@ class Options(NamedTuple):
 
     operation: Operation
     encoding: Spec
-    #: The factor on the source.
+    #: The factor on the source. While PyTorch traces one that varies, it is a 0-d tensor.
     scale: float = 1.0
     #: The factor on Fourier features. Other encodings hold their own.
     amplitude: float = 1.0

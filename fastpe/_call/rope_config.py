@@ -65,8 +65,10 @@ def scaling(given: Config | None) -> Frozen | None:
     for key, value in given.items():
         if key == "truncate":
             result[key] = values.flag(key, value)
-        elif key == "length" or key.endswith("position_embeddings"):
+        elif key == "length":
             result[key] = values.integer(key, value, 1)
+        elif key.endswith("position_embeddings"):
+            result[key] = values.fixed(key, value, 1)
         elif not key.startswith("mscale"):
             result[key] = values.positive(key, value)
     if kind == "yarn":

@@ -149,8 +149,9 @@ def _align(
 ) -> tuple[int, ...]:
     """The token axes of `positions` or `mask`. Nothing is guessed from sizes: the rank decides."""
     forms = [tuple(counted), tuple(range(len(tokens)))]
-    if len(tokens) == 3 and len(counted) == 1 and counted[0] != 0:
-        forms.insert(1, (0, counted[0]))
+    # A grid of one row, held as its own axes, is also that grid flattened.
+    if counted and all(tokens[k] == 1 for k in counted[:-1]):
+        forms[1:1] = [(counted[-1],), *[(0, counted[-1])] * (len(tokens) == 3 and counted[-1] != 0)]
     lead = shape[: len(shape) - len(tail)]
     for axes in forms:
         if len(axes) + len(tail) == len(shape) and shape[len(lead) :] == tail:
@@ -225,6 +226,11 @@ def features(options: Options, given: Arrays) -> Problem:
     tokens, inputs, copied = shape[:-1], shape[-1], 0
     if isinstance(encoding, Nerf):
         encoded = 2 * inputs * len(encoding.levels)
+        if encoded > values.MAX_NERF_WIDTH:
+            raise ValueError(
+                f"points has shape {shape}, whose last axis of coordinates would give {encoded} "
+                "columns, but at most 2**20 are supported: is it transposed?"
+            )
         copied = inputs if encoding.keeps_input and options.order == 0 else 0
     else:
         weights = given.table.shape
@@ -261,8 +267,9 @@ def check(options: Options, given: Arrays) -> Problem:
         if getattr(given, field) is None:
             raise TypeError(f"{options.name(field)} is None, but must be an array")
     _check_dtypes(options, given)
-    values.check_finite("scale", options.scale)
-    values.check_finite("amplitude", options.amplitude)
+    for name, factor in (("scale", options.scale), ("amplitude", options.amplitude)):
+        if not hasattr(factor, "shape"):  # a traced tensor is checked when its program runs
+            values.check_finite(name, factor)
     return options.operation.shape_rule(options, given)
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import operator
+import sys
 from collections.abc import Collection
 from typing import Any, TypeVar, cast
 
@@ -11,8 +12,11 @@ import numpy as np
 
 from fastpe_kernels.replay.tape import Traced, TracedReal
 
+from . import tracing
+
 MAX_OFFSET = 2**40
 MAX_WIDTH = 65536
+MAX_NERF_WIDTH = 2**20
 
 _Name = TypeVar("_Name", bound=str)
 
@@ -37,13 +41,22 @@ def fixed(name: str, value: object, least: int | None = None) -> int:
 
 
 def real(name: str, value: object) -> float:
-    if isinstance(value, TracedReal):
+    if isinstance(value, (int, float, np.integer, np.floating, Traced)):
+        if not isinstance(value, bool):
+            return float(value)
+    elif isinstance(value, TracedReal) or type(value).__name__ in ("SymInt", "SymFloat"):
         return cast(float, value)
-    if isinstance(value, bool) or not isinstance(
-        value, (int, float, np.integer, np.floating, Traced)
-    ):
-        raise TypeError(f"{name} must be a Python number, not {type(value).__name__} ({value!r})")
-    return float(value)
+    raise TypeError(f"{name} must be a Python number, not {type(value).__name__} ({value!r})")
+
+
+def factor(name: str, value: object) -> float:
+    """A `real` that a traced program may work out from its input's sizes."""
+    return cast(float, value) if tracing.is_size(value) else real(name, value)
+
+
+def width(name: str, value: Any) -> int:
+    """An `integer` that `jit.trace` fixes, with its usual warning, if it is an input's size."""
+    return integer(name, int(value) if tracing.is_size(value) else value)
 
 
 def check_finite(name: str, value: object) -> None:
@@ -52,14 +65,18 @@ def check_finite(name: str, value: object) -> None:
 
 
 def finite(name: str, value: object) -> float:
-    check_finite(name, value)
-    return real(name, value) + 0.0
+    """A number that torch.compile specialises on, as `fixed` is."""
+    symbolic = sys.modules.get("torch.fx.experimental.symbolic_shapes")
+    number: float = getattr(symbolic, "guard_scalar", float)(real(name, value))
+    check_finite(name, number)
+    return float(number) + 0.0
 
 
 def positive(name: str, value: object) -> float:
-    if finite(name, value) <= 0:
+    number = finite(name, value)
+    if number <= 0:
         raise ValueError(f"{name} is {value}, but must be greater than 0")
-    return real(name, value)
+    return number
 
 
 def flag(name: str, value: object) -> bool:

@@ -2,21 +2,49 @@
 
 from __future__ import annotations
 
+import inspect
 import sys
 from collections.abc import Callable
+from types import ModuleType
+from typing import TypeVar
+
+from fastpe_kernels import loading
 
 from .._arrays.registry import is_tensor
+from .._call import tracing
 from .._call.names import Array
+from .._call.request import Request
 from .execute import execute, perform
 from .replay import Miss, Replayer
 
+_Function = TypeVar("_Function", bound=Callable[..., object])
+_PUBLIC: dict[Callable[..., Request], Callable[..., Array]] = {}
+
+
+def parsed_by(parse: Callable[..., Request]) -> Callable[[_Function], _Function]:
+    """Marks the function that has `parse`'s arguments, which is what an fx graph will call."""
+
+    def mark(function: _Function) -> _Function:
+        _PUBLIC[parse] = function
+        return function
+
+    return mark
+
+
+@loading.once
+def _tensors() -> ModuleType:
+    from .._torch import dispatch
+
+    return dispatch
+
 
 def _serve(miss: Miss) -> Array:
+    if miss.key is None and tracing.is_proxy(*miss.arguments):
+        names = inspect.signature(miss.parse).parameters
+        return tracing.defer(_PUBLIC[miss.parse], **dict(zip(names, miss.arguments, strict=False)))
     request = miss.request()
     if any(map(is_tensor, request.arrays)):
-        import fastpe._torch.dispatch as tensors
-
-        return tensors.serve(miss, request)
+        return _tensors().serve(miss, request)
     return miss.record(perform) if miss.can_record(request) else execute(request)
 
 

@@ -7,16 +7,21 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from .._call.names import Array
 from .._call.operations import OPERATIONS
-from .._call.request import Request
+from .._call.request import Arrays, Request
 from .._run.execute import execute
 from . import autograd, dispatch
 from .internals import transforms_active
 from .schemas import call_operator, from_arguments, to_arguments
+from .tokens import adopt
+
+_OF_NUMPY = (np.ndarray, list, tuple, range, float)
+_outside_the_graph = torch.compiler.disable(execute)
 
 
 @torch.compiler.allow_in_graph
@@ -29,6 +34,14 @@ def _operator(request: Request) -> Tensor:
     if transforms_active():
         return _transformed(request.options.operation.name, **to_arguments(request))
     return call_operator(request)
+
+
+def _on_numpy(request: Request) -> Array:
+    """Dynamo holds NumPy's arrays as tensors, so this copies nothing."""
+    arrays = Arrays(*[each if each is None else adopt(each) for each in request.arrays])
+    out = None if request.out is None else torch.from_numpy(request.out)
+    result = dispatch.through(_operator, Request(request.options, arrays, request.offset, out))
+    return result.numpy() if out is None else request.out
 
 
 def call(parse: Callable[..., Request], *arguments: object) -> Array:
@@ -46,4 +59,6 @@ def call(parse: Callable[..., Request], *arguments: object) -> Array:
         return _operator(request)
     if any(isinstance(each, Tensor) for each in arrays):
         return dispatch.through(_operator, request)
-    return execute(request)
+    if all(isinstance(each, _OF_NUMPY) for each in (*arrays, request.out) if each is not None):
+        return _on_numpy(request)
+    return _outside_the_graph(request)

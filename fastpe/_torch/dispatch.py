@@ -8,18 +8,22 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from fastpe_kernels import loading
+
 from .._arrays.dtypes import short_name
+from .._arrays.torch import on_device
 from .._call import shapes
 from .._call.names import Array
 from .._call.request import Arrays, Layout, Request
 from .._run.execute import execute
 from .._run.replay import Miss
-from . import autograd, operators, replay  # noqa: F401 (registers them)
+from . import autograd, operators, portable, replay  # noqa: F401 (registers them)
 from .state import holds_values, needs_gradient
-from .tokens import adopt
+from .tokens import adopt, refuse_meta
 
 
 def _as_tensors(request: Request) -> Request:
+    refuse_meta(request)
     options, like = request.options, request.leading_array()
     if not isinstance(like, Tensor):
         raise TypeError(
@@ -34,17 +38,13 @@ def _as_tensors(request: Request) -> Request:
             if array.layout != torch.strided or array.is_nested:
                 raise TypeError(f"{options.name(field)} is sparse or nested, but must be dense")
             if array.device != like.device and array.is_cpu and not shapes.is_bulky(options, field):
-                array = array.to(like.device, non_blocking=True)
+                array = on_device(array, like.device)
         arrays.append(array)
     return Request(options, Arrays(*arrays), request.offset)
 
 
 def _unsharded(request: Request) -> Tensor:
-    if "torch.onnx" in sys.modules and torch.onnx.is_in_onnx_export():
-        from . import portable
-
-        return portable.evaluate(request)
-    return autograd.run(request)
+    return portable.evaluate(request) if portable.is_exporting() else autograd.run(request)
 
 
 def _write(result: Tensor, out: Tensor) -> Tensor:
@@ -56,6 +56,11 @@ def _write(result: Tensor, out: Tensor) -> Tensor:
     if out.device != result.device:
         raise ValueError(f"out is on {out.device}, but the result is on {result.device}")
     return out.copy_(result)
+
+
+@loading.once
+def _load_sharded() -> None:
+    from . import sharded  # noqa: F401
 
 
 def _tensors(request: Request) -> list[Tensor]:
@@ -76,8 +81,10 @@ def through(run: Callable[[Request], Tensor], request: Request) -> Tensor:
                 "requires grad: leave out unset, or call under torch.no_grad()"
             )
     request = _as_tensors(request)
-    distributed = sys.modules.get("torch.distributed.tensor")
-    if distributed is not None and any(isinstance(each, distributed.DTensor) for each in tensors):
+    distributed = getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", ())
+    if any(isinstance(each, distributed) for each in tensors):
+        if not torch.compiler.is_dynamo_compiling():
+            _load_sharded()
         import fastpe._torch.sharded as sharded
 
         result = sharded.evaluate(request, run)

@@ -10,8 +10,11 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 transforms_active = torch._C._are_functorch_transforms_active
+#: Releases without `torch.jit.trace` have no tracer to ask about.
+is_tracing: Callable[[], bool] = getattr(torch._C, "_is_tracing", bool)
+modes = torch._C._len_torch_dispatch_stack
 #: Each is true, or above 0, while something records or transforms operations.
-WATCHERS = (transforms_active, torch._C._is_tracing, torch._C._len_torch_dispatch_stack)
+WATCHERS = (transforms_active, is_tracing, modes)
 
 #: Below 0 outside forward-mode differentiation.
 forward_level: Callable[[], int] = functools.partial(getattr, forward_ad, "_current_level")
@@ -26,6 +29,12 @@ is_zero = Tensor._is_zerotensor
 increment_versions = torch._C._increment_version
 #: `(shape, strides, dtype)`, as Inductor's code allocates: in half the time of `empty_like`.
 empty_on_host = torch._C._dynamo.guards._empty_strided_cpu  # type: ignore[attr-defined]
+
+
+def traced_value(tensor: Tensor) -> torch.Value:
+    """Its place in the graph that `torch.jit.trace` is making."""
+    value: torch.Value = torch._C._get_value_trace(tensor)  # type: ignore[attr-defined]
+    return value
 
 
 def current_stream(device: int) -> int:

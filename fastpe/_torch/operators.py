@@ -12,7 +12,7 @@ from .._call.operations import OPERATIONS
 from .._call.request import Operation
 from .._run.execute import DIRECT
 from .._run.replay import Miss, Replayer
-from . import autograd, batching, internals, replay, schemas, tokens
+from . import autograd, batching, internals, portable, replay, schemas, tokens
 from .state import is_plain, needs_gradient
 
 _library = torch.library.Library("fastpe", "DEF")
@@ -23,6 +23,8 @@ def _serve(miss: Miss) -> Array:
     request = miss.request()
     if replay.can_record(miss, request):
         return miss.record(replay.perform)
+    if portable.is_exporting():  # a program that was made earlier is being traced again
+        return portable.evaluate(request, portable.onnx_constant)
     # While a graph is traced, a tensor may have a tangent that `needs_gradient` cannot see.
     varies = any(a is not None and (needs_gradient(a) or not is_plain(a)) for a in request.arrays)
     if varies and request.options.operation.derivative is not None:
@@ -32,11 +34,14 @@ def _serve(miss: Miss) -> Array:
 
 
 def _through(replayer: Replayer, operation: Operation, *given: Array) -> Array:
+    if len(given) > schemas.FIXED_COUNT:
+        given = schemas.fixed(given)
     return replayer.call(schemas.to_request, operation, *given)
 
 
 def _fake(operation: Operation, *given: Array) -> Tensor:
     request = schemas.to_request(operation, *given)
+    tokens.refuse_meta(request)
     problem = tokens.problem_of(request)
     like: Tensor = request.leading_array()
     return like.new_empty(problem.shape, dtype=getattr(torch, problem.dtype))

@@ -2,6 +2,10 @@
 
 from __future__ import annotations
 
+import sys
+from collections.abc import Callable
+
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -11,13 +15,41 @@ from .._plan import lowering
 from .._spec import Learned
 from ..encodings import Rotary
 from . import tokens
+from .state import watched
+
+_Constant = Callable[[np.ndarray, torch.device], Tensor]
 
 
-def _double(number: float, device: torch.device) -> Tensor:
-    return torch.tensor(number, dtype=torch.float64, device=device)  # a bare float becomes float32
+def is_exporting() -> bool:
+    """Whether this thread is being traced for ONNX. Its flag alone is the whole process's."""
+    return "torch.onnx" in sys.modules and torch.onnx.is_in_onnx_export() and watched()
 
 
-def _encoding(problem: Problem, request: Request, device: torch.device) -> Tensor:
+def onnx_constant(values: np.ndarray, device: torch.device) -> Tensor:
+    """As ONNX's own node, for a program that is exported already and can gain no tensors."""
+    if values.dtype == np.float64:  # which the node's attributes cannot hold
+        fractions, exponents = np.frexp(values)
+        digits, places = (
+            onnx_constant(each.astype(np.int64), device).double()
+            for each in (fractions * 2.0**53, exponents - 53)
+        )
+        return digits * torch.pow(torch.full_like(places, 2), places)
+    attributes = {"value_ints": values.ravel().tolist()}
+    flat = torch.onnx.ops.symbolic(
+        "Constant", (), attributes, dtype=torch.int64, shape=(values.size,)
+    )
+    return flat.reshape(values.shape).to(device)
+
+
+def _double(number: float | Tensor, device: torch.device, constant: _Constant) -> Tensor:
+    if isinstance(number, Tensor):
+        return number.to(device, torch.float64)
+    return constant(np.array(number, np.float64), device)  # a bare float becomes float32
+
+
+def _encoding(
+    problem: Problem, request: Request, device: torch.device, constant: _Constant
+) -> Tensor:
     options, arrays = request.options, request.arrays
     live = tokens.unmasked(problem, request, device)
     if isinstance(options.encoding, Learned):
@@ -29,13 +61,13 @@ def _encoding(problem: Problem, request: Request, device: torch.device) -> Tenso
         else:
             moved = request.having(offset=request.offset + lowering.start(options))
             where = tokens.positions(problem, moved, device).double()
-        rates, shifts, rows = tokens.waves(problem, request, device)
+        waves = tokens.waves(problem, request, device, constant)
+        angles = waves.angles(where if problem.coordinates else where[..., None]) + waves.shifts
         if arrays.phase is not None:
-            shifts = shifts + arrays.phase.double().expand(arrays.table.shape[0])[rows]
-        angles = (where if problem.coordinates else where[..., None]) @ rates + shifts
+            angles = angles + arrays.phase.double().expand(arrays.table.shape[0])[waves.rows]
         # Runtimes have long had a float64 sine, but not a float64 cosine.
-        pe = torch.sin(angles + _double(torch.pi / 2, device))
-        pe = pe * _double(lowering.amplitude(options), device)
+        pe = torch.sin(angles + _double(torch.pi / 2, device, constant))
+        pe = pe * _double(lowering.amplitude(options), device, constant)
     return pe if live is None else torch.where(live[..., None], pe, torch.zeros_like(pe))
 
 
@@ -51,17 +83,17 @@ def _rotate(x: Tensor, pe: Tensor, layout: str) -> Tensor:
     return torch.cat([turned, x[..., width:]], dim=-1)
 
 
-def evaluate(request: Request) -> Tensor:
+def evaluate(request: Request, constant: _Constant = tokens.constant) -> Tensor:
     options, arrays, problem = request.options, request.arrays, tokens.problem_of(request)
     if follows_length(options.encoding):
         raise ValueError("dynamic scaling cannot be exported to ONNX: fix it with at_length()")
     dtype = getattr(torch, problem.dtype)
     wide = torch.promote_types(dtype, torch.float32)
     leader = request.leading_array()
-    pe = _encoding(problem, request, leader.device).to(wide)
+    pe = _encoding(problem, request, leader.device, constant).to(wide)
     if options.operation.combine == "add":
         x = leader if arrays.ids is None else torch.nn.functional.embedding(arrays.ids, leader)
-        return (x.to(wide) * _double(options.scale, x.device).to(wide) + pe).to(dtype)
+        return (x.to(wide) * _double(options.scale, x.device, constant).to(wide) + pe).to(dtype)
     if isinstance(options.encoding, Rotary):
         return _rotate(leader.to(wide), pe, options.encoding.layout).to(dtype)
     pe = pe.to(dtype).expand(*problem.tokens, problem.encoded)

@@ -13,6 +13,7 @@ from .. import _spec
 from .._call.names import Array
 from .._call.request import Arrays, Operation, Options, Request
 from ..encodings import Rotary
+from .state import holds_values
 
 _ARGUMENTS = {
     "source": "Tensor?",
@@ -32,7 +33,41 @@ _ARGUMENTS = {
     "padding_idx": "int?",
     "backend": "str?",
 }
-SCHEMA = f"({', '.join(f'{kind} {name}' for name, kind in _ARGUMENTS.items())}) -> Tensor"
+#: These default to None. They hold what changes from one call of a compiled program to the next.
+_VARYING = {
+    "varying_scale": "Tensor?",  # 0-d, in place of `scale`
+    "sizes": "SymInt[]?",  # if given, `encoding` is the `Spec`'s template
+}
+FIXED_COUNT = len(_ARGUMENTS)
+_DECLARED = [f"{kind} {name}" for name, kind in _ARGUMENTS.items()]
+_DECLARED += [f"{kind} {name}=None" for name, kind in _VARYING.items()]
+SCHEMA = f"({', '.join(_DECLARED)}) -> Tensor"
+
+
+def _is_symbolic(number: float) -> bool:
+    if torch.compiler.is_dynamo_compiling():  # which calls every one an int or a float
+        return not torch.fx.experimental.symbolic_shapes.has_static_value(number)
+    return isinstance(number, (torch.SymInt, torch.SymFloat))
+
+
+def _scale_arguments(scale: Array) -> dict[str, object]:
+    if isinstance(scale, Tensor):
+        return {"scale": 1.0, "varying_scale": scale}
+    if not _is_symbolic(scale):
+        return {"scale": scale}
+    if scale == 1:  # under dynamic=True even the default is symbolic
+        return {"scale": 1.0}
+    # A float argument is always specialised on. A factor of a tensor is not.
+    return _scale_arguments(torch.ones((), dtype=torch.float64, device="cpu") * scale)
+
+
+def _encoding_arguments(encoding: _spec.Spec) -> dict[str, object]:
+    if isinstance(encoding, _spec.Learned):
+        return {"encoding": None}
+    for size in encoding._sizes:
+        if _is_symbolic(size):
+            return {"encoding": encoding._template, "sizes": list(encoding._sizes)}
+    return {"encoding": encoding._text}
 
 
 def to_arguments(request: Request) -> dict[str, object]:
@@ -51,8 +86,8 @@ def to_arguments(request: Request) -> dict[str, object]:
         "offsets": arrays.offsets,
         "phase": arrays.phase,
         "offset": request.offset,
-        "encoding": None if isinstance(encoding, _spec.Learned) else encoding._text,
-        "scale": scale,
+        **_encoding_arguments(encoding),
+        **_scale_arguments(scale),
         "axis": options.axis,
         "width": options.width,
         "dtype": options.dtype,
@@ -63,7 +98,20 @@ def to_arguments(request: Request) -> dict[str, object]:
 
 
 def by_name(given: tuple[Array, ...]) -> dict[str, Array]:
-    return dict(zip(_ARGUMENTS, given, strict=False))
+    return dict(zip((*_ARGUMENTS, *_VARYING), given, strict=False))
+
+
+def fixed(given: tuple[Array, ...]) -> tuple[Array, ...]:
+    """The same call without the varying arguments, so that it can be replayed, if it has values."""
+    named = by_name(given)
+    scale, sizes = named.pop("varying_scale", None), named.pop("sizes", None)
+    if (scale is not None and not holds_values(scale)) or any(map(_is_symbolic, sizes or ())):
+        return given
+    if scale is not None:
+        named["scale"] = float(scale)
+    if sizes is not None:
+        named["encoding"] = _spec.parse(named["encoding"], *sizes)._text
+    return tuple(named.values())
 
 
 def arrays_in(named: dict[str, Array]) -> Arrays:
@@ -76,8 +124,13 @@ def to_request(operation: Operation, *given: Array) -> Request:
 
 
 def from_arguments(operation: Operation, named: dict[str, Array]) -> Request:
-    encoding = _spec.LEARNED if named["encoding"] is None else _spec.parse(named["encoding"])
-    scale, rotates = named["scale"], isinstance(encoding, Rotary)
+    encoding: _spec.Spec = _spec.LEARNED
+    if named.get("sizes") is not None:
+        encoding = _spec.build(named["encoding"], named["sizes"])
+    elif named["encoding"] is not None:
+        encoding = _spec.parse(named["encoding"])
+    scale = named["scale"] if named.get("varying_scale") is None else named["varying_scale"]
+    rotates = isinstance(encoding, Rotary)
     of_points = isinstance(encoding, (_spec.Fourier, _spec.Nerf))
     options = Options(
         operation,

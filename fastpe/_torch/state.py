@@ -11,12 +11,14 @@ from . import internals
 PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 
 
+def traced() -> bool:
+    """Whether something records operations."""
+    return torch.compiler.is_compiling() or internals.is_tracing() or internals.modes() > 0
+
+
 def watched() -> bool:
     """Whether something records or transforms operations."""
-    if torch.compiler.is_compiling():
-        return True
-    transforms, tracing, modes = internals.WATCHERS
-    return transforms() or tracing() or modes() > 0
+    return traced() or internals.transforms_active()
 
 
 def is_plain(tensor: Tensor) -> bool:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -11,14 +12,16 @@ from torch import Tensor
 
 from .._arrays.dtypes import short_name
 from .._arrays.registry import library_of
-from .._arrays.torch import as_tensor
+from .._arrays.torch import as_tensor, on_device
 from .._call import shapes
 from .._call.names import Array
 from .._call.request import Arrays, Layout, Problem, Request
 from .._plan import lowering
+from .._plan.projection import fuses
 from .._plan.waves import waves as waves_of
-from .._spec import Fourier
+from .._spec import Fourier, parse
 from ..encodings import Grid
+from .state import traced
 
 
 def adopt(array: Array) -> Tensor:
@@ -26,8 +29,24 @@ def adopt(array: Array) -> Tensor:
     if isinstance(array, Tensor):
         return array
     if torch.compiler.is_compiling():
-        return torch.as_tensor(np.asarray(array))
-    return as_tensor(library_of(array).readable(array))
+        return torch.as_tensor(np.asarray(array), device="cpu")
+    library = library_of(array)
+    array = library.readable(array)
+    ordinal = library.layout(array).device
+    return as_tensor(array, None if ordinal is None else torch.device("cuda", ordinal))
+
+
+def refuse_meta(request: Request) -> None:
+    """PyTorch would choose the meta kernel, and its result would be memory that nothing wrote."""
+    options, like = request.options, request.leading_array()
+    place = like.device.type if isinstance(like, Tensor) else "the host"
+    for field, each in zip(Arrays._fields, request.arrays):  # noqa: B905 (dynamo)
+        if isinstance(each, Tensor) and each.device.type == "meta" and place != "meta":
+            raise ValueError(
+                f"{options.name(field)} is on the meta device and has no values, but "
+                f"{options.name(options.leader(request.arrays))} is on {place}: give it values, "
+                "as with to_empty() and then load_state_dict() or reset_parameters()"
+            )
 
 
 def layouts(arrays: Arrays) -> Arrays:
@@ -79,22 +98,49 @@ def positions(problem: Problem, request: Request, device: torch.device) -> Tenso
 
 
 class Waves(NamedTuple):
-    """For each column."""
+    """For each column, in radians."""
 
-    rates: Tensor  # in radians, `(coordinates, columns)`
+    #: `(coordinates, columns)`. For NeRF's wide points `(columns,)`: the rest would be zeros.
+    rates: Tensor
     shifts: Tensor
-    rows: Tensor  # of the Fourier weights
+    #: Its row of the Fourier weights, or its coordinate.
+    rows: Tensor
+
+    def angles(self, coordinates: Tensor) -> Tensor:
+        rates = self.rates.to(coordinates.dtype)
+        return coordinates @ rates if rates.ndim == 2 else coordinates[..., self.rows] * rates
+
+    def pull(self, angles: Tensor, count: int) -> Tensor:
+        """The gradient of `count` coordinates, from that of their angles."""
+        rates = self.rates.to(angles.dtype)
+        if rates.ndim == 2:
+            return angles @ rates.T
+        return angles.new_zeros((*angles.shape[:-1], count)).index_add(
+            -1, self.rows, angles * rates
+        )
 
 
-def waves(problem: Problem, request: Request, device: torch.device) -> Waves:
-    options, fourier = request.options, isinstance(request.options.encoding, Fourier)
+def constant(values: np.ndarray, device: torch.device) -> Tensor:
+    if not traced():
+        return on_device(as_tensor(values), device)
+    return torch.tensor(values.tolist(), dtype=getattr(torch, values.dtype.name), device=device)
+
+
+def waves(
+    problem: Problem,
+    request: Request,
+    device: torch.device,
+    constant: Callable[[np.ndarray, torch.device], Tensor] = constant,
+) -> Waves:
+    options = request.options._replace(encoding=parse(request.options.encoding._text))
+    fourier = isinstance(options.encoding, Fourier)
+    select = fourier or not fuses(problem.coordinates or 1, on_gpu=False)
     found = waves_of(
-        lowering.recipe(options, problem, request.arrays, "select" if fourier else "real")
+        lowering.recipe(options, problem, request.arrays, "select" if select else "real")
     )
     assert found.rates is not None and found.rows is not None
-    rows = torch.tensor(found.rows.tolist(), device=device)
-    shifts = torch.tensor((found.shifts * math.tau).tolist(), dtype=torch.float64, device=device)
+    rows = constant(found.rows.astype(np.int64), device)
+    shifts = constant(found.shifts * math.tau, device)
     if fourier:
         return Waves(request.arrays.table.double()[rows].T, shifts, rows)
-    rates = torch.tensor((found.rates * math.tau).tolist(), dtype=torch.float64, device=device)
-    return Waves(rates, shifts, rows)
+    return Waves(constant(found.rates * math.tau, device), shifts, rows)

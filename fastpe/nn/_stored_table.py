@@ -21,7 +21,7 @@ def mismatch(stored: Tensor, encoding: Any) -> str | None:
         return None
     table = stored.detach().reshape(-1, shape[-1]).cpu().double()
     try:
-        exact = encode(len(table), shape[-1], encoding, dtype=torch.float64)
+        exact = torch.from_numpy(encode(len(table), shape[-1], encoding, dtype="float64"))
     except ValueError as error:
         return str(error)
     # Tables are made with float32 angles, and some have been through a 16-bit type since.

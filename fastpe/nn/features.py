@@ -1,15 +1,15 @@
 """Modules that map points to Fourier features. Each tells its output width as `out_dim`."""
 
-from __future__ import annotations
-
+# Annotations are not postponed here: an fx graph that holds one as a string cannot be pickled.
 from collections.abc import Callable
 from typing import Self
 
 import torch
 from torch import Tensor, nn
 
-from .._call import arguments, shapes, values
+from .._call import arguments, shapes, tracing, values
 from .._call.names import Array, ArrayLike, ColumnLayout, Convention
+from .._torch import internals
 from .._torch.tokens import adopt, layouts
 from ..features import fourier_features, nerf_features
 from ..weights import gaussian_weights
@@ -29,6 +29,8 @@ class FourierEmbedding(nn.Module):
     """
 
     weights: Tensor
+    #: What `reset_parameters` restores. A module pickled by release 0.1 has none.
+    _initial: Tensor | None = None
 
     def __init__(
         self,
@@ -55,11 +57,23 @@ class FourierEmbedding(nn.Module):
             shapes.check(request.options, layouts(request.arrays)).encoded,
         )
         self.amplitude, self.layout, self.cos_first = amplitude, layout, cos_first
+        if not matrix.is_meta:
+            self._initial = matrix.to("cpu", torch.float64, copy=True)
         if trainable:
             dtype = torch.promote_types(torch.get_default_dtype(), torch.float32)
             self.weights = nn.Parameter(matrix.to(device, dtype, copy=True))
         else:
             self.register_buffer("weights", matrix.to(device, torch.float64, copy=True))
+
+    def reset_parameters(self) -> None:
+        """Restore the matrix that it was built with, as is needed after `to_empty`."""
+        if self._initial is not None:
+            self.weights.detach().copy_(self._initial)
+        elif not self.weights.is_meta:
+            raise RuntimeError(
+                "this module does not know its first weights, because they were a meta tensor or "
+                "an older fastpe pickled it: load them with load_state_dict()"
+            )
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         least = torch.float32 if isinstance(self.weights, nn.Parameter) else torch.float64
@@ -124,9 +138,15 @@ class NerfEncoding(nn.Module):
         spec = arguments.nerf_spec(levels, convention)
         self.out_dim = self.in_dim * (2 * len(spec.levels) + spec.keeps_input)
 
+    def reset_parameters(self) -> None:
+        """There is nothing to restore. Code that materialises a meta model calls this on all."""
+
     def forward(self, points: Tensor) -> Tensor:
         """`(..., in_dim)` to `(..., out_dim)`."""
-        if not torch.jit.is_tracing() and (points.ndim == 0 or points.shape[-1] != self.in_dim):
+        sizeless = not torch.compiler.is_compiling() and (
+            internals.is_tracing() or tracing.is_proxy(points)
+        )
+        if not sizeless and (points.ndim == 0 or points.shape[-1] != self.in_dim):
             raise ValueError(
                 f"points has shape {tuple(points.shape)}, but needs (..., {self.in_dim})"
             )

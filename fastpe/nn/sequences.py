@@ -1,7 +1,6 @@
 """Modules that give a sequence its positions."""
 
-from __future__ import annotations
-
+# Annotations are not postponed here: an fx graph that holds one as a string cannot be pickled.
 from typing import Any
 
 import torch
@@ -30,6 +29,13 @@ def _described(encoding: Sinusoidal | Grid | Preset | None) -> Spec:
     return spec
 
 
+@torch.fx.wrap
+def _embed(*given: object) -> Tensor:
+    """`fastpe.embed` with a `padding_idx`. Pickled fx graphs name this function."""
+    result: Tensor = entry()(arguments.embed, *given)
+    return result
+
+
 class _Additive(nn.Module):
     def __init__(self, scale: float, dropout: float, batch_first: bool) -> None:
         super().__init__()
@@ -43,11 +49,11 @@ class _Additive(nn.Module):
     def _drop(self, result: Tensor) -> Tensor:
         return self.dropout(result) if self.training and self.dropout.p else result
 
+    # The older ONNX exporter passes every default by position, and makes an input of each int.
     def forward(
         self,
         x: Tensor,
-        *,
-        offset: int | Tensor = 0,
+        offset: int | Tensor | None = None,
         positions: Tensor | None = None,
         mask: Tensor | None = None,
     ) -> Tensor:
@@ -181,19 +187,15 @@ class PositionalEmbedding(_Additive):
     def forward(
         self,
         ids: Tensor,
-        *,
-        offset: int | Tensor = 0,
+        offset: int | Tensor | None = None,
         positions: Tensor | None = None,
         mask: Tensor | None = None,
     ) -> Tensor:
         """`ids` is `(B, S)`, or `(S, B)` if not `batch_first`. The keywords are `embed`'s."""
         encoding = self.encoding if self.position_weight is None else self.position_weight
         axis = -1 if self.batch_first else 0
-        result = entry()(
-            arguments.embed, ids, self.weight, encoding, offset, positions, mask, self.scale, axis,
-            None, None, self.padding_idx,
-        )  # fmt: skip
-        return self._drop(result)
+        how = offset, positions, mask, self.scale, axis
+        return self._drop(_embed(ids, self.weight, encoding, *how, None, None, self.padding_idx))
 
     def extra_repr(self) -> str:
         rows, dim = self.weight.shape
@@ -217,10 +219,14 @@ class RotaryEmbedding(nn.Module):
         self.seq_axis = values.integer("seq_axis", seq_axis)
 
     def forward(
-        self, q: Tensor, k: Tensor, *, offset: int | Tensor = 0, positions: Tensor | None = None
+        self,
+        q: Tensor,
+        k: Tensor,
+        offset: int | Tensor | None = None,
+        positions: Tensor | None = None,
     ) -> tuple[Tensor, Tensor]:
         """q and k are the same tokens. The keywords are those of `fastpe.apply_rotary`."""
-        rotary, axis = self.rotary, self.seq_axis
+        rotary, axis, offset = self.rotary, self.seq_axis, 0 if offset is None else offset
         return (
             apply_rotary(q, rotary, offset=offset, positions=positions, seq_axis=axis),
             apply_rotary(k, rotary, offset=offset, positions=positions, seq_axis=axis),

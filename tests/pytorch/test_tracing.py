@@ -1,7 +1,9 @@
-"""torch.compile, export, jit.trace, the meta device and ONNX."""
+"""torch.compile, export, jit.trace and fx."""
 
 import io
+import pickle
 
+import numpy as np
 import pytest
 import torch
 from torch.testing import assert_close
@@ -10,7 +12,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import fastpe
 import fastpe.nn
 
-from ..support.differentiable import NAMES, calls, leaves
+from ..support.differentiable import NAMES, calls, leaves, needs_jit
+from ..support.models import Everything, Wrapped, from_sizes, single_modules, token_ids
 from ..support.processes import run_python
 
 every_call = pytest.mark.parametrize("name", NAMES)
@@ -23,39 +26,6 @@ pytestmark = [
 @pytest.fixture(autouse=True)
 def _fresh_compiler():
     torch.compiler.reset()
-
-
-class Wrapped(torch.nn.Module):
-    def __init__(self, function):
-        super().__init__()
-        self.function = function
-
-    def forward(self, *inputs):
-        return self.function(*inputs)
-
-
-class Everything(torch.nn.Module):
-    def __init__(self):
-        super().__init__()
-        torch.manual_seed(0)
-        self.embed = fastpe.nn.PositionalEmbedding(20, 8, "fairseq", padding_idx=0, scale=2.5)
-        self.add = fastpe.nn.PositionalEncoding(scale=0.5)
-        self.learned = fastpe.nn.LearnedPositionalEncoding(300, 8)
-        self.rotary = fastpe.nn.RotaryEmbedding()
-        self.fourier = fastpe.nn.RandomFourierFeatures(8, 6, 0.05)
-        self.nerf = fastpe.nn.NerfEncoding(6, 2, convention="nerf-code")
-
-    def forward(self, ids, offset=0):
-        mask = ids != 0
-        x = self.embed(ids, positions=fastpe.padded_positions(mask), mask=mask, offset=offset)
-        x = self.learned(self.add(x, offset=offset), offset=offset)
-        x = x + fastpe.encode(ids.shape[1], 8, dtype=x.dtype).to(x.device)
-        q, k = self.rotary(x[:, None].expand(-1, 2, -1, -1), x[:, None], offset=offset)
-        return fastpe.concat_positional(self.nerf(self.fourier(q + k)), 4, offset=offset)
-
-
-def _ids(length, device="cpu"):
-    return torch.arange(3 * length, device=device).reshape(3, length) % 20
 
 
 class _Record(TorchDispatchMode):
@@ -101,7 +71,7 @@ def test_lengths_and_offsets_change_without_recompiling(device, backend):
     compiled = torch.compile(model, fullgraph=True, dynamic=True, backend=backend)
     with torch.no_grad(), torch._dynamo.config.patch(error_on_recompile=True):
         for length, offset in ((5, 2), (9, 7), (40, 100), (7, 3)):
-            ids = _ids(length, device)
+            ids = token_ids(length, device)
             assert_close(compiled(ids, offset), model(ids, offset))
 
 
@@ -123,6 +93,72 @@ def test_encodings_and_out_inside_a_compiled_function():
     assert_close(out, function(x, None))
 
 
+ON_NUMPY = {
+    "count": lambda x: fastpe.encode(x.shape[1], 16),
+    "list": lambda x: fastpe.encode([0.5, 2], 16),
+    "array": lambda x: fastpe.add_positional(x.numpy(), offset=3),
+    "out": lambda x: fastpe.apply_rotary(x.numpy(), out=np.empty(x.shape, np.float32)),
+    "embed": lambda x: fastpe.embed([[1, 0]], x[0].numpy()),
+    "features": lambda x: fastpe.fourier_features(x.numpy(), np.ones((3, 16))),
+    "positions": lambda x: fastpe.padded_positions(x.numpy() > 0.5),
+    "packed": lambda x: fastpe.packed_positions([0, 2, 4], x.shape[1]),
+}
+
+
+@pytest.mark.parametrize("name", ON_NUMPY)
+def test_numpy_calls_inside_compile(name):
+    def function(x):
+        return torch.from_numpy(ON_NUMPY[name](x)) * 2
+
+    compiled = torch.compile(function, fullgraph=True, backend="aot_eager")
+    for x in (torch.rand(2, 5, 16), torch.rand(2, 9, 16)):
+        assert_close(compiled(x), function(x))
+
+
+@pytest.mark.parametrize("name", NAMES[::4])
+def test_eager_calls_between_a_compiled_functions_graphs(name):
+    function, inputs = calls()[name]
+    eager = torch.compiler.disable(lambda: function(*inputs), recursive=False)
+    assert_close(torch.compile(lambda: eager() * 2, backend="eager")(), function(*inputs) * 2)
+
+
+def test_encodings_made_in_forward_from_attributes_and_sizes():
+    class Attention(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.theta, self.factor = 500.0, 2.0
+            scaling = {"rope_type": "dynamic", "factor": 2, "max_position_embeddings": 4}
+            self.rotary = fastpe.Rotary(scaling=scaling)
+
+        def forward(self, x):
+            scaling = {"rope_type": "linear", "factor": self.factor}
+            x = fastpe.apply_rotary(x, fastpe.Rotary(base=self.theta, scaling=scaling))
+            x = fastpe.add_positional(x, fastpe.Sinusoidal(self.theta, amplitude=self.factor))
+            return fastpe.apply_rotary(x, self.rotary.at_length(x.shape[1]))
+
+    model = Attention()
+    compiled = torch.compile(model, fullgraph=True, dynamic=True, backend="aot_eager")
+    for length in (3, *range(5, 17)):  # more than the limit of recompiles
+        assert_close(compiled(x := torch.rand(2, length, 18)), model(x))
+    model.theta = 7.0
+    assert_close(compiled(x), model(x))
+
+
+@pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
+def test_scales_and_grids_change_without_recompiling(backend):
+    def function(x, scale):
+        x = fastpe.add_positional(x, fastpe.Grid(x.shape[1:3]), scale=scale)
+        return fastpe.fourier_features(x, weights, amplitude=scale)
+
+    weights = torch.rand(3, 8)
+    compiled = torch.compile(function, fullgraph=True, dynamic=True, backend=backend)
+    for k in range(12):  # more than the limit of recompiles, which fullgraph makes an error
+        x = torch.rand(2, 9 + k, 30 - k, 8, requires_grad=True)
+        got, expected = compiled(x, 0.3 + k), function(x, 0.3 + k)
+        assert_close(got, expected)
+        assert_close(torch.autograd.grad(got.sum(), x), torch.autograd.grad(expected.sum(), x))
+
+
 @pytest.mark.parametrize("transform", [torch.func.vmap, torch.func.jacrev, torch.func.jacfwd])
 def test_torch_func_inside_compile(transform):
     function, points = transform(lambda p: fastpe.nerf_features(p, 2)), torch.rand(4, 3)
@@ -134,13 +170,16 @@ def test_torch_func_inside_compile(transform):
 @pytest.mark.parametrize("strict", [False, True])
 def test_export_with_a_dynamic_length(strict, tmp_path):
     model, length = Everything(), torch.export.Dim("length", min=2, max=300)
-    program = torch.export.export(model, (_ids(5),), dynamic_shapes=({1: length},), strict=strict)
+    program = torch.export.export(
+        model, (token_ids(5),), dynamic_shapes=({1: length},), strict=strict
+    )
     torch.export.save(program, tmp_path / "model.pt2")
     loaded = torch.export.load(tmp_path / "model.pt2").module()
-    for ids in (_ids(3), _ids(77)):
+    for ids in (token_ids(3), token_ids(77)):
         assert_close(loaded(ids), model(ids))
 
 
+@needs_jit
 @every_call
 @pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning")
 def test_jit_trace(name):
@@ -152,56 +191,69 @@ def test_jit_trace(name):
     assert_close(torch.jit.load(io.BytesIO(saved.getvalue()))(*others), function(*others))
 
 
+@needs_jit
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning")
+def test_jit_trace_follows_the_length():
+    traced = torch.jit.trace(from_sizes, torch.rand(2, 5, 16))
+    for x in (torch.rand(2, 5, 16), torch.rand(3, 9, 16)):
+        assert_close(traced(x), from_sizes(x))
+
+
+@needs_jit
+def test_jit_trace_still_takes_a_0d_tensor_for_one_position():
+    traced = torch.jit.trace(lambda t: fastpe.encode(t + 1, 4), torch.tensor(5))
+    assert_close(traced(torch.tensor(7)), fastpe.encode(torch.tensor([8]), 4)[0])
+
+
 @every_call
-def test_the_meta_device(name):
-    function, inputs = calls("meta")[name]
-    result = function(*(given := leaves(inputs)))
-    expected = calls()[name][0](*calls()[name][1])
-    assert (result.device.type, result.shape, result.dtype) == (
-        "meta",
-        expected.shape,
-        expected.dtype,
-    )
-    assert [g.shape for g in torch.autograd.grad(result.sum(), given)] == [t.shape for t in inputs]
+def test_fx_of_every_call(name):
+    function, inputs = calls()[name]
+    count = len(inputs)
+    traced = torch.fx.symbolic_trace(lambda given: function(*[given[k] for k in range(count)]))
+    others = [each + 0.25 for each in inputs]
+    assert_close(traced(others), function(*others))
 
 
-def _in_onnxruntime(model, examples, **options):
-    import onnxruntime
-
-    program = torch.onnx.export(
-        model.eval(), tuple(examples), dynamo=True, verbose=False, **options
-    )
-    session = onnxruntime.InferenceSession(program.model_proto.SerializeToString())
-
-    def run(*inputs):
-        feed = {
-            slot.name: each.numpy() for slot, each in zip(session.get_inputs(), inputs, strict=True)
-        }
-        return torch.from_numpy(session.run(None, feed)[0])
-
-    return run
+@pytest.mark.parametrize("name", fastpe.nn.__all__)
+def test_fx_of_every_module(name):
+    module, inputs = single_modules()[name]
+    traced = pickle.loads(pickle.dumps(torch.fx.symbolic_trace(module)))
+    assert_close(traced(*(given := inputs(7))), module(*given))
 
 
-def test_onnx_of_every_operation():
-    table = list(calls(dtype=torch.float32).values())
-    inputs = [each.clone() for _, given in table for each in given]
-
-    def everything(*flat):
-        rest = iter(flat)
-        return torch.cat([f(*[next(rest) for _ in given]).flatten() for f, given in table])
-
-    got = _in_onnxruntime(Wrapped(everything), inputs)(*inputs)
-    assert_close(got, everything(*inputs), atol=5e-7, rtol=2e-7)
+def test_fx_of_sizes_and_of_a_whole_model():
+    x = torch.rand(2, 5, 16)
+    assert_close(torch.fx.symbolic_trace(from_sizes)(x), from_sizes(x))
+    model = Everything()
+    assert_close(torch.fx.symbolic_trace(model)(token_ids(6), 3), model(token_ids(6), 3))
 
 
-def test_onnx_with_a_dynamic_length_at_far_positions():
-    model = Wrapped(lambda x: fastpe.add_positional(x, offset=10**6))
-    shapes = {"inputs": ({1: torch.export.Dim("length")},)}
-    run, x = (
-        _in_onnxruntime(model, [torch.zeros(2, 5, 64)], dynamic_shapes=shapes),
-        torch.zeros(2, 999, 64),
-    )
-    assert abs(run(x).numpy() - fastpe.reference.add_positional(x, offset=10**6)).max() < 4e-8
+class Waves(fastpe.Sinusoidal):
+    pass
+
+
+class Turns(fastpe.Rotary):
+    pass
+
+
+@pytest.mark.parametrize(
+    "how", ["export", "compile", "fx", "meta", pytest.param("jit", marks=needs_jit)]
+)
+def test_subclasses_of_the_encodings(how):
+    def model(waves, turns):
+        return Wrapped(lambda x: fastpe.apply_rotary(fastpe.add_positional(x, waves), turns))
+
+    x, mine = torch.rand(2, 3, 4), model(Waves(50.0), Turns(7.0))
+    if how == "meta":
+        assert mine(x.to("meta")).shape == x.shape
+        return
+    traced = {
+        "export": lambda: torch.export.export(mine, (x,)).module(),
+        "compile": lambda: torch.compile(mine, fullgraph=True, backend="aot_eager"),
+        "fx": lambda: torch.fx.symbolic_trace(mine.function),
+        "jit": lambda: torch.jit.trace(mine, x),
+    }[how]()
+    assert_close(traced(x), model(fastpe.Sinusoidal(50.0), fastpe.Rotary(7.0))(x))
 
 
 @pytest.mark.parametrize("order", ["fastpe, torch", "torch, fastpe"])

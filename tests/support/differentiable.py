@@ -1,11 +1,14 @@
 """Small float64 calls of each operation, with the inputs that have gradients."""
 
+import pytest
 import torch
 
 import fastpe
 from fastpe import Grid, Rotary, Sinusoidal
 
 from .cases import YARN
+
+needs_jit = pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="torch 2.16 has removed it")
 
 
 def calls(device="cpu", dtype=torch.float64):

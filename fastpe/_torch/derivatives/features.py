@@ -30,10 +30,10 @@ def _pull(site: Site, gradient: Tensor, wanted: Collection[str]) -> dict[str, Te
         found["positions"] = site.run(request.having(operation=PULLBACK, source=encoded))
     if missing := set(wanted) - set(found):
         angles = encoded * _slope(site)
-        rates, _, rows = tokens.waves(problem, request, gradient.device)
-        flat = angles.reshape(-1, problem.encoded)
+        waves = tokens.waves(problem, request, gradient.device)
+        flat, rows = angles.reshape(-1, problem.encoded), waves.rows
         if "positions" in missing:
-            found["positions"] = angles @ rates.T.to(angles.dtype)
+            found["positions"] = waves.pull(angles, points.shape[-1])
         if "table" in missing:
             columns = flat.T @ points.reshape(-1, points.shape[-1]).to(flat.dtype)
             found["table"] = columns.new_zeros(weights.shape).index_add(0, rows, columns)
@@ -47,10 +47,10 @@ def _pull(site: Site, gradient: Tensor, wanted: Collection[str]) -> dict[str, Te
 
 def _push(site: Site, tangents: Arrays, zero: Tensor) -> Iterator[Tensor]:
     problem, dtype = site.problem, wide(zero.dtype)
-    rates, _, rows = tokens.waves(problem, site.request, zero.device)
-    points, angles = site.request.arrays.positions.to(dtype), zero.to(dtype)
+    waves = tokens.waves(problem, site.request, zero.device)
+    points, angles, rows = site.request.arrays.positions.to(dtype), zero.to(dtype), waves.rows
     if tangents.positions is not None:
-        angles = angles + tangents.positions.to(dtype) @ rates.to(dtype)
+        angles = angles + waves.angles(tangents.positions.to(dtype))
     if tangents.table is not None:
         angles = angles + points @ tangents.table.to(dtype)[rows].T
     if tangents.phase is not None:

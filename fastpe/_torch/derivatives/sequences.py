@@ -25,7 +25,7 @@ _Linear = Callable[[Site, Tensor], Tensor]
 
 def _scale(site: Site, tensor: Tensor) -> Tensor:
     scale = site.request.options.scale
-    if scale == 1:
+    if not isinstance(scale, Tensor) and scale == 1:
         return tensor
     if is_final() and holds_values(tensor):  # in huge pages, at a quarter of the time
         return torch.mul(tensor, scale, out=fresh(tensor.shape, tensor.dtype, tensor))

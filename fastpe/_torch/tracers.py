@@ -1,0 +1,48 @@
+"""What PyTorch's two older tracers put in place of numbers and tensors."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from .._call.names import Array
+from .._spec import Spec
+from . import internals
+
+_ARITHMETIC = {
+    f"aten::{name}"
+    for name in ("add", "add_", "sub", "sub_", "rsub", "mul", "mul_", "neg", "div", "pow")
+} | {"aten::floor_divide", "aten::floor_divide_", "aten::remainder", "aten::reciprocal"}
+
+
+def _origins(value: torch.Value) -> set[str]:
+    node = value.node()
+    if node.kind() not in _ARITHMETIC:
+        return {node.kind()}
+    return {kind for each in node.inputs() for kind in _origins(each)}
+
+
+def is_size(tensor: Tensor) -> bool:
+    """Whether it is a 0-d tensor only because `jit.trace` made one of a size, as in `S + 1`."""
+    if not internals.is_tracing():
+        return False
+    return _origins(internals.traced_value(tensor)) - {"prim::Constant"} == {"prim::NumToTensor"}
+
+
+def defer(function: Callable[..., Array], named: dict[str, object]) -> Array:
+    """Make the call a node of the graph that `fx.symbolic_trace` is making."""
+    tracer = next(each.tracer for each in named.values() if isinstance(each, torch.fx.Proxy))
+
+    def argument(value: object) -> object:
+        if isinstance(value, Spec):
+            fields = {name: argument(each) for name, each in value.__getstate__().items()}
+            return tracer.create_proxy("call_function", type(value), (), fields)
+        if isinstance(value, (np.ndarray, np.generic)):  # which a graph cannot hold
+            return torch.from_numpy(value.copy()) if value.ndim else value.item()
+        return value
+
+    arguments = {name: argument(each) for name, each in named.items()}
+    return tracer.create_proxy("call_function", function, (), arguments)
