@@ -3,16 +3,38 @@ BIN := .venv/bin
 # The release that the CPU figures were measured with. Any from 2.11 works: make test TORCH=torch
 TORCH ?= torch==2.13.0
 
-.PHONY: demo test test-fast lint test-models bench gpu-check
+# The least releases that pyproject.toml allows.
+OLDEST := "numpy==1.26.*" numba==0.68.0 torch==2.11.0 numba-cuda==0.30.4 "matplotlib==3.8.*"
+COMMA := ,
+PYTEST := pytest -q -n auto --maxprocesses 8
+
+.PHONY: demo test test-fast test-latest test-oldest test-cuda12 lint test-models bench gpu-check
 
 demo: .venv/.core
 	$(BIN)/python examples/demo.py
 
 test: .venv/.test
-	$(BIN)/pytest -q -n auto --maxprocesses 8
+	$(BIN)/$(PYTEST)
 
 test-fast: .venv/.test
-	$(BIN)/pytest -q -n auto --maxprocesses 8 -m "not (models or ptx or gpu or slow)"
+	$(BIN)/$(PYTEST) -m "not (models or ptx or gpu or slow)"
+
+# $(call separately,NAME,WHAT TO INSTALL,WHAT TO TEST), in an environment and a cache of its own.
+define separately
+	$(PYTHON) -m venv .venv-$(1)
+	.venv-$(1)/bin/python -m pip install -q --upgrade --upgrade-strategy eager $(2)
+	FASTPE_CACHE_DIR=.venv-$(1)/kernels .venv-$(1)/bin/$(PYTEST) $(3)
+endef
+
+# The first two download several GB each.
+test-latest:
+	$(call separately,latest,-e ".[test$(COMMA)cuda13]",$(TESTS))
+
+test-oldest:
+	$(call separately,oldest,-e ".[test]" $(OLDEST),$(TESTS))
+
+test-cuda12:
+	$(call separately,cuda12,-e ".[cuda12]" pytest-xdist hypothesis ml_dtypes,tests/cuda/test_execution.py)
 
 lint: .venv/.test
 	$(BIN)/ruff check .
