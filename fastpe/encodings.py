@@ -109,7 +109,7 @@ class Grid(Spec):
         if widths is not None:
             widths = tuple(values.fixed("widths", n, 1) for n in _per_axis("widths", widths, count))
         step: object = self.step
-        if hasattr(step, "__len__"):
+        if not isinstance(step, float) and hasattr(step, "__len__"):  # torch 2.11 cannot ask one
             step = tuple(values.finite("step", each) for each in _per_axis("step", step, count))
         else:
             step = values.finite("step", step)

@@ -12,9 +12,10 @@ pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="uses fork and i
 @pytest.mark.parametrize("wrap", ["numpy.asarray", "__import__('torch').from_numpy"])
 def test_a_thousand_interrupts_arrive_as_themselves(wrap):
     script = f"""
-        import random, signal, numpy, fastpe
+        import gc, random, signal, numpy, fastpe
         x = {wrap}(numpy.ones((2, 1024, 1024), "f4"))
         expected = numpy.asarray(fastpe.add_positional(x))
+        gc.collect()  # a compile's garbage has weakref callbacks, where Python drops exceptions
         def interrupt(*_):
             raise kind
         signal.signal(signal.SIGALRM, interrupt)
