@@ -21,9 +21,9 @@ def timed(setting: Setting, yardstick: str) -> dict:
 
 def launches() -> list[list[str]]:
     """The share of a copy's bandwidth, by threads per block and rows per thread."""
-    from fastpe_kernels.cuda import launch
+    from fastpe_kernels.cuda import grid
 
-    shapes = list(itertools.product((128, 256, 512), (1, 2, 4, 8, 16)))
+    shapes = list(itertools.product((64, 128, 256), (1, 2, 4, 8, 16)))
     rows = [["threads/rows", *(f"{threads}/{count}" for threads, count in shapes)]]
     for (operation, shape), dtype in itertools.product(
         (("add", (1, 131072, 1024)), ("add", (64, 2048, 1024)), ("rotary", (4, 32, 8192, 128))),
@@ -32,7 +32,7 @@ def launches() -> list[list[str]]:
         setting = Setting(operation, shape, dtype, "cuda", out=True)
         rows.append([setting.label])
         for threads, count in shapes:
-            with mock.patch.multiple(launch, BLOCK_THREADS=threads, ROWS=count, BUSY_ROWS=count):
+            with mock.patch.multiple(grid, BLOCK_THREADS=threads, ROWS=count, BUSY_ROWS=count):
                 rows[-1].append(f"{timed(setting, 'copy')['copy']['speedup']:.3f}")
     return rows
 

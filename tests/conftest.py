@@ -1,4 +1,5 @@
 import functools
+import gc
 import os
 import shutil
 
@@ -13,6 +14,8 @@ from .support.emulator import emulated
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=40)
 settings.load_profile("seeded")
+
+gc.set_threshold(50_000)  # Numba makes millions of objects, and each full pass also walks torch's
 
 _why_no_gpu = functools.cache(why_no_cuda)
 

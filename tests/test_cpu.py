@@ -5,6 +5,7 @@ import gc
 import subprocess
 import sys
 import tracemalloc
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -12,7 +13,8 @@ import torch
 
 import fastpe
 from fastpe_kernels import memo, store
-from fastpe_kernels.cpu import launch, memory, quota, threads
+from fastpe_kernels.cpu import calibration, launch, memory, quota, schedule, threads
+from fastpe_kernels.cpu.calibration import Traffic
 
 from .support.cases import NAMES, assert_same_bits, cases
 from .support.places import NumPy
@@ -20,6 +22,7 @@ from .support.processes import run_python
 
 linux = pytest.mark.skipif(sys.platform != "linux", reason="uses fork, affinity or /proc")
 UNSET = {"FASTPE_NUM_THREADS": None, "OMP_NUM_THREADS": None}
+STREAMED = NAMES[::3]  # each is one more kernel to compile
 LARGE = "numpy.zeros((4, 1024, 1024), 'f4')"
 
 
@@ -27,16 +30,13 @@ LARGE = "numpy.zeros((4, 1024, 1024), 'f4')"
 def eager(monkeypatch):
     """Small arrays get the threads and the streaming stores of large ones."""
 
-    def enable(on_openmp):
-        for name in (
-            "SMALL_BYTES",
-            "OPENMP_BYTES",
-            "POOL_BYTES",
-            "CHUNK_BYTES",
-            "TILE_BYTES",
-            "PREFETCH_BYTES",
-        ):
+    def enable(on_openmp, streams=True, singly=False):
+        for name in ("SMALL_BYTES", "OPENMP_BYTES", "POOL_BYTES", "CHUNK_BYTES"):
             monkeypatch.setattr(launch, name, 512)
+        monkeypatch.setattr(schedule, "TILE_BYTES", 512)
+        monkeypatch.setattr(
+            calibration, "choose", lambda _, widest, __: Traffic(widest * streams, 512, singly)
+        )
         monkeypatch.setattr(memory, "cache_bytes", lambda: 0)
         usable = on_openmp and threads.openmp()
         monkeypatch.setattr(threads, "available", lambda tensors: (3, 3 if usable else 0))
@@ -51,7 +51,7 @@ def eager(monkeypatch):
 def test_threads_and_streaming_stores_change_no_bit(eager, name, on_openmp):
     case = cases("float32", batch=11)[name]
     expected = case.run(NumPy())
-    eager(on_openmp)
+    eager(on_openmp, streams=name in STREAMED, singly=on_openmp)
     assert_same_bits(case.run(NumPy(), out=np.full_like(expected, np.nan)), expected)
 
 
@@ -64,6 +64,53 @@ def test_streaming_other_dtypes_and_rows_that_cannot_stream(eager, dtype, width)
     for skew in (0, 1):
         out = np.empty(expected.size + 1, dtype)[skew:][: expected.size].reshape(expected.shape)
         assert_same_bits(fastpe.add_positional(*case.args, **case.kwargs, out=out), expected)
+
+
+@pytest.mark.parametrize("batch", [1, 2, 3, 4, 9, 300])
+@pytest.mark.parametrize("length", [31, 97, 130, 161])
+@pytest.mark.parametrize("seq_axis", [0, 1])
+def test_rows_side_by_side_have_the_bits_of_each_alone(eager, batch, length, seq_axis):
+    rng = np.random.default_rng(0)
+    weight, ids = rng.random((50, 56), "f4"), rng.integers(50, size=(batch, length))
+    alone = np.stack([fastpe.embed(ids[:, [k]], weight, offset=k - 9) for k in range(length)], 1)
+    eager(False, streams=False)
+    ids, alone = (np.moveaxis(each, 1, seq_axis).copy() for each in (ids, alone[:, :, 0]))
+    assert_same_bits(fastpe.embed(ids, weight, offset=-9, seq_axis=seq_axis), alone)
+
+
+@pytest.mark.parametrize(
+    ("seconds", "expected"),
+    [
+        (lambda way: 1, Traffic(64, 512)),
+        (lambda way: 1 if way.streams else 0.97, Traffic(64, 512)),
+        (lambda way: 1 + bool(way.streams) + bool(way.ahead), Traffic(0, 0)),
+        (lambda way: 2 - way.singly, Traffic(64, 512, 1)),
+    ],
+)
+def test_calibration_keeps_what_is_clearly_faster(monkeypatch, tmp_path, seconds, expected):
+    monkeypatch.setenv("FASTPE_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr(calibration, "_chosen", {})
+    spent = []
+    monkeypatch.setattr(calibration, "perf_counter", lambda: sum(spent))
+    assert calibration.choose("job", 64, lambda way: lambda: spent.append(seconds(way))) == expected
+    calibration._chosen.clear()
+    assert calibration.choose("job", 64, None) == expected  # from disk
+
+
+@pytest.mark.parametrize("target", ["fresh", "apart", "in place"])
+def test_calibration_leaves_the_result_right(monkeypatch, target):
+    x = np.random.default_rng(0).random((4, 300, 256), "f4")
+    expected = fastpe.add_positional(x)
+    monkeypatch.setattr(memory, "cache_bytes", lambda: 0)
+    monkeypatch.setattr(memory, "ALWAYS_MAPPED_AFRESH", 0)
+    monkeypatch.setattr(calibration, "TRIAL_BYTES", x.nbytes // 2)
+    monkeypatch.setattr(calibration, "_chosen", {})
+    monkeypatch.setattr(calibration, "store", SimpleNamespace(fetch=lambda _, __, build: build()))
+    memo.forget()
+    out = {"fresh": None, "apart": np.empty_like(x), "in place": x}[target]
+    assert_same_bits(fastpe.add_positional(x, out=out), expected)
+    assert len(calibration._chosen) == (target != "in place")
+    memo.forget()
 
 
 @pytest.mark.parametrize("shape", [(2, 5, 64), (4, 512, 1024)])

@@ -5,6 +5,7 @@ import math
 
 import numpy as np
 import pytest
+import torch
 from numpy.testing import assert_allclose, assert_array_equal
 
 import fastpe
@@ -67,3 +68,12 @@ def test_the_order_of_nerfs_columns(place):
 def test_one_phase_for_all_and_integer_weights(place):
     got = place.call(fastpe.fourier_features, np.array([[0.5]]), [[1], [2]], phase=0.25, dim=2)
     assert_allclose(got, [np.cos([0.75, 1.25])], 0, 1e-14)
+
+
+@pytest.mark.parametrize("library", [np.asarray, torch.from_numpy])
+def test_many_wide_points_are_projected_in_slabs(library):
+    points = np.random.default_rng(0).random((3, 900, 256), "f4")[..., ::2]
+    weights, phase = fastpe.gaussian_weights(128, 24, 30.0, seed=0), np.arange(12.0)
+    got = fastpe.fourier_features(library(points), weights, phase=phase)
+    exact = fastpe.reference.fourier_features(points, weights, phase=phase)
+    np.testing.assert_allclose(got, exact, rtol=0, atol=3e-7)

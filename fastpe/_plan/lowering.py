@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import enum
 import math
 
 from fastpe_kernels.plan import (
@@ -13,6 +12,7 @@ from fastpe_kernels.plan import (
     EncodingKind,
     Plan,
     Row,
+    Target,
     Variant,
     number,
 )
@@ -23,15 +23,6 @@ from .._spec import Fourier, Learned, Nerf
 from ..encodings import Grid, Rotary, Sinusoidal
 from .projection import fuses
 from .waves import Recipe, waves
-
-
-class Target(enum.Enum):
-    """What the result is written to."""
-
-    FRESH = enum.auto()
-    IN_PLACE = enum.auto()
-    #: The caller's `out`, apart from every input.
-    APART = enum.auto()
 
 
 def contiguous(shape: tuple[int, ...], dtype: str, device: int | None) -> Layout:
@@ -162,4 +153,4 @@ def plan(options: Options, problem: Problem, given: Arrays, out: Layout, target:
         amplitude=number(amplitude(options), variant),
     )
     axes = _axes(problem, given, out, counts=given.positions is None or prefix > 0)
-    return Plan(variant, row, axes, table, overwrites=target is Target.APART)
+    return Plan(variant, row, axes, table, target)

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import math
 from types import ModuleType
+
+import numpy as np
 
 from .._call.names import Array
 from .._call.request import Options, Problem
@@ -11,6 +14,8 @@ from .._spec import Fourier
 #: The widest points whose projection is fused, on the host and on a GPU. docs/performance.md has
 #: the measurements.
 FUSED_INPUTS = {"cpu": 64, "cuda": 8}
+#: On the host, points become float64 this many coordinates at a time, which stay in the cache.
+_SLAB_VALUES = 1 << 17
 
 
 def fuses(inputs: int, on_gpu: bool) -> bool:
@@ -27,7 +32,18 @@ def project(xp: ModuleType, points: Array, weights: Array, phase: Array) -> Arra
     def double(array: Array) -> Array:
         return array.double() if hasattr(array, "double") else array.astype(xp.float64, copy=False)
 
-    angles = double(points) @ double(weights).T
+    matrix = double(weights).T
+    on_host = xp is np or getattr(points, "is_cpu", False)
+    if on_host and math.prod(points.shape) > _SLAB_VALUES:
+        rows, count = points.reshape(-1, len(matrix)), max(1, _SLAB_VALUES // len(matrix))
+        angles: Array = np.empty((len(rows), len(weights)))  # NumPy asks for huge pages
+        angles = angles if xp is np else xp.from_numpy(angles)
+        for first in range(0, len(rows), count):
+            slab = slice(first, first + count)
+            xp.matmul(double(rows[slab]), matrix, out=angles[slab])
+        angles = angles.reshape(*points.shape[:-1], len(weights))
+    else:
+        angles = double(points) @ matrix
     if phase is not None:
         angles += double(phase)
     return angles

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fastpe_kernels import memo
-from fastpe_kernels.plan import Block, EncodingKind, Waves, reciprocal
+from fastpe_kernels.plan import Block, EncodingKind, Pairing, Twins, Waves, reciprocal
 
 from .._call.shapes import grid_blocks
 from .._spec import Cells, Fourier, Nerf, Spec
@@ -121,9 +121,22 @@ def _columns(recipe: Recipe) -> list[_Column]:
     return _grid(encoding, width, recipe.stepped)
 
 
+def _twins(columns: list[_Column], encoding: Spec) -> Twins | None:
+    half = len(columns) // 2
+    ways: dict[Pairing, tuple[list[_Column], list[_Column]]] = {}
+    if not isinstance(encoding, Rotary):
+        ways["pairs"] = columns[::2], columns[1::2]
+    if not isinstance(encoding, Grid):
+        ways["halves"] = columns[:half], columns[half:]
+    for (pairing, (firsts, seconds)), turn in itertools.product(ways.items(), (-1, 1)):
+        if half and [each._replace(quarters=each.quarters + turn) for each in firsts] == seconds:
+            return Twins(pairing, sine_first=turn == 1)
+    return None
+
+
 def _build(recipe: Recipe) -> Waves:
     columns = _columns(recipe)
-    count = len(columns)
+    count, twins = len(columns), _twins(columns, recipe.encoding)
     starts = [frequencies.fraction(column.start) if column.start else 0 for column in columns]
     quarters = np.array([(column.quarters + recipe.order) % 4 for column in columns], np.uint64)
     shifts = np.array(starts, np.uint64) + (quarters << np.uint64(62))
@@ -131,13 +144,14 @@ def _build(recipe: Recipe) -> Waves:
     if recipe.kind == "integer":
         rates = np.array([frequencies.fraction(column.rate) for column in columns], np.uint64)
         if not isinstance(recipe.encoding, Grid):
-            return Waves(shifts, rates)
+            return Waves(shifts, rates, twins=twins)
         blocks = _blocks(recipe.encoding, columns)
         sizes = [block.last - block.first for block in blocks]
-        return Waves(shifts, rates, np.arange(len(blocks), dtype=np.int32).repeat(sizes), blocks)
+        rows = np.arange(len(blocks), dtype=np.int32).repeat(sizes)
+        return Waves(shifts, rates, rows, blocks, twins)
 
     real_rates = np.array([float(column.rate) for column in columns])
-    waves = Waves(shifts.view(np.int64) * 2.0**-64, real_rates, rows)
+    waves = Waves(shifts.view(np.int64) * 2.0**-64, real_rates, rows, twins=twins)
     if recipe.kind == "weights":
         return dataclasses.replace(waves, rates=None)
     if recipe.kind == "select":

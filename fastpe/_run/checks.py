@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from fastpe_kernels.plan import ITEMSIZE
+from fastpe_kernels.plan import ITEMSIZE, Target
 from fastpe_kernels.replay.program import MAX_RANK
 from fastpe_kernels.replay.tape import Tape
 
@@ -10,7 +10,6 @@ from .._arrays.base import Operand
 from .._call import shapes
 from .._call.request import Arrays, Problem, Request
 from .._call.values import MAX_OFFSET
-from .._plan.lowering import Target
 from .._spec import Learned
 from . import backends, indices, overlap
 

@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from fastpe_kernels.cuda import driver
-from fastpe_kernels.plan import Call
+from fastpe_kernels.plan import Call, Target
 from fastpe_kernels.replay.tape import Held, Tape
 
 from .._arrays import registry
@@ -18,7 +18,6 @@ from .._call import shapes
 from .._call.names import Array
 from .._call.request import Arrays, Layout, Problem, Request
 from .._plan import lowering, projection
-from .._plan.lowering import Target
 from . import backends, checks, indices, operands, transfer
 
 Execute = Callable[[Request], Array]

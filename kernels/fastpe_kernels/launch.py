@@ -3,14 +3,11 @@
 from __future__ import annotations
 
 import itertools
-import struct
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from .plan import Axis, Call, Cursor, Plan, flatten
+from .plan import Axis, Call, Cursor, Plan, flatten, pack
 from .replay.tape import Packed, Tape
-
-_CALL = struct.Struct(f"{len(Call._fields)}q")
 
 
 class Launch(NamedTuple):
@@ -19,6 +16,8 @@ class Launch(NamedTuple):
     run: Callable[..., object]
     words: tuple[object, ...]
     more: tuple[object, ...] = ()
+    #: Which of the words are packed, if not all.
+    used: Sequence[int] | None = None
 
 
 def _with_four_axes(plan: Plan) -> Plan:
@@ -33,23 +32,30 @@ def _with_four_axes(plan: Plan) -> Plan:
 
 
 def _run_each(
-    outer: tuple[Axis, ...], run: Callable[..., object], packed: bytes, *more: object
+    outer: tuple[Axis, ...],
+    used: Sequence[int],
+    run: Callable[..., object],
+    packed: bytes,
+    *more: object,
 ) -> None:
-    call = Call(*_CALL.unpack_from(packed))
+    words = memoryview(packed).cast("q")
+    call = Call(*words[: len(Call._fields)])
     for index in itertools.product(*(range(axis.size) for axis in outer)):
         moved = {
             name: getattr(call, name)
             + sum(i * getattr(axis.step, name) for i, axis in zip(index, outer, strict=True))
             for name in Cursor._fields
         }
-        run(_CALL.pack(*call._replace(**moved)) + packed[_CALL.size :], *more)
+        now = (*call._replace(**moved), *words[len(call) :])
+        run(pack(tuple(now[k] for k in used)), *more)
 
 
 def launch(tape: Tape, plan: Plan, backend: Callable[[Plan], Launch]) -> None:
     plan = _with_four_axes(plan)
-    run, words, more = backend(plan)
-    packed = Packed(list(flatten(words)))
+    run, record, more, used = backend(plan)
+    words = list(flatten(record))
+    used = used or range(len(words))
     if plan.outer:
-        tape.effect(_run_each, plan.outer, run, packed, *more)
+        tape.effect(_run_each, plan.outer, used, run, Packed(words), *more)
     else:
-        tape.effect(run, packed, *more)
+        tape.effect(run, Packed([words[k] for k in used]), *more)

@@ -6,6 +6,8 @@ and *combines* it with the token's source row into its output row. Strides are i
 
 from __future__ import annotations
 
+import enum
+import functools
 import itertools
 import struct
 from collections.abc import Callable, Iterator
@@ -20,12 +22,21 @@ from .replay.tape import Traced, TracedReal
 Word = Any
 
 Combination = Literal["add", "write", "halves", "pairs", "pullback"]
-EncodingKind = Literal["integer", "real", "weights", "select", "table"]
+EncodingKind = Literal["integer", "real", "weights", "select", "adjacent", "table"]
+Pairing = Literal["halves", "pairs"]
 _Record = TypeVar("_Record")
 
 ITEMSIZE = {"bool": 1, "bfloat16": 2} | {
     f"{kind}{bits}": bits // 8 for kind in ("int", "uint", "float") for bits in (8, 16, 32, 64)
 }
+
+
+class Twins(NamedTuple):
+    """Columns that come in twos: the cosine and the sine of one phase."""
+
+    #: The second of each two follows the first, or lies half of the columns after it.
+    pairing: Pairing
+    sine_first: bool
 
 
 class Variant(NamedTuple):
@@ -37,7 +48,8 @@ class Variant(NamedTuple):
     combine: Combination
     #: "integer": waves of an integer position. "real": waves of real coordinates. "weights": the
     #: same with rates from `Call.table`. "select": each column is a wave of one real coordinate,
-    #: of which there may be any number. "table": a learned row.
+    #: of which there may be any number. "adjacent": the same, taking them in order. "table": a
+    #: learned row.
     encoding: EncodingKind
     dtype: str
     coordinates: int = 1
@@ -55,6 +67,10 @@ class Variant(NamedTuple):
     mask: str | None = None
     offsets: str | None = None
     phase: str | None = None
+    #: Set by `Plan.twinned`.
+    twins: Twins | None = None
+    #: Real phases are summed without float64, from rates split into two float32.
+    split: bool = False
 
     @property
     def compute(self) -> str:
@@ -67,6 +83,16 @@ class Variant(NamedTuple):
     @property
     def rotates(self) -> bool:
         return self.combine in ("halves", "pairs")
+
+    @property
+    def pairing(self) -> str | None:
+        """Where the two columns of the output lie, if a kernel takes two at a time."""
+        return self.combine if self.rotates else self.twins.pairing if self.twins else None
+
+    @property
+    def span(self) -> int:
+        """Columns of the output for each one that `Row.width` counts."""
+        return 2 if self.pairing else 1
 
 
 class Call(NamedTuple):
@@ -113,7 +139,7 @@ class Axis(NamedTuple):
 class Row(NamedTuple):
     """The layout of one token's columns."""
 
-    width: Word = 0  # encoded columns; pairs when rotating
+    width: Word = 0  # encoded columns, over `Variant.span`
     encoded_from: Word = 0  # output column of the first of them
     copied: Word = 0
     copied_from: Word = 0
@@ -157,6 +183,20 @@ class Waves:
     #: int32: each column's row of the weights, its coordinate, or its grid block.
     rows: np.ndarray | None = None
     blocks: tuple[Block, ...] = ()
+    twins: Twins | None = None
+
+    @functools.cached_property
+    def cosines(self) -> Waves:
+        """Of each two twins, the one that is a quarter turn ahead."""
+        assert self.twins is not None
+        first, half = int(self.twins.sine_first), len(self.shifts) // 2
+        paired = self.twins.pairing == "pairs"
+        kept = slice(first, None, 2) if paired else slice(first * half, (first + 1) * half)
+        rates, rows = (
+            each if each is None else each[..., kept] for each in (self.rates, self.rows)
+        )
+        blocks = (b._replace(first=b.first // 2, last=b.last // 2) for b in self.blocks)
+        return Waves(self.shifts[kept], rates, rows, tuple(blocks))
 
     def arrays(self, compute: str) -> dict[str, np.ndarray]:
         """What a kernel that computes in that type reads, by the names of `Tables`."""
@@ -189,34 +229,44 @@ class Parameters(Protocol):
     def tables(self) -> Tables: ...
 
 
+class Target(enum.Enum):
+    """What the result is written to."""
+
+    FRESH = enum.auto()
+    IN_PLACE = enum.auto()
+    #: The caller's `out`, apart from every input.
+    APART = enum.auto()
+
+
 class Plan(NamedTuple):
     variant: Variant
     row: Row
     #: Outermost first. A backend is given four: two own axes, then two shared ones.
     axes: tuple[Axis, ...]
     waves: Waves | None
-    #: Whether `out` is the caller's own array, apart from the source.
-    overwrites: bool = False
+    target: Target = Target.FRESH
     #: Axes beyond those four, which take one launch for each index.
     outer: tuple[Axis, ...] = ()
 
     @property
     def out_bytes(self) -> int:
         row, variant = self.row, self.variant
-        total: int = (row.width * (2 if variant.rotates else 1) + row.copied) * variant.itemsize
+        total: int = (row.width * variant.span + row.copied) * variant.itemsize
         for axis in self.axes:
             total *= axis.size
         return total
 
-    @property
-    def paired(self) -> bool:
-        """Whether columns 2k and 2k + 1 have one fixed-point rate, as interleaved ones do."""
-        waves = self.waves
-        if waves is None or self.variant.encoding != "integer" or self.variant.rotates:
-            return False
-        assert waves.rates is not None
-        whole = not any(block.first % 2 for block in waves.blocks)
-        return whole and np.array_equal(waves.rates[::2], waves.rates[1::2])
+    def twinned(self) -> Plan:
+        """With one phase for each sine and its cosine, if the columns are such twins."""
+        if self.waves is None or self.waves.twins is None or self.variant.combine == "pullback":
+            return self
+        variant, waves = self.variant._replace(twins=self.waves.twins), self.waves.cosines
+        row = self.row._replace(width=len(waves.shifts))
+        if variant.encoding == "select" and variant.positions == "float64":
+            assert waves.rows is not None
+            if np.array_equal(waves.rows, np.arange(row.width)) and row.coordinate_step == 8:
+                variant = variant._replace(encoding="adjacent")
+        return self._replace(variant=variant, row=row, waves=waves)
 
     @property
     def dense(self) -> bool:

@@ -84,6 +84,35 @@ def test_the_last_threads_of_an_array_past_2_to_the_31_elements(emulator, shape)
     assert_meets_contract(x.view[-1, -1:], exact, reach=2**31)
 
 
+@pytest.mark.parametrize("multiprocessors", [0, 132])
+@pytest.mark.parametrize(
+    ("shape", "order", "lean"),
+    [
+        ((3, 9, 5, 32), (0, 2, 1, 3), True),  # heads split from a projection: three axes
+        ((6, 7, 1100), (0, 1, 2), True),  # a row in three uneven pieces
+        ((2, 3, 5, 1024), (0, 2, 1, 3), False),  # pieces and three axes are too many for the grid
+        ((1, 300, 60), (0, 1, 2), True),  # blocks that are no whole number of warps
+    ],
+)
+def test_the_grids_own_axes_cover_each_output_once(shape, order, lean, multiprocessors):
+    x = np.random.default_rng(0).uniform(-1, 1, shape).astype("f4").transpose(order)
+    with emulated(multiprocessors=multiprocessors) as emulator:
+        out = fastpe.add_positional(Emulated(emulator).put(x), offset=5)
+    assert ("%ctaid.y" in emulator.launches[0].ptx) == lean
+    assert_meets_contract(out.get(), fastpe.reference.add_positional(x, offset=5))
+    _assert_written_once(out)
+
+
+@pytest.mark.parametrize("shape", [(1, 4 * 2**16 + 4, 1024), (2, 2**19 + 1, 1024), (5, 2**22, 128)])
+def test_more_blocks_or_longer_steps_than_a_lean_form_has(emulator, shape):
+    x = emulator.cupy.empty(shape, "f4")
+    x.view[-1, -1] = 0.25
+    emulator.pick = lambda blocks: [range(blocks - 16, blocks)]
+    fastpe.add_positional(x, out=x)
+    exact = fastpe.reference.add_positional(np.full((1, shape[2]), 0.25), offset=shape[1] - 1)
+    assert_meets_contract(x.view[-1, -1:], exact, reach=2**22)
+
+
 def _replace(pattern, replacement):
     def edit(ptx):
         edited, count = re.subn(pattern, replacement, ptx)
@@ -99,11 +128,11 @@ def _replace(pattern, replacement):
         (_replace(r"(st\.global\S+\s+\[%rd\d+)\]", r"\1+4]"), Fault, "misaligned"),
         (_replace(r"(st\.global\S+\s+\[%rd\d+)\]", r"\1+16]"), Fault, "write out of bounds"),
         (_replace(r"(ld\.global\.v4\.f32.*\[%rd\d+)\]", r"\1+-16]"), Fault, "read out of bounds"),
-        (_replace(r"abs\.s32", "neg.s32"), AssertionError, "largest error"),
+        (_replace(r"0x78;", "0xF8;"), AssertionError, "largest error"),
         (_replace(r"0f40C90FDA", "0f40C90FE2"), AssertionError, "largest error"),
         (_replace(r"st\.global.*;", ""), AssertionError, "largest error is nan"),
         (_replace(r"(st\.global.*;)", r"\1\1"), AssertionError, "not equal"),
-        (_replace(r"abs\.s32", "popc.b32"), NotImplementedError, "popc"),
+        (_replace(r"lop3\.b32", "popc.b32"), NotImplementedError, "popc"),
     ],
 )
 def test_a_planted_fault_is_caught(emulator, edit, error, message):

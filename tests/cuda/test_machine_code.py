@@ -22,20 +22,55 @@ INTEGER_CASES = ["add", "add-positions", "add-table", "add-grid", "concat", "emb
 INTEGER_CASES += ["rotate", "rotate-pairs"]
 
 
-def _sass(cubin, folder):
+def _listing(cubin, folder):
     tool = shutil.which("nvdisasm")
     if tool is None:
         files = importlib.metadata.files("nvidia-cuda-nvdisasm")
         tool = next(file for file in files if file.name == "nvdisasm").locate()
     (folder / "kernel.cubin").write_bytes(cubin)
-    text = subprocess.run(
-        [tool, "-c", folder / "kernel.cubin"], capture_output=True, check=True, text=True
-    )
-    return re.findall(r"/\*[0-9a-f]{4,}\*/\s+(?:@!?U?P\d+\s+)?([A-Z][\w.]*)", text.stdout)
+    command = [tool, "-c", folder / "kernel.cubin"]
+    return subprocess.run(command, capture_output=True, check=True, text=True).stdout
+
+
+def _opcodes(listing):
+    return re.findall(r"/\*[0-9a-f]{4,}\*/\s+(?:@!?U?P\d+\s+)?([A-Z][\w.]*)", listing)
+
+
+def _sass(cubin, folder):
+    return _opcodes(_listing(cubin, folder))
+
+
+def _main_loop(cubin, folder):
+    """The opcodes of the loop with the most stores, less the branch for phases beyond 2**18."""
+    listing, loops = _listing(cubin, folder), []
+    for label in re.finditer(r"(?m)^(\.L_\w+):", listing):
+        if back := re.search(rf"BRA.*\({re.escape(label[1])}\)", listing[label.end() :]):
+            blocks = re.split(r"(?m)^\.L_|(?<=BRA)", listing[label.end() :][: back.end()])
+            loops.append([op for each in blocks if "DADD" not in each for op in _opcodes(each)])
+    return max(loops, key=lambda loop: (loop.count("STG.E.128"), len(loop)))
+
+
+def _unrun(architecture, multiprocessors, call):
+    """The launch that `call(cupy)` would make."""
+    with emulated(architecture, multiprocessors) as emulator:
+        emulator.pick = lambda blocks: []
+        call(emulator.cupy)
+        (launch,) = emulator.launches
+    return launch
+
+
+def _features(name, dtype, architecture):
+    def call(cupy):
+        points = cupy.empty((2**20, 3), dtype)
+        if name == "nerf":
+            return fastpe.nerf_features(points, 10)
+        return fastpe.fourier_features(points, fastpe.gaussian_weights(3, 256, 1, seed=0))
+
+    return _unrun(architecture, 132, call)
 
 
 def _launch(case, architecture):
-    with emulated(architecture) as emulator:
+    with emulated(architecture, multiprocessors=0) as emulator:
         got = case.run(Emulated(emulator))
         assert_case(case, got)
         (launch,) = emulator.launches
@@ -54,7 +89,7 @@ def _assert_lean(launch, folder, reads=True, float64=False):
         assert not [each for each in sass if re.match(r"D(ADD|MUL|FMA)|.*F64", each)]
     if reads:  # several wide loads with no store between them
         body = [opcode for _, opcode, _ in instructions(launch.ptx) if opcode]
-        wide = "".join(op[0] for op in body if re.match(r"(ld|st)\.global\.v4", op))
+        wide = "".join(op[0] for op in body if re.match(r"(ld|st)\.global\.(v4..32|v2.b64)", op))
         assert "llllssss" in wide
 
 
@@ -87,6 +122,48 @@ def test_features_stay_in_registers(dtype, in_dim, tmp_path):
     _assert_lean(_launch(case, 90)[0], tmp_path, reads=False, float64=True)
 
 
+# With a phase and a polynomial for each column, these took 19.5, 17.5 and 19.4.
+@pytest.mark.parametrize(
+    ("name", "dtype", "most"),
+    [("gaussian", "float32", 13), ("gaussian", "bfloat16", 11.7), ("nerf", "float32", 13.5)],
+)
+def test_instructions_for_each_value_of_features(name, dtype, most, tmp_path):
+    loop = _main_loop(_features(name, dtype, 90).cubin, tmp_path)
+    values = loop.count("STG.E.128") * 16 // np.dtype(dtype).itemsize
+    assert 9 < len(loop) / values <= most
+
+
+@pytest.mark.parametrize("architecture", [75, 89, 120])
+@pytest.mark.parametrize("name", ["gaussian", "nerf"])
+def test_features_loop_without_float64_where_that_is_slow(name, architecture, tmp_path):
+    launch = _features(name, "float32", architecture)
+    loop = _main_loop(launch.cubin, tmp_path)
+    assert "STG.E.128" in " ".join(loop) and "fma.rn.f64" not in launch.ptx
+    assert not [each for each in loop if re.match(r"D(ADD|MUL|FMA)|.*F64", each)]
+
+
+@pytest.mark.parametrize("architecture", MODERN)
+@pytest.mark.parametrize("shape", [(1, 512, 512), (8, 512, 512), (1, 131072, 1024)])
+def test_the_set_up_of_the_plain_add(architecture, shape, tmp_path):
+    launch = _unrun(architecture, 132, lambda cupy: fastpe.add_positional(cupy.empty(shape, "f4")))
+    body = [opcode for _, opcode, _ in instructions(launch.ptx) if opcode]
+    # Dividing a 64-bit thread number took 168 of them, and 672 bytes.
+    assert next(k for k, each in enumerate(body) if each.startswith("ld.global")) <= 84
+    assert launch.ptx.count(".param .u64") * 8 <= 224
+    assert "mul.hi" not in launch.ptx
+    if shape == (1, 512, 512):  # no loop, and nothing waits for one load before the next is made
+        sass = _sass(launch.cubin, tmp_path)
+        assert sass.index("STG.E.128") <= 130
+        assert "LDG" not in " ".join(sass[[each[:4] for each in sass].index("FFMA") :])
+
+
+@pytest.mark.parametrize("dtype", VECTOR_DTYPES)
+def test_x_is_loaded_16_bytes_at_a_time(dtype, tmp_path):
+    launch = _unrun(90, 1, lambda cupy: fastpe.add_positional(cupy.empty((4096, 1024), dtype)))
+    loads = [each for each in _main_loop(launch.cubin, tmp_path) if each.startswith("LDG")]
+    assert loads == ["LDG.E.128"] * 4
+
+
 @pytest.mark.parametrize("dtype", [*VECTOR_DTYPES, "float64"])
 @pytest.mark.parametrize("width", [32, 37])
 def test_turing_which_cannot_convert_to_bfloat16(dtype, width):
@@ -96,8 +173,5 @@ def test_turing_which_cannot_convert_to_bfloat16(dtype, width):
 
 @pytest.mark.parametrize("shape", [(1, 8192, 512), (8192, 1, 512), (2048, 4, 512), (1, 2**20, 4)])
 def test_the_grid_fills_a_large_gpu(shape):
-    with emulated(multiprocessors=132) as emulator:
-        emulator.pick = lambda blocks: []
-        fastpe.add_positional(emulator.cupy.empty(shape, "f4"))
-        (launch,) = emulator.launches
+    launch = _unrun(90, 132, lambda cupy: fastpe.add_positional(cupy.empty(shape, "f4")))
     assert launch.blocks * launch.threads >= 132 * 1024

@@ -172,13 +172,15 @@ class Emulator:
         assert name + b"\0" in module[1].cubin
         return 0, module
 
-    def cuLaunchKernel(self, function, x, y, z, threads, ty, tz, shared, stream, params, extra):
+    def cuLaunchKernel(self, function, x, y, z, tx, ty, tz, shared, stream, params, extra):
         device, image, made_in = function
         self._alive(made_in)
         if device != self._device():
             raise Fault("the function was loaded on another device than the current one")
-        if not (0 < x < 2**31 and 0 < threads <= 1024 and (y, z, ty, tz) == (1, 1, 1, 1)):
-            raise Fault(f"a grid of {x, y, z} blocks of {threads, ty, tz} threads")
+        shape, blocks, threads = (x, y, z, tx, ty), x * y * z, tx * ty
+        # 256 threads is the most that fit whatever registers each takes.
+        if min(shape) < 1 or x >= 2**31 or max(y, z) >= 2**16 or threads > 256 or tz != 1:
+            raise Fault(f"a grid of {x, y, z} blocks of {tx, ty, tz} threads")
         first, buffer, second, size, end = (ctypes.c_size_t * 5).from_address(extra)
         keys = (
             self.api.CU_LAUNCH_PARAM_BUFFER_POINTER_AS_INT,
@@ -188,8 +190,8 @@ class Emulator:
         arguments = ctypes.string_at(buffer, ctypes.c_size_t.from_address(size).value)
         regions = [memory.region() for memory in self.memory.values() if memory.device == device]
         ptx = self.edit(image.ptx)
-        executed = sum(execute(ptx, arguments, each, threads, regions) for each in self.pick(x))
-        self.launches.append(Launched(device, stream, x, threads, ptx, image.cubin, executed))
+        executed = sum(execute(ptx, arguments, each, shape, regions) for each in self.pick(blocks))
+        self.launches.append(Launched(device, stream, blocks, threads, ptx, image.cubin, executed))
         return (0,)
 
 

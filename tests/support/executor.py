@@ -68,13 +68,17 @@ static __attribute__((noinline)) int bad(State *s, u64 at, u64 size, int write) 
 }
 """
 _DRIVER = r"""
-void run(State *s, const u64 *param, u64 first, u64 last, u64 ntid) {
+void run(State *s, const u64 *param, u64 first, u64 last, const u64 *size) {
   for (u64 block = first; block < last; block++)
-    for (u64 tid = 0; tid < ntid && !s->fault; tid++) thread(s, param, block, ntid, tid);
+    for (u64 tid = 0; tid < size[3] * size[4] && !s->fault; tid++) {
+      u64 special[] = {block % size[0], block / size[0] % size[1], block / size[0] / size[1],
+                       size[3], size[4], tid % size[3], tid / size[3]};
+      thread(s, param, special);
+    }
 }
 """
 _FAULTS = {1: "misaligned access", 2: "read out of bounds", 3: "write out of bounds"}
-_SPECIAL = {"%ctaid.x": "ctaid", "%ntid.x": "ntid", "%tid.x": "tid"}
+_SPECIAL = ["%ctaid.x", "%ctaid.y", "%ctaid.z", "%ntid.x", "%ntid.y", "%tid.x", "%tid.y"]
 _INFIX = {"add": "+", "sub": "-", "mul": "*", "mul.lo": "*", "and": "&", "or": "|", "xor": "^"}
 _COMPARE = {"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">="}
 
@@ -85,7 +89,7 @@ def _bits(kind):
 
 def _raw(operand):
     if operand in _SPECIAL:
-        return _SPECIAL[operand]
+        return f"special[{_SPECIAL.index(operand)}]"
     if re.fullmatch(r"%[a-z]+\d+|tmp", operand):
         return operand.replace("%", "_")
     if re.fullmatch(r"0[fd][0-9A-F]+", operand):
@@ -137,8 +141,11 @@ def _convert(opcode, to, source, target, *operands):
         return _set(target, "u32", " << 16 | ".join(halves))
     if opcode == "cvt.f32.f16":
         return _set(target, to, f"from_f16({value})")
-    if opcode == "cvt.rni.f64.f64":
+    if opcode in ("cvt.rni.f64.f64", "cvt.rni.f32.f32"):
         return _set(target, to, f"rint({value})")
+    if opcode == "cvt.rni.s32.f32":
+        saturated = f"fmax(INT32_MIN, fmin(INT32_MAX, rint({value})))"
+        return _set(target, to, f"isnan({value}) ? 0 : {saturated}")
     if re.fullmatch(r"cvt\.(f64\.f32|rn\.f32\.f64|rn\.f(32|64)\.[su]\d+|[su]\d+\.[su]\d+)", opcode):
         return _set(target, to, value)
     return None
@@ -183,6 +190,11 @@ def _compute(name, kind, target, *operands):
         mask = f"(field({length}) << {at})"
         inserted = f"({b} & ~{mask}) | ({a} << {at} & {mask})"
         return _set(target, kind, inserted if name == "bfi" else f"({a} & {mask}) >> {at}")
+    if name == "lop3":
+        table, terms = int(operands[3], 0), []
+        for row in (row for row in range(8) if table >> row & 1):
+            terms.append("&".join("~" * (1 - (row >> k & 1)) + x for k, x in enumerate((c, b, a))))
+        return _set(target, kind, " | ".join(terms))
     if name == "prmt" and operands[2].isdecimal() and not int(operands[2]) & 0x8888:
         picks = (int(operands[2]) >> 4 * i & 7 for i in range(4))
         moved = (f"(({b} << 32 | {a}) >> {8 * k} & 255) << {8 * i}" for i, k in enumerate(picks))
@@ -200,17 +212,32 @@ def _compute(name, kind, target, *operands):
     return name in forms and _set(target, kind, forms[name])
 
 
+def _packed(name, target, *operands):
+    """Two float32 in each 64-bit register."""
+    halves = []
+    for shift in (0, 32):
+        a, b, *c = (f"f32({_raw(each)} >> {shift})" for each in operands)
+        forms = {key: f"{a} {_INFIX[key]} {b}" for key in ("add", "sub", "mul")}
+        forms["fma.rn"] = f"fmaf({a}, {b}, {''.join(c)})"
+        if name not in forms:
+            return None
+        halves.append(f"of_f32({forms[name]}) << {shift}")
+    return _set(target, "u64", " | ".join(halves))
+
+
 def _statement(opcode, operands):
     name, _, kind = opcode.rpartition(".")
     if opcode == "ret":
         return "s->executed += n; return;"
     if opcode in ("bra", "bra.uni"):
         return f"goto {operands[0].replace('$', '')};"
+    if kind == "f32x2":
+        return _packed(name, *operands)
     if not re.fullmatch(r"pred|[bfsu](8|16|32|64)", kind):
         return None
     if name == "ld.param":
-        index, displacement = re.search(r"_param_(\d+)(\+\d+)?\]", operands[1]).groups("0")
-        return _set(operands[0], kind, f"param[{index}] >> 8 * {displacement}")
+        word, displacement = re.search(r"(\w+)(\+\d+)?\]", operands[1]).groups("0")
+        return _set(operands[0], kind, f"param[{word}] >> 8 * {displacement}")
     if re.fullmatch(r"(ld|st)\.global(\.v[24])?", name):
         return _access(name, kind, operands)
     if name.startswith("cvt."):
@@ -238,7 +265,8 @@ def instructions(ptx):
 def translate(ptx):
     declared = re.findall(r"\.reg \S+\s+%([a-z]+)<(\d+)>", ptx)
     names = ", ".join(f"_{prefix}{i}" for prefix, count in declared for i in range(int(count)))
-    lines = [f"u64 n = 0, tmp, {names};"]
+    words = ", ".join(re.findall(r"\.param \S+ (\w+)", ptx))  # each names its place in the block
+    lines = [f"enum {{ {words} }}; u64 n = 0, tmp, {names};"]
     for guard, opcode, operands in instructions(ptx):
         if opcode is None:
             lines.append(f"{operands.replace('$', '')}:;")
@@ -248,7 +276,7 @@ def translate(ptx):
             raise NotImplementedError(f"the executor does not know {opcode} {operands}")
         condition = "" if guard is None else f"if ({'!' * ('!' in guard)}{_raw(guard.lstrip('!'))})"
         lines.append(f"n++; {condition} {{ {statement} }}")
-    head = "static void thread(State *s, const u64 *param, u64 ctaid, u64 ntid, u64 tid) {"
+    head = "static void thread(State *s, const u64 *param, const u64 *special) {"
     return "\n".join([_PRELUDE, head, *lines, "}", _DRIVER])
 
 
@@ -265,18 +293,21 @@ def _compiled(ptx):
             subprocess.run(command, input=source.encode(), check=True)
             Path(scratch, "kernel.so").replace(library)
     run = ctypes.CDLL(str(library)).run
-    run.argtypes = (ctypes.c_void_p, ctypes.c_char_p, *[ctypes.c_uint64] * 3)
+    run.argtypes = (ctypes.c_void_p, ctypes.c_char_p, *[ctypes.c_uint64] * 2, ctypes.c_void_p)
     return run
 
 
-def execute(ptx, parameters, blocks, threads, regions):
-    """Run a range of blocks, and return how many instructions they executed."""
+def execute(ptx, parameters, blocks, shape, regions):
+    """Run a range of blocks, and return how many instructions they executed.
+
+    `shape` is the grid's x, y and z, then a block's x and y.
+    """
     declared = re.findall(r"\.param (\S+)", ptx[ptx.index(".entry") :].partition(")")[0])
     if set(declared) != {".u64"} or len(parameters) != 8 * len(declared):
         raise Fault(f"{len(parameters)} bytes of arguments for the parameters {declared}")
     table = (Region * len(regions))(*regions)
     state = (ctypes.c_uint64 * 5)(ctypes.addressof(table), len(regions))
-    _compiled(ptx)(state, parameters, blocks.start, blocks.stop, threads)
+    _compiled(ptx)(state, parameters, blocks.start, blocks.stop, (ctypes.c_uint64 * 5)(*shape))
     if state[3]:
         raise Fault(f"{_FAULTS[state[3]]} at {state[4]:#x}")
     return state[2]

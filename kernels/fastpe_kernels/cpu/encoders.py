@@ -2,13 +2,23 @@
 
 from __future__ import annotations
 
+from typing import NamedTuple
+
 from ..dsl.machine import Machine
-from ..dsl.values import Value, fma
+from ..dsl.values import Value, constant, fma, vector
 from ..parts.encoder import Columns, Encoder, amplify, masked
 from ..parts.tokens import Token, Tokens
 from ..parts.trigonometry import fixed_cosine, quarter_turn
-from ..plan import ITEMSIZE, Cursor, Variant
+from ..plan import ITEMSIZE, Cursor, Variant, Word
 from .job import PADDING, STEPS, Job
+
+
+class Memory(NamedTuple):
+    """The scratch memory for one block of one token's columns."""
+
+    rows: Value
+    #: Of the word that says which anchor they hold.
+    tag: Word = None
 
 
 class Direct:
@@ -22,16 +32,18 @@ class Direct:
         tokens = Tokens(self.machine, self.variant)
         return tokens.locate(a, at, tokens.block(a, block))
 
-    def columns(self, a: Job, memory: Value, column: Value, lanes: int) -> Columns:
+    def columns(self, a: Job, memory: Memory, column: Value, lanes: int) -> Columns:
         return Encoder(self.machine, self.variant, lanes).columns(a, column)
 
-    def value(self, a: Job, memory: Value, token: Token, column: Value, lanes: int) -> Value:
-        columns = self.columns(a, memory, column, lanes)
-        return Encoder(self.machine, self.variant, lanes).value(a, columns, token)
+    def values(
+        self, a: Job, memories: list[Memory], tokens: list[Token], column: Value, lanes: int
+    ) -> list[list[Value]]:
+        """For each token, a vector for each of the variant's `span`."""
+        columns = self.columns(a, memories[0], column, lanes)
+        return Encoder(self.machine, self.variant, lanes).values(a, columns, *tokens)
 
-    def block_memory(self, a: Job, scratch: Value, block: Value) -> Value:
-        """The `memory` that `value` gets for the columns of one block."""
-        return scratch
+    def block_memory(self, a: Job, scratch: Value, block: Value) -> Memory:
+        return Memory(scratch)
 
     def prepare(self, a: Job, scratch: Value, column: Value) -> None:
         """Set up scratch memory for one column or block, before a thread's first token."""
@@ -40,17 +52,17 @@ class Direct:
 class Expanded(Direct):
     """The caller's weights, laid out once per thread as rows of float64 turns."""
 
-    def _row(self, a: Job, memory: Value, index: int, column: Value) -> Value:
-        return memory + index * a.schedule.pitch + column * 8
+    def _row(self, a: Job, scratch: Value, index: int, column: Value) -> Value:
+        return scratch + index * a.schedule.pitch + column * 8
 
     def prepare(self, a: Job, scratch: Value, column: Value) -> None:
         found = Encoder(self.machine, self.variant, 1).columns(a, column)
         for index, value in enumerate((found.shifts, *found.rates)):
             self.machine.store(self._row(a, scratch, index, column), value)
 
-    def columns(self, a: Job, memory: Value, column: Value, lanes: int) -> Columns:
+    def columns(self, a: Job, memory: Memory, column: Value, lanes: int) -> Columns:
         shifts, *rates = (
-            self.machine.load(self._row(a, memory, index, column), "float64", lanes)
+            self.machine.load(self._row(a, memory.rows, index, column), "float64", lanes)
             for index in range(1 + self.variant.coordinates)
         )
         return Columns(shifts, tuple(rates))
@@ -64,66 +76,72 @@ class Anchored(Direct):
     which anchor they belong to; the step table has a row of each per step.
     """
 
-    def block_memory(self, a: Job, scratch: Value, block: Value) -> Value:
-        return scratch + block * (PADDING * self.size)  # one block's overrun spares the next
+    #: Of scratch memory, each a quarter turn behind the last.
+    rows = 2
 
-    def _tag(self, a: Job, scratch: Value, block: Value) -> Value:
-        return scratch + 2 * a.schedule.pitch + block * 8
+    def block_memory(self, a: Job, scratch: Value, block: Value) -> Memory:
+        rows = scratch + block * (PADDING * self.size)  # one block's overrun spares the next
+        return Memory(rows, scratch + self.rows * a.schedule.pitch + block * 8)
 
     def prepare(self, a: Job, scratch: Value, column: Value) -> None:
-        self.machine.store(self._tag(a, scratch, column), column * 0 + 1)  # no anchor is odd
+        tag = self.block_memory(a, scratch, column).tag
+        self.machine.store(tag, constant(1, "int64"))  # no anchor is odd
 
-    def moves(self, a: Job, scratch: Value, block: Value, token: Token) -> Value:
-        """Whether the token needs another anchor, which is then recorded as the current one."""
-        tag, anchor = self._tag(a, scratch, block), token.position & -STEPS
-        previous = self.machine.load(tag, "int64")
-        self.machine.store(tag, anchor)
-        return ~previous.equals(anchor)
+    def is_stale(self, a: Job, memory: Memory, token: Token) -> Value:
+        return ~self.machine.load(memory.tag, "int64").equals(token.position & -STEPS)
 
-    def anchor(self, a: Job, memory: Value, token: Token, column: Value, lanes: int) -> None:
+    def anchor(self, a: Job, memory: Memory, token: Token, column: Value, lanes: int) -> None:
+        self.machine.store(memory.tag, token.position & -STEPS)
         encoder = Encoder(self.machine, self.variant, lanes)
         phase = encoder.fixed_phase(encoder.columns(a, column), token.position & -STEPS)
-        cosine, minus_sine = fixed_cosine(phase), fixed_cosine(phase + quarter_turn(phase))
-        self.machine.store(memory + column * self.size, amplify(a, self.variant, cosine))
-        self.machine.store(
-            memory + a.schedule.pitch + column * self.size, amplify(a, self.variant, minus_sine)
-        )
+        for row in range(self.rows):
+            wave = amplify(a, self.variant, fixed_cosine(phase - row * quarter_turn(phase)))
+            self.machine.store(memory.rows + row * a.schedule.pitch + column * self.size, wave)
 
-    def value(self, a: Job, memory: Value, token: Token, column: Value, lanes: int) -> Value:
-        cosine, minus_sine = (
-            self.machine.load(row + column * self.size, self.variant.compute, lanes)
-            for row in (memory, memory + a.schedule.pitch)
-        )
-        step_cosine, step_sine = self._step(a, token.position & STEPS - 1, column, lanes)
-        return masked(token, fma(cosine, step_cosine, minus_sine * step_sine))
+    def _load(self, row: Value, column: Value, lanes: int) -> Value:
+        return self.machine.load(row + column * self.size, self.variant.compute, lanes)
 
-    def _step(self, a: Job, step: Value, column: Value, lanes: int) -> list[Value]:
-        pitch, dtype = a.schedule.pitch, self.variant.compute
-        cosines = a.tables.steps + step * 2 * pitch + column * self.size
-        return [self.machine.load(at, dtype, lanes) for at in (cosines, cosines + pitch)]
+    def _steps(self, a: Job, token: Token) -> Value:
+        address: Value = (
+            a.tables.steps + (token.position & STEPS - 1) * self.rows * a.schedule.pitch
+        )
+        return address
+
+    def values(
+        self, a: Job, memories: list[Memory], tokens: list[Token], column: Value, lanes: int
+    ) -> list[list[Value]]:
+        return [self._of(a, *each, column, lanes) for each in zip(memories, tokens, strict=True)]
+
+    def _of(self, a: Job, memory: Memory, token: Token, column: Value, lanes: int) -> list[Value]:
+        cosine, sine, step_cosine, step_sine = (
+            self._load(first + row * a.schedule.pitch, column, lanes)
+            for first in (memory.rows, self._steps(a, token))
+            for row in (0, 1)
+        )
+        waves = [fma(cosine, step_cosine, -(sine * step_sine))]
+        if twins := self.variant.twins:
+            waves.insert(1 - twins.sine_first, fma(sine, step_cosine, cosine * step_sine))
+        return [masked(token, wave) for wave in waves]
 
 
 class Paired(Anchored):
-    """With a step table whose rows alternate cosines and sines. Vectors start on even columns."""
+    """For columns that alternate sines and cosines, so that a column's neighbour is the other
+    factor. The step table's rows alternate too. Vectors start on even columns."""
 
-    def _step(self, a: Job, step: Value, column: Value, lanes: int) -> list[Value]:
-        at = (
-            a.tables.steps
-            + step * a.schedule.pitch
-            + (column & -2 if lanes == 1 else column) * self.size
-        )
-        both = self.machine.load(at, self.variant.compute, max(lanes, 2))
-        return [both.pick([lane & -2 | odd for lane in range(lanes)]) for odd in (0, 1)]
+    rows = 1
 
-
-class Staged(Direct):
-    """A row that was encoded earlier, which is all of its `memory`."""
-
-    def locate(self, a: Job, at: Cursor, block: Value) -> Token:
-        return Token()
-
-    def value(self, a: Job, memory: Value, token: Token, column: Value, lanes: int) -> Value:
-        return self.machine.load(memory + column * self.size, self.variant.compute, lanes)
+    def _of(self, a: Job, memory: Memory, token: Token, column: Value, lanes: int) -> list[Value]:
+        own, word = self._load(memory.rows, column, lanes), f"int{8 * self.size}"
+        if lanes == 1:
+            other, odd = self._load(memory.rows, column ^ 1, 1), column.to(word)
+            both = self._load(self._steps(a, token), column & -2, 2)
+        else:
+            other = own.pick([lane ^ 1 for lane in range(lanes)])
+            odd = vector([constant(lane, word) for lane in range(lanes)])
+            both = self._load(self._steps(a, token), column, lanes)
+        cosine, sine = (both.pick([lane & -2 | k for lane in range(lanes)]) for k in (0, 1))
+        sine = (sine.view(word) ^ odd << 8 * self.size - 1).view(sine.dtype)
+        return [masked(token, fma(own, cosine, other * sine))]
 
 
 def choose(machine: Machine, variant: Variant, paired: bool) -> Direct:

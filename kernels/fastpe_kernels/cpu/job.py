@@ -4,29 +4,38 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from ..plan import Axis, Call, Row, Tables, Variant, Word, offsets_in
+from ..plan import Axis, Call, Row, Tables, Word, offsets_in
 
 #: A position is an anchor (a multiple of this) plus a step below it.
 STEPS = 32
 #: Wave tables and scratch rows end in this many spare columns, so that a vector may overrun.
 PADDING = 16
+#: Reading a table from the L2 cache costs about half as much again as moving x from the L3, so
+#: several rows share each read. Their streams also keep more of the memory system busy.
+ABREAST = 4
 
 
 class Form(NamedTuple):
-    #: Encode a tile of tokens once into scratch memory, then use it along the shared axes.
-    staged: bool
-    #: Ask for the source ahead of its use.
-    prefetches: bool
-    #: Write past the caches.
-    streams: bool
-    #: Columns 2k and 2k + 1 have one rate, so they share a cosine and a sine in the step table.
-    #: That halves what is read from the L2 cache, which limits a batch of one.
+    #: Rows that go through the column loop side by side, at most `ABREAST`.
+    abreast: int
+    #: Those lie along a shared axis, and so have one encoding. Else they are `STEPS` tokens apart.
+    shares: bool
+    #: Columns 2k and 2k + 1 are a sine and a cosine, which halves the step table and the anchors.
     paired: bool
+    #: Write past the caches, in pieces of this many bytes. 0 for ordinary stores.
+    streams: int = 0
+
+    @property
+    def slots(self) -> int:
+        """Tokens in hand at once, each with scratch memory of its own."""
+        return 1 if self.shares else self.abreast
 
 
-def lanes(variant: Variant) -> int:
-    """Columns per vector: 32 bytes of the array. LLVM splits them where registers are narrower."""
-    return 32 // variant.itemsize
+class Team(NamedTuple):
+    """The addresses of OpenMP's functions that tell a thread who it is, or 0."""
+
+    number: Word = 0
+    size: Word = 0
 
 
 class Progress(NamedTuple):
@@ -45,11 +54,13 @@ class Schedule(NamedTuple):
     tiles: Word
     group: Word
     groups: Word
+    across: Word  # 1 if the shared axis is the inner loop
+    ahead: Word  # bytes by which to prefetch the source
     dense: Word
     blocks: Word
     pitch: Word  # bytes in a row of the step table or of scratch memory
-    stage: Word  # offset of the staged tile in scratch memory
-    scratch: Word  # its size
+    slot: Word  # bytes of scratch memory for one token
+    scratch: Word  # and in all
 
 
 class Job(NamedTuple):
@@ -58,6 +69,7 @@ class Job(NamedTuple):
     row: Row
     tables: Tables
     schedule: Schedule
+    team: Team
     own_outer: Axis
     own: Axis
     shared_outer: Axis

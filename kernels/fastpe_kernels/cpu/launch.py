@@ -1,12 +1,16 @@
-"""A plan to a CPU launch: tiles, threads and the kind of store."""
+"""A plan to a CPU launch: its threads, and its kind of store."""
 
 from __future__ import annotations
 
+import functools
+from collections.abc import Callable, Hashable
+
 from ..launch import Launch
-from ..plan import ITEMSIZE, Call, Plan, Word
-from ..replay.tape import Tape, greatest, least
-from . import builtin, compiler, memory, tables, threads
-from .job import PADDING, Form, Job, Order, Progress, Schedule, Threads, lanes
+from ..plan import Call, Plan, Target, Word, flatten, pack
+from ..replay.tape import Tape, greatest, least, value_of
+from . import builtin, calibration, compiler, memory, schedule, tables, target, threads
+from .calibration import Traffic
+from .job import Job, Order, Progress, Team, Threads
 
 #: Results smaller than this are written by the calling thread, which keeps the GIL.
 SMALL_BYTES = 128 << 10
@@ -15,93 +19,82 @@ OPENMP_BYTES = 64 << 10
 POOL_BYTES = 2 << 20
 #: Large jobs come in chunks of about this size, so that a slow thread does not hold up the rest.
 CHUNK_BYTES = 16 << 20
-#: Prefetching took a third off bfloat16's time on large arrays, and is wasted work on small ones.
-PREFETCH_BYTES = 4 << 20
-TILE_BYTES = 32 << 10
-#: How many rows along a shared axis use one staged tile, when they lie far apart. In a large fresh
-#: result it is half this, so that a huge page is filled while still cached from being cleared.
-GROUP = 8
 
 
-def _schedule(plan: Plan, staged: bool) -> Schedule:
-    variant, (own_outer, own, shared_outer, shared) = plan.variant, plan.axes
-    blocks = len(plan.waves.blocks) if plan.waves and variant.grid else 1
-    columns = plan.row.width * (2 if variant.rotates else 1)
-    size = 8 if variant.encoding == "weights" else ITEMSIZE[variant.compute]
-    pitch = -(-(columns + blocks * PADDING) * size // 64) * 64
-    tile = greatest(1, least(own.size, TILE_BYTES // (columns * size)))
-    fresh = not plan.overwrites and plan.out_bytes > memory.cache_bytes()
-    group = least(shared.size, GROUP // 2 if fresh else GROUP)
-    if shared.size > 1 and abs(shared.step.out) < abs(own.step.out):  # follow the memory's order
-        tile, group = 1, least(shared.size, 32 * GROUP)
-    tiles, groups = -(-own.size // tile), -(-shared.size // group)
-    stage = (2 + variant.coordinates + blocks // 8) * pitch
-    sums = 8 * lanes(variant) * variant.coordinates
-    return Schedule(
-        chunks=1,
-        items=own_outer.size * shared_outer.size * groups * tiles,
-        tile=tile,
-        tiles=tiles,
-        group=group,
-        groups=groups,
-        dense=plan.dense,
-        blocks=blocks,
-        pitch=pitch,
-        stage=stage,
-        scratch=stage + (tile * pitch if staged else sums),
-    )
-
-
-def _streams(plan: Plan, out: Word) -> bool:
-    """Streaming stores win beyond the cache and lose inside it, or where the line is already there.
-
-    It is there in place, and in fresh memory, which the system has just cleared.
-    """
-    variant, row = plan.variant, plan.row
-    if not (plan.overwrites and plan.dense) or variant.combine == "pullback":
-        return False
-    columns = [row.width, row.encoded_from, row.copied_from]
-    columns += [block.first for block in plan.waves.blocks] if plan.waves else []
-    starts = [out, *(n * variant.itemsize for n in columns)]
-    starts += [axis.step.out for axis in (*plan.axes, *plan.outer)]
-    return 2 * plan.out_bytes > memory.cache_bytes() and not any(n % 16 for n in starts)
-
-
-def _share(tape: Tape, kernel: int, size: Word, items: Word, tensors: bool) -> tuple[Threads, Word]:
-    """Who runs a job that writes `size` bytes, and in how many chunks."""
+def _crew(tape: Tape, size: Word, tensors: bool) -> tuple[Word, Threads, Team]:
+    """How many threads work on a job that writes `size` bytes, and whose. The kernel is left 0."""
     if size < SMALL_BYTES:
-        return Threads(kernel), 1
+        return 1, Threads(0), Team()
     limit, openmp_threads = tape.ask_each(threads.available, tensors)
-    on_openmp = openmp_threads >= limit
-    count = least(least(limit, items), size // (OPENMP_BYTES if on_openmp else POOL_BYTES))
-    alone = Threads(kernel, releases_gil=1)
+    openmp = threads.openmp() if openmp_threads >= limit else None
+    count = least(limit, size // (OPENMP_BYTES if openmp else POOL_BYTES))
+    alone = Threads(0, releases_gil=1)
     if count <= 1:
-        return alone, 1
-    chunks = least(items, count * greatest(1, size // (count * CHUNK_BYTES)))
-    if on_openmp:
-        # All of its threads start, since OpenMP would end the spare ones. They find nothing to do
-        # if there are only `count` chunks.
-        everyone = alone._replace(parallel=threads.openmp(), size=openmp_threads)
-        return everyone, chunks if count == openmp_threads else count
+        return 1, alone, Team()
+    if openmp:  # all of its threads start, since OpenMP would end the spare ones
+        return count, alone._replace(parallel=openmp[0], size=openmp_threads), openmp[1]
     parallel, helper = (compiler.address("cpu.pool", helper) for helper in (False, True))
     count = least(count, threads.POOL_THREADS)
-    return alone._replace(parallel=parallel, size=count, context=threads.pool(helper)), chunks
+    pool = alone._replace(parallel=parallel, size=count, context=threads.pool(helper))
+    return count, pool, Team()
+
+
+def _widest_stream(plan: Plan, out: Word) -> int:
+    """The most bytes that a streaming store may write at once, given that it must be aligned."""
+    variant, row = plan.variant, plan.row
+    columns = [row.encoded_from, row.copied_from]
+    columns.append(row.width * (2 if variant.pairing == "pairs" else 1))
+    columns += [block.first * variant.span for block in plan.waves.blocks] if plan.waves else []
+    bits = out
+    for start in (
+        *(n * variant.itemsize for n in columns),
+        *(axis.step.out for axis in (*plan.axes, *plan.outer)),
+    ):
+        bits |= start
+    return next((size for size in (target.vector_bytes(), 16) if bits % size == 0), 0)
+
+
+def _traffic(plan: Plan, out: Word, kind: Hashable, order: Callable[[Traffic], Order]) -> Traffic:
+    """Inside the caches, prefetching is wasted work and streaming stores lose."""
+    size, variant = plan.out_bytes, plan.variant
+    if size < SMALL_BYTES or 2 * size <= memory.cache_bytes() or not plan.dense:
+        return Traffic()
+    if plan.target is Target.IN_PLACE or variant.combine == "pullback":
+        return Traffic(ahead=calibration.PREFETCH_BYTES)  # in place, a trial would add twice
+    unmapped = plan.target is Target.FRESH and size >= memory.ALWAYS_MAPPED_AFRESH
+
+    def trial(traffic: Traffic) -> Callable[[], object]:
+        job, who = order(traffic)
+        items = value_of(job.schedule.items)
+        items = min(items, -(-items * calibration.TRIAL_BYTES // value_of(size)))
+        job = job._replace(schedule=job.schedule._replace(items=items))
+        packed = pack(tuple(map(value_of, flatten(Order(job, who)))))
+        if unmapped:
+            memory.discard(value_of(out), value_of(size))
+        return functools.partial(builtin.function("cpu.entry"), packed)
+
+    return calibration.choose((kind, unmapped), _widest_stream(plan, out), trial)
 
 
 def prepare(tape: Tape, plan: Plan, call: Call, tensors: bool) -> Launch:
     """`tensors`: whether the arrays are torch's, whose thread count then applies."""
-    variant, size, paired = plan.variant, plan.out_bytes, plan.paired
-    *_, shared = plan.axes
-    # Staging costs a pass of its own, which a cheap encoding earns back only over several uses.
-    staged = variant.encoding != "table" and variant.combine != "pullback"
-    staged = staged and shared.size > (3 if paired else 1)
-    streams = size >= SMALL_BYTES and _streams(plan, call.out)
-    kernel = compiler.address(
-        "cpu.kernel", variant, Form(staged, size >= PREFETCH_BYTES, streams, paired)
-    )
-    schedule = _schedule(plan, staged)
-    addresses, arrays = tables.lay_out(plan.waves, variant.compute, schedule.pitch, paired)
+    twins = plan.waves and plan.waves.twins
+    if not (plan.variant.encoding == "integer" and twins and twins.pairing == "pairs"):
+        plan = plan.twinned()  # which `Form.paired` does better
+    variant, size = plan.variant, plan.out_bytes
+    form = schedule.form(plan, size < SMALL_BYTES)
+    count, who, team = _crew(tape, size, tensors)
+    waves, arrays = tables.lay_out(plan.waves, variant.compute, schedule.pitch(plan), form.paired)
     tape.keep(arrays)
-    who, chunks = _share(tape, kernel, size, schedule.items, tensors)
-    job = Job(call, Progress(), plan.row, addresses, schedule._replace(chunks=chunks), *plan.axes)
-    return Launch(builtin.function("cpu.entry"), Order(job, who))
+
+    def order(traffic: Traffic) -> Order:
+        kernel = compiler.address("cpu.kernel", variant, form._replace(streams=traffic.streams))
+        walk, chunks = schedule.schedule(plan, form, traffic, count), count
+        if who.parallel and count == who.size:  # else OpenMP's spare threads must find no chunk
+            chunks *= greatest(1, size // (count * CHUNK_BYTES))
+        walk = walk._replace(chunks=least(walk.items, chunks))
+        job = Job(call, Progress(), plan.row, waves, walk, team, *plan.axes)
+        return Order(job, who._replace(kernel=kernel))
+
+    traffic = _traffic(plan, call.out, (variant, form, bool(who.parallel)), order)
+    return Launch(builtin.function("cpu.entry"), order(traffic))

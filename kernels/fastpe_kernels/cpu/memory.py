@@ -5,12 +5,17 @@ from __future__ import annotations
 import ctypes
 import functools
 import mmap
+import sys
 from collections.abc import Callable
 from pathlib import Path
 
 from .. import loading
 
 HUGE_PAGE = 2 << 20
+#: glibc reuses smaller blocks, whose pages are then there already.
+ALWAYS_MAPPED_AFRESH = 32 << 20
+#: A larger cache is a whole socket's, of which a job gets only a part.
+_MOST_CACHE = 64 << 20
 
 
 @loading.once
@@ -18,7 +23,8 @@ def cache_bytes() -> int:
     """The size of the last-level cache that one core sees."""
     try:
         sizes = Path("/sys/devices/system/cpu/cpu0/cache").glob("index*/size")
-        return max(int(size.read_text().strip().removesuffix("K")) for size in sizes) << 10
+        largest = max(int(size.read_text().strip().removesuffix("K")) for size in sizes) << 10
+        return min(largest, _MOST_CACHE)
     except (OSError, ValueError):
         return 32 << 20
 
@@ -35,3 +41,10 @@ def use_huge_pages(address: int, size: int) -> None:
     if size >= 2 * HUGE_PAGE and hasattr(mmap, "MADV_HUGEPAGE"):
         skipped = -address % mmap.PAGESIZE
         _madvise()(address + skipped, size - skipped, mmap.MADV_HUGEPAGE)  # refusal is harmless
+
+
+def discard(address: int, size: int) -> None:
+    """Give back the pages that lie wholly inside memory whose content is not needed."""
+    skipped = -address % mmap.PAGESIZE
+    if sys.platform == "linux" and size > skipped:
+        _madvise()(address + skipped, (size - skipped) & -mmap.PAGESIZE, mmap.MADV_DONTNEED)

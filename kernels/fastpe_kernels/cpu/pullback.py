@@ -9,16 +9,16 @@ from ..dsl.values import Value, constant, vector, where
 from ..parts.combine import Combine, Rows
 from ..parts.tokens import Token
 from ..plan import Cursor, Variant
-from .encoders import Direct
-from .job import Job, lanes
+from .encoders import Direct, Memory
+from .job import Job
 
 
 def build(machine: Machine, variant: Variant, encoder: Direct) -> Part:
-    """A `row` kernel. Column c always joins lane c % lanes, so strides change no bits."""
-    wide = lanes(variant)
+    """A `row` kernel. Column c joins lane c % `wide` at any stride and on any processor."""
+    wide = 32 // variant.itemsize
 
     def sums(a: Job, scratch: Value) -> list[Value]:
-        return [scratch + a.schedule.stage + 8 * wide * k for k in range(variant.coordinates)]
+        return [scratch + a.schedule.slot + 8 * wide * k for k in range(variant.coordinates)]
 
     @machine.part
     def begin(a: Job, at: Cursor, scratch: Value) -> tuple[Rows, Token]:
@@ -36,8 +36,10 @@ def build(machine: Machine, variant: Variant, encoder: Direct) -> Part:
                 clamped = [where(each < inside, each, column) for each in columns]
                 gradient = vector([single.fetch(a, rows, each)[0] for each in clamped])
             before = [machine.load(address, "float64", wide) for address in sums(a, scratch)]
-            slope = encoder.value(a, scratch, token, column, wide)
-            after = how.pull([gradient], slope, encoder.columns(a, scratch, column, wide), before)
+            [[slope]] = encoder.values(a, [Memory(scratch)], [token], column, wide)
+            after = how.pull(
+                [gradient], slope, encoder.columns(a, Memory(scratch), column, wide), before
+            )
             for address, old, new in zip(sums(a, scratch), before, after, strict=True):
                 machine.store(
                     address, new if whole else where(vector(columns) < a.row.width, new, old)
@@ -53,7 +55,7 @@ def build(machine: Machine, variant: Variant, encoder: Direct) -> Part:
     pull_vector, pull_gathered = step(True), step(False)
 
     @njit(inline="always")
-    def row(a: Job, at: Cursor, _following: Cursor, scratch: int) -> None:
+    def row(a: Job, at: Cursor, _following: Cursor, _count: int, scratch: int) -> None:
         rows, token = begin(a, at, scratch)
         vectors = a.row.width // wide if a.schedule.dense else 0
         for start in range(vectors):

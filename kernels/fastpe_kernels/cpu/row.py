@@ -1,104 +1,186 @@
-"""The kernel for one token: add, write or rotate its columns, and copy those that pass through."""
+"""The kernel for a few rows: add, write or rotate their columns, and copy those that pass through.
+
+A full set of rows goes side by side. Otherwise each goes alone: whole vectors first, then 16 bytes
+at a time. A single lane serves the rest, and rows with any other stride.
+"""
 
 from __future__ import annotations
 
+import functools
+import operator
+from typing import NamedTuple
+
 from numba import njit
 
-from ..dsl.machine import Machine, Part
-from ..dsl.values import Operand, Value
+from ..dsl.machine import Part
+from ..dsl.values import Operand, Value, where
 from ..parts.combine import Combine, Rows
-from ..parts.encoder import encoding_columns
-from ..parts.tokens import Token, Tokens
+from ..parts.tokens import Token, Tokens, advance
 from ..plan import ITEMSIZE, Cursor, Variant
-from .encoders import Anchored, Direct
-from .job import Job, lanes
-from .vectors import prefetch
+from .encoders import Anchored, Direct, Memory
+from .job import STEPS, Form, Job
+from .target import vector_bytes
+from .vectors import Cpu, prefetch
 
-_AHEAD = 2048  # bytes; the hardware's own prefetcher stops at the end of each 4 KiB page
+
+class Hand(NamedTuple):
+    """One of the rows in hand."""
+
+    rows: Rows
+    token: Token
+    #: What the encoder keeps for it.
+    memory: Memory
+    #: The source to prefetch while combining it.
+    ahead: Value
 
 
-def build(machine: Machine, variant: Variant, encoder: Direct, prefetches: bool = False) -> Part:
-    """Whole vectors go first. A single lane serves the rest, and rows with any other stride."""
-    wide = lanes(variant)
+class RowSteps:
+    def __init__(self, machine: Cpu, variant: Variant, form: Form, encoder: Direct) -> None:
+        self.machine, self.variant, self.form, self.encoder = machine, variant, form, encoder
+        self.wide = vector_bytes() // variant.itemsize
+        self.writer = Cpu(form.streams, machine.short_nans)
+
+    def _cursor(self, a: Job, at: Cursor, k: Operand) -> Cursor:
+        if not self.form.shares:
+            return advance(at, a.own.step, k * STEPS)
+        return advance(at, a.shared.step._replace(positions=0, mask=0, offsets=0, index=0), k)
+
+    def slot(self, a: Job, scratch: Value, k: Operand) -> Value:
+        own = isinstance(self.encoder, Anchored) and not self.form.shares
+        address: Value = scratch + k * a.schedule.slot if own else scratch
+        return address
+
+    def bounds(self, a: Job, block: Value) -> tuple[Operand, Operand]:
+        found = Tokens(self.machine, self.variant).block(a, block)
+        return (0, a.row.width) if found is None else (found.first, found.last)
+
+    def take(
+        self, a: Job, at: Cursor, following: Cursor, scratch: Value, block: Value, k: Operand
+    ) -> Hand:
+        at, find = self._cursor(a, at, k), Combine(self.machine, self.variant, 1).rows
+        rows, ahead = find(a, at), at.source + a.schedule.ahead
+        if self.variant.ids:
+            later = find(a, self._cursor(a, following, k)).source
+            ahead = where(a.schedule.ahead > 0, later, rows.source)
+        memory = self.encoder.block_memory(a, self.slot(a, scratch, k), block)
+        return Hand(rows, self.encoder.locate(a, at, block), memory, ahead)
+
+    def take_all(
+        self, a: Job, at: Cursor, following: Cursor, scratch: Value, block: Value
+    ) -> tuple[Hand, ...]:
+        return tuple(
+            self.take(a, at, following, scratch, block, k) for k in range(self.form.abreast)
+        )
+
+    def combine(self, lanes: int, a: Job, hands: tuple[Hand, ...], column: Value) -> None:
+        variant, how, first = self.variant, Combine(self.writer, self.variant, lanes), hands[0]
+        if lanes == self.wide and variant.combine != "write":
+            for hand in hands:
+                for line in range(0, variant.span * vector_bytes(), 64):
+                    prefetch(hand.ahead + column * (variant.span * variant.itemsize) + line)
+        # All loads come first: one after a store waits if their addresses' last 12 bits match.
+        fetched = [how.fetch(a, hand.rows, column) for hand in hands]
+        apart = hands[: self.form.slots]
+        tokens = [hand.token for hand in apart]
+        if not (variant.positions or variant.offsets or variant.grid):  # so they have one step
+            tokens = [token._replace(position=first.token.position) for token in tokens]
+        encodings = self.encoder.values(a, [hand.memory for hand in apart], tokens, column, lanes)
+        for k, (hand, x) in enumerate(zip(hands, fetched, strict=True)):
+            how.finish(a, hand.rows, column, x, encodings[k % len(encodings)])
+
+    def copy(self, lanes: int, a: Job, hand: Hand, column: Value) -> None:
+        how = Combine(self.writer, self.variant, lanes)
+        how.finish_copy(a, hand.rows, column, how.fetch_copy(a, hand.rows, column))
+
+
+def build(machine: Cpu, variant: Variant, form: Form, encoder: Direct) -> Part:
+    steps, part = RowSteps(machine, variant, form, encoder), machine.part
+    wide, narrow = steps.wide, 16 // variant.itemsize
     anchored, copies, grid = isinstance(encoder, Anchored), variant.copies, variant.grid
     anchor_lanes = 64 // ITEMSIZE[variant.compute]  # all arithmetic, so the widest vectors pay
-    span = 2 if variant.rotates else 1
-    # With no source to read twice, a last vector that overlaps its neighbour beats single lanes.
+    abreast, shares, together = form.abreast, form.shares, form.abreast > 1
+    # With no source to read twice, a last vector that overlaps its neighbour beats narrower ones.
     overlaps = variant.combine == "write"
 
-    def step(count: int) -> Part:
-        def combine(
-            a: Job, memory: Value, token: Token, rows: Rows, ahead: Value, column: Value
-        ) -> None:
-            if prefetches and count > 1 and variant.combine != "write":
-                prefetch(ahead + column * (span * variant.itemsize))
-            how = Combine(machine, variant, count)
-            columns = encoding_columns(a, variant, column)
-            values = [encoder.value(a, memory, token, each, count) for each in columns]
-            how.finish(a, rows, column, how.fetch(a, rows, column), values)
-
-        return machine.part(combine)
-
-    def copy(count: int) -> Part:
-        def copy_columns(a: Job, rows: Rows, column: Value) -> None:
-            how = Combine(machine, variant, count)
-            how.finish_copy(a, rows, column, how.fetch_copy(a, rows, column))
-
-        return machine.part(copy_columns)
-
-    @machine.part
-    def begin(
-        a: Job, at: Cursor, scratch: Value, block: Value
-    ) -> tuple[Operand, Operand, Token, Value]:
-        bounds = Tokens(machine, variant).block(a, block)
-        first, last = (0, a.row.width) if bounds is None else (bounds.first, bounds.last)
-        return first, last, encoder.locate(a, at, block), encoder.block_memory(a, scratch, block)
-
-    @machine.part
-    def moves(a: Job, scratch: Value, block: Value, token: Token) -> Value:
+    @part
+    def is_stale(a: Job, hands: tuple[Hand, ...]) -> Value:
         assert isinstance(encoder, Anchored)
-        return encoder.moves(a, scratch, block, token)
+        each = [encoder.is_stale(a, hand.memory, hand.token) for hand in hands[: form.slots]]
+        return functools.reduce(operator.or_, each)
 
-    @machine.part
-    def anchor(a: Job, memory: Value, token: Token, column: Value) -> None:
+    @part
+    def anchor(a: Job, hand: Hand, column: Value) -> None:
         assert isinstance(encoder, Anchored)
-        encoder.anchor(a, memory, token, column, anchor_lanes)
+        encoder.anchor(a, hand.memory, hand.token, column, anchor_lanes)
 
-    @machine.part
-    def find_rows(a: Job, at: Cursor, following: Cursor) -> tuple[Rows, Value]:
-        """The token's rows, and the source to prefetch while combining them."""
-        rows = Combine(machine, variant, wide).rows
-        return rows(a, at), rows(a, following).source if variant.ids else at.source + _AHEAD
+    def combiner(lanes: int) -> Part:
+        return part(lambda a, hands, column: steps.combine(lanes, a, hands, column))
 
-    combine_vector, combine_one, copy_vector, copy_one = step(wide), step(1), copy(wide), copy(1)
+    def copier(lanes: int) -> Part:
+        return part(lambda a, hand, column: steps.copy(lanes, a, hand, column))
+
+    bounds, take, take_all = part(steps.bounds), part(steps.take), part(steps.take_all)
+    combine_wide, combine_narrow, combine_one = map(combiner, (wide, narrow, 1))
+    copy_wide, copy_narrow, copy_one = map(copier, (wide, narrow, 1))
 
     @njit(inline="always")
-    def row(a: Job, at: Cursor, following: Cursor, scratch: int) -> None:
-        rows, ahead = find_rows(a, at, following)
+    def renew(a: Job, hand: Hand, column: int, last: int) -> None:
+        if is_stale(a, (hand,)):
+            while column < last:
+                anchor(a, hand, column)
+                column += anchor_lanes
+
+    @njit(inline="always")
+    def combine_vectors(a: Job, hands: tuple[Hand, ...], column: int, last: int) -> int:
+        while column + wide <= last:
+            combine_wide(a, hands, column)
+            column += wide
+            if overlaps:
+                if column < last:
+                    column = min(column, last - wide)
+        return column
+
+    @njit(inline="always")
+    def rows(a: Job, at: Cursor, following: Cursor, count: int, scratch: int) -> None:
         if copies:
-            body = a.row.copied & -wide if a.schedule.dense else 0
-            for start in range(body // wide):
-                copy_vector(a, rows, start * wide)
-            for column in range(body, a.row.copied):
-                copy_one(a, rows, column)
+            for k in range(count):
+                hand = take(a, at, following, scratch, 0, k)
+                column, dense = 0, a.row.copied if a.schedule.dense else 0
+                while column + wide <= dense:
+                    copy_wide(a, hand, column)
+                    column += wide
+                while column + narrow <= dense:
+                    copy_narrow(a, hand, column)
+                    column += narrow
+                while column < a.row.copied:
+                    copy_one(a, hand, column)
+                    column += 1
         block = 0
         while block < (a.schedule.blocks if grid else 1):
-            first, last, token, memory = begin(a, at, scratch, block)
-            if anchored:
-                column = first if moves(a, scratch, block, token) else span * last
-                while column < span * last:
-                    anchor(a, memory, token, column)
-                    column += anchor_lanes
-            vectors = (last - first) // wide if a.schedule.dense else 0
-            for start in range(vectors):
-                combine_vector(a, memory, token, rows, ahead, first + start * wide)
-            body = first + vectors * wide
-            if overlaps:
-                if first < body < last:
-                    combine_vector(a, memory, token, rows, ahead, last - wide)
-                    body = last
-            for column in range(body, last):
-                combine_one(a, memory, token, rows, ahead, column)
+            first, last = bounds(a, block)
+            done, dense = first, last if a.schedule.dense else first
+            if together:
+                if count == abreast:
+                    hands = take_all(a, at, following, scratch, block)
+                    if anchored:
+                        if is_stale(a, hands):
+                            for k in range(1 if shares else abreast):
+                                renew(a, take(a, at, following, scratch, block, k), first, last)
+                    done = combine_vectors(a, hands, first, dense)
+                    if shares:
+                        while done + narrow <= dense:
+                            combine_narrow(a, hands, done)
+                            done += narrow
+            for k in range(count if done < last else 0):
+                hand = take(a, at, following, scratch, block, k)
+                if anchored:
+                    renew(a, hand, first, last)
+                column = combine_vectors(a, (hand,), done, dense)
+                while column + narrow <= dense:
+                    combine_narrow(a, (hand,), column)
+                    column += narrow
+                for lone in range(column, last):
+                    combine_one(a, (hand,), lone)
             block += 1
 
-    return row
+    return rows

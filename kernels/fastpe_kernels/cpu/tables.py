@@ -25,14 +25,17 @@ def _padded(values: np.ndarray) -> np.ndarray:
     return result
 
 
-def _step_table(rates: np.ndarray, dtype: str, pitch: int, paired: bool) -> np.ndarray:
+def _step_table(waves: Waves, dtype: str, pitch: int, paired: bool) -> np.ndarray:
+    rates, sine_first = waves.rates, waves.twins and waves.twins.sine_first
+    assert rates is not None
     table = _aligned((STEPS, 1 if paired else 2, pitch // ITEMSIZE[dtype]), dtype)
     exact = np.longdouble if dtype == "float64" else np.float64
     radians_per_unit = np.arctan(exact(1)) * exact(2.0**-61)
     for step, rows in enumerate(table[..., : rates.size]):
         angles = (rates * np.uint64(step)).view(np.int64).astype(exact) * radians_per_unit
-        if paired:
-            rows[0, ::2], rows[0, 1::2] = np.cos(angles[::2]), np.sin(angles[::2])
+        if paired:  # each sine has the sign that the even column needs
+            angles = angles[::2] if sine_first else -angles[::2]
+            rows[0, ::2], rows[0, 1::2] = np.cos(angles), np.sin(angles)
         else:
             rows[:] = np.cos(angles), np.sin(angles)
     return table
@@ -47,7 +50,7 @@ def lay_out(waves: Waves | None, dtype: str, pitch: int, paired: bool) -> tuple[
         return found
     arrays = {name: _padded(values) for name, values in waves.arrays(dtype).items()}
     if waves.rates is not None and waves.rates.dtype == np.uint64:
-        arrays["steps"] = _step_table(waves.rates, dtype, pitch, paired)
+        arrays["steps"] = _step_table(waves, dtype, pitch, paired)
     tables = Tables(**{name: values.ctypes.data for name, values in arrays.items()})
     size = sum(values.nbytes for values in arrays.values())
     return memo.remember(_tables, key, (tables, arrays), size)

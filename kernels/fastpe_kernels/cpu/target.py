@@ -25,10 +25,19 @@ def is_x86() -> bool:
     return str(llvm.get_process_triple()).startswith("x86")
 
 
+def has(feature: str) -> bool:
+    return f"+{feature}" in processor()[1].split(",")
+
+
+def vector_bytes() -> int:
+    """Where registers are narrower than 32 bytes, LLVM splits a vector, which unrolls the loop."""
+    return 64 if has("avx512f") else 32
+
+
 def converts_float16() -> bool:
     """Elsewhere LLVM calls conversion routines that the process may not have."""
     arm = llvm.get_process_triple().startswith(("aarch64", "arm64"))
-    return arm or "+f16c" in processor()[1].split(",")
+    return arm or has("f16c")
 
 
 def target_machine() -> llvm.TargetMachine:

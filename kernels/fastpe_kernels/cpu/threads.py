@@ -10,12 +10,14 @@ import ctypes
 import math
 import os
 import sys
+from collections.abc import Callable
 from time import monotonic
 from typing import NamedTuple
 
 from .. import loading
 from ..plan import Word, offsets_in
 from . import quota
+from .job import Team
 
 
 class _Pool(NamedTuple):
@@ -52,14 +54,16 @@ _FRESH_SECONDS = 0.02
 
 _chosen: int | None = None
 _limits, _read_at = Limits(1, 1), -math.inf
+#: `torch.get_num_threads`, and whether its threads can be used, once it is fully imported.
+_torchs: tuple[Callable[[], int], bool] | None = None
 _pool = (ctypes.c_int64 * (POOL_THREADS * HELPER_BYTES // 8))()
 ctypes.pythonapi.Py_IncRef(ctypes.py_object(_pool))  # its threads outlive the interpreter
 _forked = False
 
 
 def _after_fork() -> None:
-    global _forked, _read_at
-    _forked, _read_at = True, -math.inf
+    global _forked, _read_at, _torchs
+    _forked, _read_at, _torchs = True, -math.inf, None
     ctypes.memset(ctypes.addressof(_pool) + HELPER_BYTES, 0, ctypes.sizeof(_pool) - HELPER_BYTES)
     _pool[POOL.busy // 8] = _pool[POOL.started // 8] = 0
 
@@ -97,35 +101,40 @@ def limits() -> Limits:
 
 
 @loading.once
-def openmp() -> int:
-    """The address of `GOMP_parallel` in the runtime that torch uses, or 0 if it is unsafe.
+def openmp() -> tuple[int, Team] | None:
+    """The address of `GOMP_parallel` in the runtime that torch uses, or None if it is unsafe.
 
     Its threads spin for a while after each torch operation. They start on our job within a
     microsecond or two, whereas threads of our own would have to fight them for the cores.
     """
+    names = ("GOMP_parallel", "omp_get_thread_num", "omp_get_num_threads")
     try:
         # A forked process has lost those threads, and the fork may have come before our import.
         with open("/proc/self/stat") as stat:
             if int(stat.read().rpartition(")")[2].split()[6]) & _PF_FORKNOEXEC:
-                return 0
-        parallel = ctypes.CDLL(sys.modules["torch"]._C.__file__).GOMP_parallel
+                return None
+        torchs = ctypes.CDLL(sys.modules["torch"]._C.__file__)
+        # Torch's own calls go to the first runtime in the global scope, such as a preloaded one.
+        functions = [getattr(ctypes.CDLL(None), name, getattr(torchs, name)) for name in names]
     except (OSError, AttributeError):
-        return 0
-    # Torch's own calls go to the first runtime in the global scope, such as a preloaded one.
-    parallel = getattr(ctypes.CDLL(None), "GOMP_parallel", parallel)
-    return ctypes.cast(parallel, ctypes.c_void_p).value or 0
+        return None
+    parallel, *team = (ctypes.cast(each, ctypes.c_void_p).value or 0 for each in functions)
+    return parallel, Team(*team)
 
 
 def available(tensors: bool) -> tuple[int, int]:
     """The most threads that a call may use now, and how many torch has, if we can use those."""
-    current = _limits if monotonic() - _read_at < _FRESH_SECONDS else limits()
-    limit = current.tensors if tensors else current.arrays
-    torch = sys.modules.get("torch")
-    # Another thread may be half way through importing it.
-    if torch is None or getattr(torch.__spec__, "_initializing", False):
-        return limit, 0
-    torchs = torch.get_num_threads()
-    return min(limit, torchs) if tensors else limit, torchs if not _forked and openmp() else 0
+    global _torchs
+    limit = (_limits if monotonic() - _read_at < _FRESH_SECONDS else limits())[tensors]
+    if _torchs is None:
+        torch = sys.modules.get("torch")
+        # Another thread may be half way through importing it.
+        if torch is None or getattr(torch.__spec__, "_initializing", False):
+            return limit, 0
+        _torchs = torch.get_num_threads, not _forked and openmp() is not None
+    get_count, usable = _torchs
+    count = get_count()
+    return count if tensors and count < limit else limit, count if usable else 0
 
 
 def pool(help_address: int) -> int:

@@ -2,14 +2,27 @@
 
 from __future__ import annotations
 
+import math
+
 from llvmlite import ir
 from numba.core.registry import cpu_target
 from numba.extending import intrinsic
 
 from ..dsl.bridge import part
 from ..dsl.machine import Machine, Part
-from ..dsl.values import Value, builder, call, constant, llvm_call, llvm_type, where
-from .target import converts_float16, is_x86
+from ..dsl.values import (
+    Value,
+    branch,
+    builder,
+    call,
+    constant,
+    llvm_call,
+    llvm_type,
+    unzipped,
+    where,
+    zipped,
+)
+from .target import converts_float16, has, is_x86
 
 _WORD = llvm_type("int64")
 _POINTER = llvm_type("int8").as_pointer()
@@ -19,8 +32,24 @@ def _pointer(address: Value, to: ir.Type) -> ir.Value:
     return builder().inttoptr(address.raw, to.as_pointer())
 
 
+def _any(lanes: Value) -> Value:
+    if lanes.lanes == 1:
+        return lanes
+    mask = builder().bitcast(lanes.raw, ir.IntType(lanes.lanes))
+    return Value(builder().icmp_unsigned("!=", mask, ir.Constant(mask.type, 0)))
+
+
+def _as_it_is(words: Value) -> Value:
+    """Keeps LLVM from merging a shift and a blend into one shuffle, which takes three steps."""
+    return llvm_call("arithmetic.fence", words.view("float32")).view("int32")
+
+
+def _converts_bfloat16(lanes: int) -> bool:
+    return lanes % 32 == 0 and has("avx512bf16")
+
+
 class Cpu(Machine):
-    def __init__(self, streams: bool = False, short_nans: bool = False) -> None:
+    def __init__(self, streams: int = 0, short_nans: bool = False) -> None:
         self.streams, self.short_nans = streams, short_nans
 
     def part(self, function: Part) -> Part:
@@ -33,13 +62,59 @@ class Cpu(Machine):
         if not self.streams or value.lanes == 1:
             builder().store(value.raw, _pointer(address, value.raw.type), align=1)
             return
-        # 16 bytes at a time, because that is all the alignment NumPy gives an array.
         words = value.view("int64")
+        count = min(self.streams // 8, words.lanes)
         hint = builder().module.add_metadata([constant(1, "int32").raw])
-        for first in range(0, words.lanes, 2):
-            piece = words.pick([first, first + 1]).raw
-            store = builder().store(piece, _pointer(address + 8 * first, piece.type), align=16)
+        for first in range(0, words.lanes, count):
+            piece = words.pick(range(first, first + count)).raw
+            store = builder().store(piece, _pointer(address + 8 * first, piece.type), 8 * count)
             store.set_metadata("nontemporal", hint)
+
+    def any_bits(self, words: Value, mask: int) -> Value:
+        return _any(~(words & mask).equals(0))
+
+    def unzips(self, dtype: str, lanes: int) -> bool:
+        return dtype == "bfloat16" and lanes >= 8 and not _converts_bfloat16(lanes)
+
+    def from_bfloat16(self, bits: Value) -> Value:
+        if self.unzips("bfloat16", bits.lanes):
+            words = bits.view("int32")
+            return zipped((words << 16).view("float32"), (words & -65536).view("float32"))
+        if bits.lanes < 32:
+            return super().from_bfloat16(bits)
+        return zipped(bits * 0, bits).view("float32")  # one shuffle, where widening takes three
+
+    def _round_in_twos(self, value: Value) -> Value:
+        """The kept halves of two numbers share a word, as do the dropped ones: 7 steps, not 15."""
+        even, odd = (
+            (each if self.short_nans else where(each.equals(each), each, math.nan)).view("int32")
+            for each in unzipped(value)
+        )
+        kept = (_as_it_is(even >> 16 & 0xFFFF) | odd & -65536).view("int16")
+        dropped = (even & 0xFFFF | _as_it_is(odd << 16)).view("int16")
+        return where((dropped | kept & 1).below(-0x7FFF), kept, kept + 1)
+
+    def to_bfloat16(self, value: Value) -> Value:
+        """The instruction for it flushes subnormals and keeps more of a NaN, so those avoid it."""
+        if self.unzips("bfloat16", value.lanes):
+            return self._round_in_twos(value)
+        if not _converts_bfloat16(value.lanes):
+            return super().to_bfloat16(value)
+        if value.lanes > 32:
+            low, high = (self.to_bfloat16(half) for half in value.halves())
+            return low.pick(range(value.lanes), high)
+        low, high = value.halves()
+        nan_or_subnormal, mask = constant(0xA1, "int32").raw, llvm_type("bool", 16)
+        first, second = (
+            Value(call("llvm.x86.avx512.fpclass.ps.512", mask, each.raw, nan_or_subnormal))
+            for each in (low, high)
+        )
+        name, shape = "llvm.x86.avx512bf16.cvtne2ps2bf16.512", llvm_type("int16", 32)
+        return branch(
+            _any(first | second),
+            lambda: [Machine.to_bfloat16(self, value)],
+            lambda: [Value(call(name, shape, high.raw, low.raw))],
+        )[0]
 
     def multiply_high(self, a: Value, b: Value) -> Value:
         return (a.to("int128", signed=False) * b.to("int128", signed=False) >> 64).to("int64")

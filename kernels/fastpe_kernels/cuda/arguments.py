@@ -13,8 +13,11 @@ class Form(NamedTuple):
     align: int
     #: The thread loops along a shared axis, so it computes its encoding once.
     reuses: bool
-    #: `Plan.paired`: two columns share a 64-bit product, and its registers.
-    paired: bool = False
+    #: How many digits are axes of the grid, with 32-bit steps: 3, or 2 where x counts the pieces
+    #: of a long row. With 0, they are divided out of one 64-bit number, which fits any layout.
+    lean: int = 0
+    #: Each thread has one row, and so no loop.
+    single: bool = False
 
 
 def copy_lanes(variant: Variant, form: Form) -> int:
@@ -24,12 +27,12 @@ def copy_lanes(variant: Variant, form: Form) -> int:
 
 def lanes(variant: Variant, form: Form) -> int:
     """Columns of the encoding that one thread owns."""
-    return max(1, copy_lanes(variant, form) // (2 if variant.combine == "pairs" else 1))
+    return max(1, copy_lanes(variant, form) // (2 if variant.pairing == "pairs" else 1))
 
 
 def unroll(variant: Variant) -> int:
     """Rows whose loads a thread issues before their stores: 64 bytes in flight."""
-    return 2 if variant.combine == "halves" else 4
+    return 2 if variant.pairing == "halves" else 4
 
 
 class Digit(NamedTuple):
@@ -45,7 +48,7 @@ class ThreadMap(NamedTuple):
     """The thread's number counts columns fastest, then each digit in turn.
 
     The digits follow the output's order in memory, so that the threads in flight cover a few long
-    runs of it.
+    runs of it. A kernel is passed only the words that it reads.
     """
 
     total: Word

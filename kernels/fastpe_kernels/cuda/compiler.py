@@ -34,6 +34,11 @@ class Image(NamedTuple):
     def entry(self) -> str:
         return re.findall(r"\.entry (\S+?)\(", self.ptx)[0]
 
+    @property
+    def words(self) -> tuple[int, ...]:
+        """Which words of `Arguments` it takes."""
+        return tuple(map(int, re.findall(r"\.param \.u64 \w+_param_(\d+)", self.ptx)))
+
 
 def installed() -> bool:
     return importlib.util.find_spec("numba_cuda") is not None
@@ -50,6 +55,13 @@ def _row_stack() -> Iterator[None]:
     finally:
         if missing:
             del vars(np)["row_stack"]
+
+
+def _without_unread_parameters(ptx: str) -> str:
+    """Most kernels read about a fifth of their 84 words, and a small launch waits for each line."""
+    read = sorted(set(re.findall(r"\[(\w+_param_(\d+))\b", ptx)), key=lambda found: int(found[1]))
+    declared = ",\n".join(f"\t.param .u64 {name}" for name, _ in read)
+    return re.sub(r"(\.entry \w+\()[^)]*", lambda found: f"{found[1]}\n{declared}\n", ptx)
 
 
 def _compile(variant: Variant, form: Form, architecture: int) -> bytes:
@@ -70,6 +82,7 @@ def _compile(variant: Variant, form: Form, architecture: int) -> bytes:
             ptx, _ = cuda.compile_ptx(function, signature, cc=divmod(architecture, 10))
         # Numba's name for it spells out every argument, in 600 characters that profilers show.
         ptx = ptx.rstrip("\0").replace(Image(ptx, b"").entry, function.__name__)
+        ptx = _without_unread_parameters(ptx)
         program = Program(ptx, "ptx", ProgramOptions(arch=f"sm_{architecture}"))
         return bytes(ptx.encode() + b"\0" + program.compile("cubin").code)
     except Exception as error:

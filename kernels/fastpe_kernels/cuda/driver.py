@@ -203,10 +203,9 @@ def _function(device: int, image: Image) -> Any:
         return _check(api.cuModuleGetFunction(module, image.entry.encode()))
 
 
-def launcher(
-    device: int, image: Image, threads: int, size: int
-) -> Callable[[int, int, bytes], None]:
-    """`launch(stream, blocks, arguments)`, where `arguments` is `size` bytes of packed scalars."""
+def launcher(device: int, image: Image) -> Callable[..., None]:
+    """`launch(packed words, stream, the grid's x, y and z, a block's x and y)`."""
+    size = 8 * len(image.words)
     api, function, context = _api(), _function(device, image), _context(device)
     wanted, current, launch_kernel = int(context), api.cuCtxGetCurrent, api.cuLaunchKernel
     buffer, length = ctypes.create_string_buffer(size), ctypes.c_size_t(size)
@@ -215,7 +214,7 @@ def launcher(
     )
     address, lock = ctypes.addressof(extra), threading.Lock()
 
-    def launch(stream: int, blocks: int, arguments: bytes, _keep: object = (length, extra)) -> None:
+    def launch(arguments: bytes, stream: int, *shape: int, _keep: object = (length, extra)) -> None:
         status, found = current()
         switch = status or int(found) != wanted
         if switch:
@@ -224,7 +223,7 @@ def launcher(
             with lock:  # the driver copies the buffer during the call, with the GIL released
                 buffer.raw = arguments
                 on = stream or LEGACY_STREAM
-                result = launch_kernel(function, blocks, 1, 1, threads, 1, 1, 0, on, 0, address)
+                result = launch_kernel(function, *shape, 1, 0, on, 0, address)
         finally:
             if switch:
                 api.cuCtxPopCurrent()

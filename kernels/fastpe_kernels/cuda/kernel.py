@@ -2,12 +2,9 @@
 
     columns, rows = the 16 bytes of a row, and the few rows, that this thread owns
     rates = the frequencies of those columns                     # they stay in registers
-    if the rows share a position, as a batch or the heads do:
-        pe = cos(2 pi (position * rates + shifts))               # once for all of them
     for each group of 4 rows, and then for each row left over:
         x = load(rows of the group)                              # all in flight together
-        if the rows have positions of their own:
-            pe = cos(2 pi (position(row) * rates + shifts))
+        pe = cos(2 pi (position(row) * rates + shifts))          # once, if they share a position
         store(rows of the group, scale * x + pe)                 # or pe alone, or x turned by pe
 
 `build` makes that loop for one `Variant`. The steps that it calls are in `rows.py`, and their
@@ -16,6 +13,8 @@ loop with one element for each thread.
 """
 
 from __future__ import annotations
+
+from numpy import int32
 
 from ..dsl.machine import Part
 from ..plan import Variant
@@ -28,36 +27,42 @@ def build(variant: Variant, form: Form, gpu: primitives.Gpu) -> Part:
     lanes, copy_lanes = arguments.lanes(variant, form), arguments.copy_lanes(variant, form)
     group, copies, steps = arguments.unroll(variant), variant.copies, RowSteps(gpu, variant, form)
 
-    thread_number = gpu.part(primitives.thread_number)
-    assign = gpu.part(lambda a, thread: assignment.assign(gpu, a, thread))
-    load_frequencies = gpu.part(steps.hold)
+    # With no loop around it, the compiler cannot lift a shared encoding above the loads of x.
+    single, one_group = form.single, form.reuses and form.align == 16
+
+    assign = gpu.part(lambda a: assignment.assign(gpu, a, variant, form))
+    load_frequencies, enter = gpu.part(steps.hold), gpu.part(steps.enter)
     combine_group, combine_row = steps.combiner(group), steps.combiner(1)
     copy_group, copy_row = steps.copier(group), steps.copier(1)
 
     def fastpe_kernel(a: Arguments) -> None:
-        thread = thread_number()
-        if thread >= a.threads.total:
+        has_work, slot, row, rows_left = assign(a)
+        if not has_work:
             return
-        slot, row, rows_left = assign(a, thread)
+        if single:
+            rows_left = int32(1)
 
         if copies:  # the last threads of a row move the columns that pass through unchanged
             if slot >= a.threads.encoded:
                 column = (slot - a.threads.encoded) * copy_lanes
                 while rows_left >= group:
                     row = copy_group(a, row, column)
-                    rows_left -= group
+                    rows_left = int32(rows_left - group)
                 while rows_left > 0:
                     row = copy_row(a, row, column)
-                    rows_left -= 1
+                    rows_left = int32(rows_left - 1)
                 return
 
         column = slot * lanes
         registers = load_frequencies(a, row, column)
+        row = enter(a, row, column)
         while rows_left >= group:
-            row = combine_group(a, row, column, registers)
-            rows_left -= group
+            row = combine_group(a, row, registers)
+            rows_left = int32(rows_left - group)
+            if one_group:
+                return
         while rows_left > 0:
-            row = combine_row(a, row, column, registers)
-            rows_left -= 1
+            row = combine_row(a, row, registers)
+            rows_left = int32(rows_left - 1)
 
     return fastpe_kernel

@@ -2,21 +2,13 @@
 
 from __future__ import annotations
 
-import math
-
 from ..launch import Launch
-from ..plan import ITEMSIZE, Axis, Call, Cursor, Plan, Tables, Word, pack, reciprocal, unflatten
-from . import arguments, compiler, constants, driver
-from .arguments import Arguments, Digit, Form, ThreadMap
+from ..plan import ITEMSIZE, Call, Cursor, Plan, Tables, Word
+from . import compiler, constants, driver, grid
+from .arguments import Arguments
 
-BLOCK_THREADS = 128
-#: Rows per thread, when memory limits it and when arithmetic does. `bench/sweep.py` times others.
-ROWS = 4
-BUSY_ROWS = 8
-#: A thread takes fewer rows where the grid would otherwise have fewer threads than this per SM.
-RESIDENT_THREADS = 1024
-
-_ARGUMENT_BYTES = len(pack(unflatten(Arguments, int)))
+#: The architectures that run float64 at half the rate of float32. The others have 1/32 or 1/64.
+FAST_FLOAT64 = (80, 90, 100)
 
 
 def _multiples(words: list[Word], power_of_two: int) -> bool:
@@ -43,8 +35,8 @@ def _alignment(plan: Plan, call: Call) -> int:
             return 1
 
     columns = [row.encoded_from, row.copied, row.copied_from]
-    columns.append(row.width * (2 if variant.combine == "pairs" else 1))
-    columns += [block.first for block in plan.waves.blocks] if plan.waves else []
+    columns.append(row.width * (2 if variant.pairing == "pairs" else 1))
+    columns += [block.first * variant.span for block in plan.waves.blocks] if plan.waves else []
     bulk = starts["source"] + [count * variant.itemsize for count in columns]
     if variant.combine != "pullback":
         bulk += starts["out"]
@@ -53,40 +45,20 @@ def _alignment(plan: Plan, call: Call) -> int:
     return 16 if plan.dense and _multiples(bulk, 16) else 0
 
 
-def _loop_axis(plan: Plan) -> Axis:
-    """A shared axis if one is long enough to be worth it, else the one with the nearest rows."""
-    enough = [axis for axis in plan.axes if axis.size >= arguments.unroll(plan.variant)]
-    shared = [axis for axis in enough if axis.shared and plan.dense]
-    if not enough:
-        return max(plan.axes)
-    return min(shared or enough, key=lambda axis: abs(axis.step.source or axis.step.out))
-
-
-def _map_threads(plan: Plan, align: int, multiprocessors: int) -> tuple[Form, ThreadMap]:
-    variant, row, loop = plan.variant, plan.row, _loop_axis(plan)
-    form = Form(align, reuses=loop.shared and loop.size > 1 and variant.combine != "pullback")
-    form = form._replace(paired=align == 16 and plan.paired)
-    encoded = row.width // arguments.lanes(variant, form)
-    columns = encoded + row.copied // arguments.copy_lanes(variant, form)
-    others = [axis for axis in plan.axes if axis is not loop]
-    around = math.prod(axis.size for axis in others)
-
-    # Only where arithmetic is the limit do more rows pay: in 16-bit types, or with nothing to read.
-    limited = not form.reuses and (variant.itemsize == 2 or variant.combine == "write")
-    rows = BUSY_ROWS if limited else ROWS
-    if align != 16 or variant.encoding == "weights":  # more set-up for each byte moved
-        rows *= 4
-    if variant.combine == "pullback":
-        rows = columns = encoded = 1
-    while rows > 1 and columns * around * loop.size < rows * multiprocessors * RESIDENT_THREADS:
-        rows //= 2
-    runs = Axis(-(-loop.size // rows), Cursor(*(step * rows for step in loop.step)))
-    digits = [
-        Digit(axis.size, reciprocal(axis.size), axis.step, rows if axis is runs else 0)
-        for axis in sorted([runs, *others], key=lambda axis: abs(axis.step.out))
-    ]
-    total = columns * runs.size * around
-    return form, ThreadMap(total, columns, reciprocal(columns), encoded, rows, loop, *digits)
+def _arithmetic(plan: Plan, architecture: int) -> Plan:
+    """The choices that change bits, which therefore must not depend on sizes or strides."""
+    variant, twins = plan.variant, plan.waves and plan.waves.twins
+    # A thread takes 16 bytes of each half, which shorter halves would not give it.
+    if twins and (variant.rotates or twins.pairing == "pairs" or plan.row.width % 16 == 0):
+        plan = plan.twinned()
+    split = (
+        architecture not in FAST_FLOAT64
+        and (variant.encoding == "weights" or variant.coordinates > 1)
+        and variant.positions in ("float32", "float16", "bfloat16")
+        and variant.compute == "float32"
+        and variant.combine != "pullback"
+    )
+    return plan._replace(variant=plan.variant._replace(split=split))
 
 
 def _lay_out(plan: Plan, device: int) -> tuple[Tables, constants.Constant | None]:
@@ -102,16 +74,16 @@ def _lay_out(plan: Plan, device: int) -> tuple[Tables, constants.Constant | None
 
 def prepare(plan: Plan, call: Call, device: int, stream: object) -> Launch:
     about = driver.describe(device)
+    plan = _arithmetic(plan, about.architecture)
     tables, constant = _lay_out(plan, device)
-    form, threads = _map_threads(plan, _alignment(plan, call), about.multiprocessors)
+    form, threads, shape = grid.deal(plan, _alignment(plan, call), about.multiprocessors)
     image = compiler.image(plan.variant, form, about.architecture, about.driver_version // 1000)
-    start = driver.launcher(device, image, BLOCK_THREADS, _ARGUMENT_BYTES)
+    start = driver.launcher(device, image)
 
-    def run(packed: bytes, stream: int, blocks: int) -> None:
+    def run(packed: bytes, stream: int, *shape: int) -> None:
         if constant is not None:
             constant.use(stream)
         constants.release_unused(device, stream)
-        start(stream, blocks, packed)
+        start(packed, stream, *shape)
 
-    blocks = -(-threads.total // BLOCK_THREADS)  # all on x, whose limit is 2**31 - 1
-    return Launch(run, Arguments(call, plan.row, tables, threads), (stream, blocks))
+    return Launch(run, Arguments(call, plan.row, tables, threads), (stream, *shape), image.words)

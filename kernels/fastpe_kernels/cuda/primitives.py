@@ -9,6 +9,7 @@ from numba.cuda.extending import intrinsic
 from ..dsl.bridge import part
 from ..dsl.machine import Machine, Part
 from ..dsl.values import Value, builder, call, constant, llvm_type, vector
+from ..plan import ITEMSIZE
 
 _GLOBAL = 1  # NVVM's address space
 _REGISTERS = {"int16": "h", "int32": "r", "int64": "l", "float32": "f", "float64": "d"}
@@ -42,11 +43,16 @@ class Gpu(Machine):
             count = lanes * 16 // size
             pieces = [self.load(address + at, dtype, count) for at in range(0, size, 16)]
             return vector([lane for piece in pieces for lane in piece.each()])
-        # NVVM keeps a vector of 16-bit values whole only if it is loaded as 32-bit words.
         words = dtype == "int16" and lanes > 1
         shape = llvm_type("int32", size // 4) if words else llvm_type(dtype, lanes)
         align = size if self.aligned else 1
-        return Value(builder().load(_pointer(address, shape), align=align)).view(dtype)
+        loaded = Value(builder().load(_pointer(address, shape), align=align))
+        if words:  # NVVM would halve the load if it saw that they hold 16-bit values
+            loaded = vector([_ptx("mov.b32 $0, $1;", "int32", word) for word in loaded.each()])
+        return loaded.view(dtype)
+
+    def load_each(self, address: Value, dtype: str, lanes: int) -> Value:
+        return vector([self.load(address + k * ITEMSIZE[dtype], dtype) for k in range(lanes)])
 
     def store(self, address: Value, value: Value) -> None:
         size = value.lanes * value.width // 8
@@ -57,7 +63,16 @@ class Gpu(Machine):
         return _ptx("mul.hi.u64 $0, $1, $2;", "int64", a, b)
 
     def nearest_integer(self, value: Value) -> Value:
-        return vector([_ptx("cvt.rni.f64.f64 $0, $1;", "float64", v) for v in value.each()])
+        text = f"cvt.rni.f{value.width}.f{value.width} $0, $1;"
+        return vector([_ptx(text, value.dtype, v) for v in value.each()])
+
+    def flip_signs(self, values: Value, flips: Value) -> Value:
+        text = "lop3.b32 $0, $1, $2, 0x80000000, 0x78;"  # a ^ (b & c)
+        lanes = zip(values.view("int32").each(), flips.each(), strict=True)
+        return vector([_ptx(text, "int32", *each) for each in lanes]).view("float32")
+
+    def to_int32(self, value: Value) -> Value:
+        return vector([_ptx("cvt.rni.s32.f32 $0, $1;", "int32", v) for v in value.each()])
 
     def from_float16(self, bits: Value) -> Value:
         return vector([_ptx("cvt.f32.f16 $0, $1;", "float32", half) for half in bits.each()])
@@ -85,10 +100,11 @@ class Gpu(Machine):
         return vector([_ptx(text, "int32", high, low) for low, high in _pairs(value)]).view("int16")
 
 
-def thread_number() -> Value:
-    """In 64 bits, which `cuda.grid` is not on every release."""
-    block, size, thread = (
-        Value(call(f"llvm.nvvm.read.ptx.sreg.{name}.x", llvm_type("int32"))).to("int64", False)
-        for name in ("ctaid", "ntid", "tid")
-    )
-    return block * size + thread
+def multiply_add(a: Value, b: Value, word: Value) -> Value:
+    """Two int32 times each other, plus an int64, as one instruction. NVVM makes five of it."""
+    return _ptx("mad.wide.s32 $0, $1, $2, $3;", "int64", a, b, word)
+
+
+def special(name: str) -> Value:
+    """A register such as "tid.x"."""
+    return Value(call(f"llvm.nvvm.read.ptx.sreg.{name}", llvm_type("int32")))

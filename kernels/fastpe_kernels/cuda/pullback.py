@@ -7,7 +7,7 @@ from ..dsl.values import Value, constant
 from ..parts.combine import Combine, Rows
 from ..parts.encoder import Encoder
 from ..parts.tokens import Token, Tokens
-from ..plan import Variant
+from ..plan import Cursor, Variant
 from . import arguments, assignment, primitives
 from .arguments import Arguments, Form
 
@@ -19,8 +19,7 @@ def build(variant: Variant, form: Form, gpu: primitives.Gpu) -> Part:
     encoder, combine = Encoder(gpu, variant, 1), Combine(gpu, variant, lanes)
 
     @gpu.part
-    def begin(a: Arguments, thread: Value) -> tuple[Rows, Token, Sums]:
-        _, at, _ = assignment.assign(gpu, a, thread)
+    def begin(a: Arguments, at: Cursor) -> tuple[Rows, Token, Sums]:
         zeros = (constant(0, "float64"),) * variant.coordinates
         return combine.rows(a, at), Tokens(gpu, variant).locate(a, at, None), zeros
 
@@ -29,16 +28,18 @@ def build(variant: Variant, form: Form, gpu: primitives.Gpu) -> Part:
         # Lane by lane, so that the order of the sum does not depend on the gradient's alignment.
         for lane, gradient in enumerate(combine.fetch(a, rows, column)[0].each()):
             columns = encoder.columns(a, column + lane)
-            sums = tuple(combine.pull([gradient], encoder.value(a, columns, token), columns, sums))
+            [[slope]] = encoder.values(a, columns, token)
+            sums = tuple(combine.pull([gradient], slope, columns, sums))
         return sums
 
-    thread_number, finish = gpu.part(primitives.thread_number), gpu.part(combine.finish_pull)
+    assign = gpu.part(lambda a: assignment.assign(gpu, a, variant, form))
+    finish = gpu.part(combine.finish_pull)
 
     def fastpe_pullback(a: Arguments) -> None:
-        thread = thread_number()
-        if thread >= a.threads.total:
+        has_work, _, at, _ = assign(a)
+        if not has_work:
             return
-        rows, token, sums = begin(a, thread)
+        rows, token, sums = begin(a, at)
         column = 0
         while column < a.row.width:
             sums = pull(a, rows, token, column, sums)

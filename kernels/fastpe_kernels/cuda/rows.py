@@ -5,30 +5,23 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from ..dsl.machine import Machine, Part
-from ..dsl.values import Value
+from ..dsl.values import Value, constant
 from ..parts.combine import Combine
-from ..parts.encoder import Columns, Encoder, encoding_columns
-from ..parts.tokens import Tokens, advance
-from ..plan import Block, Cursor, Variant
+from ..parts.encoder import Columns, Encoder
+from ..parts.tokens import Token, Tokens, advance, needed
+from ..plan import ITEMSIZE, Block, Cursor, Variant
 from . import arguments
 from .arguments import Arguments, Form
+from .assignment import advance_narrowly
 
 
 class Registers(NamedTuple):
     """What a thread keeps from row to row."""
 
-    columns: tuple[Columns, ...] = ()
-    block: Block | None = None
-    #: The finished encoding in place of those, if every row has the same.
-    encoding: tuple[Value, ...] = ()
-
-
-def _cursors(a: Arguments, at: Cursor, count: int) -> list[Cursor]:
-    """Those of `count` rows, and of the one that follows."""
-    cursors = [at]
-    for _ in range(count):
-        cursors.append(advance(cursors[-1], a.threads.loop.step, 1))
-    return cursors
+    columns: Columns
+    block: Block | None
+    #: If every row has the same.
+    token: Token | None
 
 
 class RowSteps:
@@ -36,35 +29,44 @@ class RowSteps:
         self.gpu, self.variant, self.form = gpu, variant, form
         self.lanes = arguments.lanes(variant, form)
         self.tokens, self.encoder = Tokens(gpu, variant), Encoder(gpu, variant, self.lanes)
+        self.combine = Combine(gpu, variant, self.lanes)
 
-    def _encode(self, a: Arguments, at: Cursor, held: Registers) -> tuple[Value, ...]:
-        token = self.tokens.locate(a, at, held.block)
-        return tuple(self.encoder.value(a, each, token) for each in held.columns)
+    def _known(self, a: Arguments) -> Arguments:
+        """A lean form's coordinates are adjacent, which makes their offsets constants."""
+        if not (self.form.lean and self.variant.positions):
+            return a
+        return a._replace(row=a.row._replace(coordinate_step=ITEMSIZE[self.variant.positions]))
+
+    def _cursors(self, a: Arguments, at: Cursor, count: int) -> list[Cursor]:
+        """Those of `count` rows, and of the one that follows."""
+        move = advance_narrowly if self.form.lean else advance
+        later = (move(at, a.threads.loop.step, constant(k + 1, "int64")) for k in range(count))
+        return [at, *(needed(each, self.variant) for each in later)]
+
+    def enter(self, a: Arguments, at: Cursor, column: Value) -> Cursor:
+        """Move along the row to the thread's first column, which the other steps call 0."""
+        first = column * (2 if self.variant.pairing == "pairs" else 1)
+        return needed(self.combine.moved(a, at, first), self.variant)
 
     def hold(self, a: Arguments, at: Cursor, column: Value) -> Registers:
-        variant = self.variant
-        columns = [self.encoder.columns(a, each) for each in encoding_columns(a, variant, column)]
-        if variant.rotates:  # a sine turns at its cosine's rate
-            cosine, sine = columns
-            columns = [cosine, cosine._replace(shifts=sine.shifts)]
-        if self.form.paired:
-            evens = [lane & -2 for lane in range(self.lanes)]
-            columns = [each._replace(fixed_rates=each.fixed_rates.pick(evens)) for each in columns]
-        block = None
-        if variant.grid:
+        a, block = self._known(a), None
+        if self.variant.grid:
             index = self.gpu.read(a.tables.rows + column * 4, "int32", "int64")
             block = self.tokens.block(a, index)
-        held = Registers(tuple(columns), block)
-        return Registers(encoding=self._encode(a, at, held)) if self.form.reuses else held
+        token = self.tokens.locate(a, at, block) if self.form.reuses else None
+        return Registers(self.encoder.columns(a, column), block, token)
 
     def combiner(self, count: int) -> Part:
-        combine = Combine(self.gpu, self.variant, self.lanes)
-
-        def combine_rows(a: Arguments, at: Cursor, column: Value, held: Registers) -> Cursor:
-            *cursors, following = _cursors(a, at, count)
+        def combine_rows(a: Arguments, at: Cursor, held: Registers) -> Cursor:
+            a, combine, column = self._known(a), self.combine, constant(0, "int64")
+            *cursors, following = self._cursors(a, at, count)
             rows = [combine.rows(a, each) for each in cursors]
             fetched = [combine.fetch(a, each, column) for each in rows]
-            encodings = [held.encoding or self._encode(a, each, held) for each in cursors]
+            if held.token is None:
+                tokens = [self.tokens.locate(a, each, held.block) for each in cursors]
+                encodings = self.encoder.values(a, held.columns, *tokens)
+            else:
+                encodings = self.encoder.values(a, held.columns, held.token) * count
             for each, x, encoding in zip(rows, fetched, encodings, strict=True):
                 combine.finish(a, each, column, x, encoding)
             return following
@@ -75,7 +77,7 @@ class RowSteps:
         copy = Combine(self.gpu, self.variant, arguments.copy_lanes(self.variant, self.form))
 
         def copy_rows(a: Arguments, at: Cursor, column: Value) -> Cursor:
-            *cursors, following = _cursors(a, at, count)
+            *cursors, following = self._cursors(a, at, count)
             rows = [copy.rows(a, each) for each in cursors]
             fetched = [copy.fetch_copy(a, each, column) for each in rows]
             for each, values in zip(rows, fetched, strict=True):

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import operator
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -27,6 +29,10 @@ class Machine(ABC):
     @abstractmethod
     def load(self, address: Value, dtype: str, lanes: int = 1) -> Value: ...
 
+    def load_each(self, address: Value, dtype: str, lanes: int) -> Value:
+        """`load` from an address that need suit only one element."""
+        return self.load(address, dtype, lanes)
+
     @abstractmethod
     def store(self, address: Value, value: Value) -> None: ...
 
@@ -37,11 +43,27 @@ class Machine(ABC):
     @abstractmethod
     def nearest_integer(self, value: Value) -> Value: ...
 
+    def any_bits(self, words: Value, mask: int) -> Value:
+        """Whether any lane has a bit of the mask set."""
+        return ~(functools.reduce(operator.or_, words.each()) & mask).equals(0)
+
+    def flip_signs(self, values: Value, flips: Value) -> Value:
+        """float32 values, negated where the int32 `flips` are negative."""
+        return (values.view("int32") ^ flips & -(2**31)).view("float32")
+
+    def to_int32(self, value: Value) -> Value:
+        """The nearest one to a float32, saturating. Only `Variant.split` needs it."""
+        raise NotImplementedError
+
     @abstractmethod
     def from_float16(self, bits: Value) -> Value: ...
 
     @abstractmethod
     def to_float16(self, value: Value) -> Value: ...
+
+    def unzips(self, dtype: str, lanes: int) -> bool:
+        """Whether converting such a vector is cheapest with its even and odd lanes apart."""
+        return False
 
     def from_bfloat16(self, bits: Value) -> Value:
         return (bits.to("int32", signed=False) << 16).view("float32")

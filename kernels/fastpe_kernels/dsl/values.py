@@ -76,6 +76,7 @@ class Value:
     __rsub__ = _arithmetic("sub", "fsub", swap=True)
     __and__ = _arithmetic("and_")
     __or__ = _arithmetic("or_")
+    __xor__ = _arithmetic("xor")
     __lshift__ = _arithmetic("shl")
     __rshift__ = _arithmetic("lshr")
     __lt__ = _comparison("<")
@@ -104,6 +105,10 @@ class Value:
 
     def each(self) -> list[Value]:
         return [self[lane] for lane in range(self.lanes)]
+
+    def halves(self) -> list[Value]:
+        half = self.lanes // 2
+        return [self.pick(range(half)), self.pick(range(half, 2 * half))]
 
     def below(self, limit: Operand) -> Value:
         """0 <= self < limit, as one unsigned comparison."""
@@ -174,6 +179,28 @@ def where(condition: Value, chosen: Operand, other: Operand) -> Value:
     return Value(builder().select(condition.raw, *_alike(chosen, other, lanes=condition.lanes)))
 
 
+def copy_sign(size: Value, sign: Value) -> Value:
+    """For a `size` whose own sign bit is clear."""
+    word = f"int{size.width}"
+    return (size.view(word) | sign.view(word) & -(1 << size.width - 1)).view(size.dtype)
+
+
+def branch(
+    condition: Value, taken: Callable[[], Sequence[Value]], other: Callable[[], Sequence[Value]]
+) -> list[Value]:
+    """Unlike `where`, this runs only one side. The code is laid out for `other`."""
+    into, ends = builder(), []
+    with into.if_else(condition.raw, likely=False) as sides:
+        for side, emit in zip(sides, (taken, other), strict=True):
+            with side:
+                ends.append((emit(), into.block))
+    joined = [into.phi(value.raw.type) for value in ends[0][0]]
+    for values, block in ends:
+        for phi, value in zip(joined, values, strict=True):
+            phi.add_incoming(value.raw, block)
+    return list(map(Value, joined))
+
+
 def call(name: str, result: ir.Type, *arguments: ir.Value) -> ir.Value:
     module = builder().module
     signature = ir.FunctionType(result, [argument.type for argument in arguments])
@@ -192,3 +219,12 @@ def llvm_call(name: str, *operands: Operand) -> Value:
 def fma(a: Operand, b: Operand, c: Operand) -> Value:
     """a * b + c, rounded once. Never left to the compiler: all paths must give the same bits."""
     return llvm_call("fma", a, b, c)
+
+
+def unzipped(value: Value) -> tuple[Value, Value]:
+    """The even lanes and the odd ones."""
+    return value.pick(range(0, value.lanes, 2)), value.pick(range(1, value.lanes, 2))
+
+
+def zipped(even: Value, odd: Value) -> Value:
+    return even.pick([lane // 2 + lane % 2 * even.lanes for lane in range(2 * even.lanes)], odd)

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from ..dsl.machine import Machine
-from ..dsl.values import Value, fma, where
+from ..dsl.values import Value, fma, unzipped, where, zipped
 from ..plan import Cursor, Parameters, Variant
 from .encoder import Columns
 from .tokens import number
@@ -36,21 +36,25 @@ class Combine:
         source = at.source + where(known, token_id, 0) * a.row.source_row_step
         return Rows(source, at.out, where(known, scale, math.nan))
 
-    def _source(self, a: Parameters, rows: Rows, column: Value) -> Value:
+    def _source(self, a: Parameters, rows: Rows | Cursor, column: Value) -> Value:
         step = a.row.source_step if self.lanes == 1 else self.variant.itemsize
         address: Value = rows.source + column * step
         return address
 
-    def _out(self, a: Parameters, rows: Rows, column: Value) -> Value:
+    def _out(self, a: Parameters, rows: Rows | Cursor, column: Value) -> Value:
         step = a.row.out_step if self.lanes == 1 else self.variant.itemsize
         address: Value = rows.out + column * step
         return address
 
+    def moved(self, a: Parameters, at: Cursor, column: Value) -> Cursor:
+        """With that column as column 0."""
+        return at._replace(source=self._source(a, at, column), out=self._out(a, at, column))
+
     def _runs(self, a: Parameters, column: Value) -> list[tuple[Value, int]]:
-        """The first column and the length of each run of the source that one step uses."""
-        if self.variant.combine == "halves":
+        """The first column and the length of each run of a row that one step uses."""
+        if self.variant.pairing == "halves":
             return [(column, self.lanes), (column + a.row.width, self.lanes)]
-        if self.variant.combine != "pairs":
+        if self.variant.pairing is None:
             return [(column, self.lanes)]
         if self.lanes == 1:
             return [(column * 2, 1), (column * 2 + 1, 1)]
@@ -75,21 +79,31 @@ class Combine:
         fetched: Sequence[Value],
         encoding: Sequence[Value],
     ) -> None:
-        x = self._widen(fetched)
-        if self.variant.combine == "write":
-            column, results = column + a.row.encoded_from, list(encoding)
-        elif self.variant.combine == "add":
-            results = [fma(rows.scale, x[0], encoding[0])]
-        elif len(x) == 2:
-            results = _rotate(*x, *encoding)
+        x, variant = self._widen(fetched), self.variant
+        if variant.combine == "write":
+            results = self._arranged(encoding)
+        elif variant.combine == "add":
+            terms = zip(x, self._arranged(encoding), strict=True)
+            results = [self._by_lane(lambda *v: [fma(rows.scale, *v)], *each)[0] for each in terms]
+        elif len(x) == 1:
+            results = self._arranged(_rotate(*unzipped(x[0]), *encoding))
         else:
-            n = self.lanes
-            even, odd = _rotate(
-                x[0].pick(range(0, 2 * n, 2)), x[0].pick(range(1, 2 * n, 2)), *encoding
-            )
-            results = [even.pick([lane // 2 + lane % 2 * n for lane in range(2 * n)], odd)]
+            results = self._by_lane(_rotate, *x, *encoding)
+        start = a.row.encoded_from if variant.combine == "write" else 0
         for (first, _), result in zip(self._runs(a, column), results, strict=True):
-            self.machine.write(self._out(a, rows, first), result, self.variant.dtype)
+            self.machine.write(self._out(a, rows, first + start), result, variant.dtype)
+
+    def _arranged(self, values: Sequence[Value]) -> Sequence[Value]:
+        """A vector for each run, from one for each column of a pair."""
+        paired = self.variant.pairing == "pairs" and self.lanes > 1
+        return [zipped(*values)] if paired else values
+
+    def _by_lane(self, formula: Callable[..., list[Value]], *operands: Value) -> Sequence[Value]:
+        """`formula(*operands)`, with the lanes in the order that the conversions like best."""
+        if not self.machine.unzips(self.variant.dtype, operands[0].lanes):
+            return formula(*operands)
+        even, odd = (formula(*each) for each in zip(*map(unzipped, operands), strict=True))
+        return list(map(zipped, even, odd))
 
     def fetch_copy(self, a: Parameters, rows: Rows, column: Value) -> Value:
         source = self._source(a, rows, column + a.row.copied_from)
@@ -107,8 +121,9 @@ class Combine:
 
     def finish_pull(self, a: Parameters, rows: Rows, sums: Sequence[Value]) -> None:
         for k, total in enumerate(sums):
-            while (half := total.lanes // 2) > 0:
-                total = total.pick(range(half)) + total.pick(range(half, 2 * half))
+            while total.lanes > 1:
+                low, high = total.halves()
+                total = low + high
             total *= 2 * math.pi  # the rates are in turns
             address = rows.out + k * a.row.out_step
             self.machine.write(address, total.to(self.variant.compute), self.variant.dtype)

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from ..dsl.machine import Machine
 from ..dsl.values import Value, fma, vector, where
 from ..plan import ITEMSIZE, Parameters, Variant, Word
+from . import phases
 from .tokens import Token, number
-from .trigonometry import fixed_cosine, leading_bits, real_cosine
+from .trigonometry import cosine, fixed_cosine, float64_waves, leading_bits, quarter_turn, sine
 
 _TURNS_PER_RADIAN = 1 / (2 * math.pi)
 
@@ -17,9 +19,10 @@ _TURNS_PER_RADIAN = 1 / (2 * math.pi)
 class Columns(NamedTuple):
     """What an encoding reads once per run of columns."""
 
+    #: Where the phase starts, as `phases` takes it. With `Variant.split` each rate is two float32.
     shifts: Word = None
     #: The real rates of each coordinate.
-    rates: tuple[Value, ...] = ()
+    rates: tuple[Word, ...] = ()
     #: The fixed-point rates of an integer position.
     fixed_rates: Word = None
     #: Byte offsets into the token's row of a table or of coordinates.
@@ -27,12 +30,22 @@ class Columns(NamedTuple):
 
 
 class Encoder:
-    """Evaluates `lanes` columns of the variant's encoding at a time."""
+    """Evaluates `lanes` columns of the variant's encoding at a time, each with its twin if any."""
 
     def __init__(self, machine: Machine, variant: Variant, lanes: int) -> None:
         self.machine, self.variant, self.lanes = machine, variant, lanes
 
     def columns(self, a: Parameters, column: Value) -> Columns:
+        found, variant = self._columns(a, column), self.variant
+        if variant.encoding in ("table", "integer") or variant.compute == "float64":
+            return found
+        ahead = 0 if variant.twins else 0.25  # a lone cosine is computed as a sine
+        if not variant.split:
+            return found._replace(shifts=found.shifts + (phases.BIAS + ahead))
+        start = phases.start_sum(self.machine, found.shifts + ahead)
+        return Columns(start, tuple(map(phases.split, found.rates)))
+
+    def _columns(self, a: Parameters, column: Value) -> Columns:
         machine, variant, lanes, tables = self.machine, self.variant, self.lanes, a.tables
         if variant.encoding == "table":
             step = a.row.table_step if lanes == 1 else ITEMSIZE[str(variant.table)]
@@ -46,9 +59,11 @@ class Encoder:
         shifts = machine.load(tables.shifts + column * 8, "float64", lanes)
         coordinates = range(variant.coordinates)
         if variant.encoding == "real":
-            count = a.row.width * (2 if variant.rotates else 1)
-            starts = (tables.rates + (k * count + column) * 8 for k in coordinates)
+            starts = (tables.rates + (k * a.row.width + column) * 8 for k in coordinates)
             return Columns(shifts, tuple(machine.load(at, "float64", lanes) for at in starts))
+        if variant.encoding == "adjacent":
+            rates = machine.load(tables.rates + column * 8, "float64", lanes)
+            return Columns(shifts, (rates,), places=column * 8)
         rows = machine.load(tables.rows + column * 4, "int32", lanes).to("int64")
         if variant.encoding == "select":
             rates = machine.load(tables.rates + column * 8, "float64", lanes)
@@ -72,21 +87,54 @@ class Encoder:
         )
         return phase
 
-    def value(self, a: Parameters, columns: Columns, token: Token) -> Value:
+    def _turns_at(self, columns: Columns, token: Token) -> Value:
+        variant, coordinates = self.variant, token.coordinates
+        if variant.encoding == "select":
+            coordinates = (self._gather(columns.places + token.row, str(variant.positions)),)
+        elif variant.encoding == "adjacent":
+            coordinates = (
+                self.machine.load_each(token.row + columns.places, "float64", self.lanes),
+            )
+        turns: Value = columns.shifts
+        for coordinate, rates in zip(coordinates, columns.rates, strict=True):
+            turns = fma(coordinate, rates, turns)
+        return turns
+
+    def _near(self, columns: Columns, tokens: Sequence[Token]) -> list[phases.Near]:
+        machine = self.machine
+        if self.variant.encoding == "integer":
+            return [phases.from_fixed(self.fixed_phase(columns, t.position)) for t in tokens]
+        if self.variant.split:
+            start, rates = columns.shifts, columns.rates
+            return [phases.from_products(machine, start, t.coordinates, rates) for t in tokens]
+        return phases.from_biased(machine, [self._turns_at(columns, each) for each in tokens])
+
+    def _waves(self, columns: Columns, tokens: Sequence[Token]) -> list[list[Value]]:
+        """Each token's cosine, and its sine too for twins."""
         machine, variant = self.machine, self.variant
+        count = 2 if variant.twins else 1
+        if variant.compute == "float32" and (variant.twins or variant.encoding != "integer"):
+            functions = (cosine, sine)[-count:]
+            return [[f(machine, near) for f in functions] for near in self._near(columns, tokens)]
+        if variant.encoding != "integer":
+            return [float64_waves(machine, self._turns_at(columns, t), count) for t in tokens]
+        fixed = (self.fixed_phase(columns, token.position) for token in tokens)
+        return [[fixed_cosine(p - k * quarter_turn(p)) for k in range(count)] for p in fixed]
+
+    def values(self, a: Parameters, columns: Columns, *tokens: Token) -> list[list[Value]]:
+        """For each token, a vector, or two for twins in the order of their columns."""
+        variant = self.variant
         if variant.encoding == "table":
-            address, dtype = token.row + columns.places, str(variant.table)
-            return masked(token, machine.read(address, dtype, variant.compute, self.lanes))
-        if variant.encoding == "integer":
-            wave = fixed_cosine(self.fixed_phase(columns, token.position))
-        else:
-            phase, coordinates = columns.shifts, token.coordinates or ()
-            if variant.encoding == "select":
-                coordinates = (self._gather(columns.places + token.row, str(variant.positions)),)
-            for coordinate, rates in zip(coordinates, columns.rates, strict=True):
-                phase = fma(coordinate, rates, phase)
-            wave = real_cosine(machine, phase, variant.compute)
-        return masked(token, amplify(a, variant, wave))
+            read, dtype = self.machine.read, str(variant.table)
+            rows = [
+                read(t.row + columns.places, dtype, variant.compute, self.lanes) for t in tokens
+            ]
+            return [[masked(*each)] for each in zip(tokens, rows, strict=True)]
+        order = -1 if variant.twins and variant.twins.sine_first else 1
+        return [
+            [masked(token, amplify(a, variant, wave)) for wave in waves[::order]]
+            for token, waves in zip(tokens, self._waves(columns, tokens), strict=True)
+        ]
 
 
 def amplify(a: Parameters, variant: Variant, wave: Value) -> Value:
@@ -95,8 +143,3 @@ def amplify(a: Parameters, variant: Variant, wave: Value) -> Value:
 
 def masked(token: Token, value: Value) -> Value:
     return value if token.encoded is None else where(token.encoded, value, token.otherwise)
-
-
-def encoding_columns(a: Parameters, variant: Variant, column: Value) -> tuple[Value, ...]:
-    """The encoding's columns for one output column. A rotation's cosines come before its sines."""
-    return (column, column + a.row.width) if variant.rotates else (column,)

@@ -17,6 +17,16 @@ def advance(at: Cursor, step: Cursor, count: Operand) -> Cursor:
     return Cursor(*(start + stride * count for start, stride in zip(at, step, strict=True)))
 
 
+def needed(at: Cursor, variant: Variant) -> Cursor:
+    """With 0 for what the variant never reads, which a loop might otherwise carry along."""
+    unused = [
+        name for name in ("ids", "positions", "mask", "offsets") if not getattr(variant, name)
+    ]
+    unused += ["source"] * (variant.combine == "write" and not variant.copies)
+    unused += ["index"] * bool(variant.positions and not variant.prefixed)
+    return at._replace(**dict.fromkeys(unused, constant(0, "int64")))
+
+
 def divide(machine: Machine, n: Value, divisor: Value, reciprocal: Value) -> tuple[Value, Value]:
     """divmod without a division, which takes a GPU about 100 instructions."""
     quotient = machine.multiply_high(n, reciprocal)  # right, or one too small
@@ -36,7 +46,7 @@ class Token(NamedTuple):
     #: For waves of an integer position.
     position: Word = None
     #: For waves of real coordinates.
-    coordinates: tuple[Value, ...] | None = None
+    coordinates: Word = None
     #: The address of the row that the columns pick from: of a learned table, or of coordinates.
     row: Word = None
     #: False if the whole row of the encoding is `otherwise`. None if that cannot happen.
@@ -71,9 +81,10 @@ class Tokens:
 
     def _coordinates(self, a: Parameters, at: Cursor) -> tuple[Value, ...]:
         variant = self.variant
+        dtype = "float32" if variant.split else "float64"
         given = [
             self.machine.read(
-                at.positions + k * a.row.coordinate_step, str(variant.positions), "float64"
+                at.positions + k * a.row.coordinate_step, str(variant.positions), dtype
             )
             for k in range(variant.coordinates)
         ]
@@ -95,7 +106,7 @@ class Tokens:
         zero = constant(0, self.variant.compute)
         if encoding == "integer":
             return Token(position=self._position(a, at, block), encoded=live, otherwise=zero)
-        if encoding == "select":
+        if encoding in ("select", "adjacent"):
             return Token(row=at.positions, encoded=live, otherwise=zero)
         if encoding != "table":
             return Token(coordinates=self._coordinates(a, at), encoded=live, otherwise=zero)

@@ -1,4 +1,4 @@
-"""The cosine of a phase that is measured in turns.
+"""Sines and cosines of a phase that is measured in turns.
 
 cos(2 pi t) = sin(2 pi (1/4 - |t|)) for |t| <= 1/2, so one absolute value folds the whole turn onto
 the range of one odd polynomial, with no quadrant to select and no sign to restore.
@@ -7,7 +7,8 @@ the range of one odd polynomial, with no quadrant to select and no sign to resto
 from __future__ import annotations
 
 from ..dsl.machine import Machine
-from ..dsl.values import Value, fma
+from ..dsl.values import Value, copy_sign, fma
+from .phases import Near
 
 # sin(2 pi r) / r in powers of r**2, for |r| <= 1/4. The float32 terms were fitted one at a time to
 # make up for each other's rounding: the error is 1.3e-7, and r = 1/4 gives exactly 1.
@@ -31,15 +32,29 @@ _SINE = {
         0.10089695501646812,
     ),
 }
+# cos(2 pi r) in the same powers: the error is 1.9e-7, and r = 0 and 1/4 give exactly 1 and 0.
+_COSINE = (1.0, -19.739179611206055, 64.93489837646484, -85.24356079101562, 56.24346923828125)
 
 
-def _sine(turns: Value) -> Value:
-    square = turns * turns
-    *lower, second, top = _SINE[turns.dtype]
+def _polynomial(terms: tuple[float, ...], square: Value) -> Value:
+    *lower, second, top = terms
     total = fma(square, top, second)
     for term in reversed(lower):
         total = fma(square, total, term)
-    return turns * total
+    return total
+
+
+def _sine(turns: Value) -> Value:
+    return turns * _polynomial(_SINE[turns.dtype], turns * turns)
+
+
+def sine(machine: Machine, near: Near) -> Value:
+    turns = near.turns
+    return machine.flip_signs(turns, near.flips) * _polynomial(_SINE["float32"], turns * turns)
+
+
+def cosine(machine: Machine, near: Near) -> Value:
+    return machine.flip_signs(_polynomial(_COSINE, near.turns * near.turns), near.flips)
 
 
 def leading_bits(phase: Value, dtype: str) -> Value:
@@ -57,6 +72,8 @@ def fixed_cosine(phase: Value) -> Value:
     return _sine(folded.to(f"float{phase.width}") * 2.0**-phase.width)
 
 
-def real_cosine(machine: Machine, turns: Value, dtype: str) -> Value:
-    """For a float64 phase of any size. Not finite gives NaN."""
-    return _sine((0.25 - abs(turns - machine.nearest_integer(turns))).to(dtype))
+def float64_waves(machine: Machine, turns: Value, count: int) -> list[Value]:
+    """The cosine of any number of turns, and its sine if `count` is 2. Not finite gives NaN."""
+    near = turns - machine.nearest_integer(turns)
+    folded = 0.25 - abs(near)
+    return [_sine(folded), _sine(copy_sign(0.25 - abs(folded), near))][:count]

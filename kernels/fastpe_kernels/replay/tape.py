@@ -45,7 +45,8 @@ class Packed(NamedTuple):
     words: list[Traced | int]
 
 
-def _value(word: object) -> Any:
+def value_of(word: object) -> Any:
+    """What it is in this call, with no guard."""
     return word.value if isinstance(word, Node) else word
 
 
@@ -61,10 +62,10 @@ def _arithmetic(
                 return self
             if other == 0 and op is Op.MULTIPLY:
                 return 0
-            if op is Op.REMAINDER and other > 0 and other & (other - 1) == 0:
+            if op is Op.REMAINDER and not swap and other > 0 and other & (other - 1) == 0:
                 return self & (other - 1)
         left, right = (other, self) if swap else (self, other)
-        return Traced(self.tape, compute(_value(left), _value(right)), op, (left, right))
+        return Traced(self.tape, compute(value_of(left), value_of(right)), op, (left, right))
 
     return method
 
@@ -81,6 +82,7 @@ class Traced(Node):
     __floordiv__ = _arithmetic(Op.DIVIDE, operator.floordiv)
     __rfloordiv__ = _arithmetic(Op.DIVIDE, operator.floordiv, swap=True)
     __mod__ = _arithmetic(Op.REMAINDER, operator.mod)
+    __rmod__ = _arithmetic(Op.REMAINDER, operator.mod, swap=True)
     __and__ = __rand__ = _arithmetic(Op.AND, operator.and_)
     __or__ = __ror__ = _arithmetic(Op.OR, operator.or_)
     least = _arithmetic(Op.LEAST, min)
@@ -175,7 +177,7 @@ class Tape:
     def guard(self, op: Op, left: object, right: object) -> bool:
         assert not self._committed, "a replay could not turn back here: it has had an effect"
         compare = operator.eq if op in (Op.EQUAL, Op.EQUAL_REAL) else operator.lt
-        answer = bool(compare(_value(left), _value(right)))
+        answer = bool(compare(value_of(left), value_of(right)))
         self.steps.append(Node(self, answer, op, (left, right, int(answer))))
         return answer
 
@@ -195,7 +197,7 @@ class Tape:
             op = Op.BOX if isinstance(value, Traced) else Op.BOX_REAL
             return Held(self, value.value, op, (value,))
         if isinstance(value, Packed):
-            packed = struct.pack(f"{len(value.words)}q", *map(_value, value.words))
+            packed = struct.pack(f"{len(value.words)}q", *map(value_of, value.words))
             return Held(self, packed, Op.PACK, value.words)
         if not isinstance(value, tuple):
             return Held(self, value)

@@ -1,0 +1,70 @@
+"""How to move data that is too large for the caches, found by timing it on this processor.
+
+Streaming stores save a third on Zen 4 and Ice Lake, but a core of some servers has too few buffers
+for them. So the first large job of each kind tries the alternatives on its own arrays, and the
+answer stays in the disk cache. No choice changes a bit of the result.
+"""
+
+from __future__ import annotations
+
+import math
+import struct
+from collections.abc import Callable, Hashable
+from time import perf_counter
+from typing import NamedTuple
+
+from .. import store
+from .target import processor
+
+#: A trial writes at most about this much.
+TRIAL_BYTES = 128 << 20
+PREFETCH_BYTES = 512
+_ROUNDS = 3
+#: An alternative must take less than this share of the time, so that noise does not choose.
+_CLEARLY = 0.95
+
+
+class Traffic(NamedTuple):
+    #: `Form.streams`.
+    streams: int = 0
+    #: `Schedule.ahead`.
+    ahead: int = 0
+    #: Take rows one at a time, in the order of memory, and not several abreast.
+    singly: int = 0
+
+
+_PACKING = struct.Struct(f"{len(Traffic._fields)}q")
+_chosen: dict[Hashable, Traffic] = {}
+
+#: Gets ready to run a job in that way, untimed, and returns what runs it.
+Trial = Callable[[Traffic], Callable[[], object]]
+
+
+def _fastest(candidates: list[Traffic], trial: Trial) -> Traffic:
+    """The first, unless another is clearly faster."""
+    seconds = dict.fromkeys(candidates, math.inf)
+    for each in list(seconds) * _ROUNDS:
+        run = trial(each)
+        start = perf_counter()
+        run()
+        seconds[each] = min(seconds[each], perf_counter() - start)
+    seconds[candidates[0]] *= _CLEARLY
+    return min(seconds, key=seconds.__getitem__)
+
+
+def _search(usual: Traffic, trial: Trial) -> bytes:
+    best = _fastest([usual, usual._replace(streams=0)], trial)
+    best = _fastest([best, best._replace(ahead=0), best._replace(singly=1)], trial)
+    return _PACKING.pack(*best)
+
+
+def choose(kind: Hashable, streams: int, trial: Trial) -> Traffic:
+    """For jobs of that kind, whose alignment allows streaming stores of `streams` bytes.
+
+    The trials write the caller's arrays, so they stay on the caller's thread, unlike a compile.
+    """
+    key = ("traffic", processor(), kind, streams)
+    if key not in _chosen:
+        found = store.fetch("cpu", key, lambda: _search(Traffic(streams, PREFETCH_BYTES), trial))
+        _chosen[key] = Traffic(*_PACKING.unpack(found))
+    return _chosen[key]

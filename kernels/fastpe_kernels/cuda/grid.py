@@ -1,0 +1,103 @@
+"""How a plan's rows and columns are dealt out to a GPU's threads."""
+
+from __future__ import annotations
+
+import math
+from typing import NamedTuple
+
+from ..plan import ITEMSIZE, Axis, Cursor, Plan, Word, reciprocal
+from ..replay.tape import least
+from . import arguments
+from .arguments import Digit, Form, ThreadMap
+
+BLOCK_THREADS = 128
+#: Rows per thread, when memory limits it and when arithmetic does. `bench/sweep.py` times others.
+ROWS = 4
+BUSY_ROWS = 8
+#: A thread takes fewer rows where the grid would otherwise have fewer threads than this per SM.
+RESIDENT_THREADS = 1024
+
+_WARP = 32
+_MOST_BLOCKS = 2**16 - 1  # along y and z. x has 2**31 - 1.
+
+
+class Shape(NamedTuple):
+    """Blocks in the grid, then threads in a block."""
+
+    x: Word
+    y: Word
+    z: Word
+    width: Word
+    height: Word
+
+
+def _loop_axis(plan: Plan) -> Axis:
+    """A shared axis if one is long enough to be worth it, else the one with the nearest rows."""
+    enough = [axis for axis in plan.axes if axis.size >= arguments.unroll(plan.variant)]
+    shared = [axis for axis in enough if axis.shared and plan.dense]
+    if not enough:
+        return max(plan.axes)
+    return min(shared or enough, key=lambda axis: abs(axis.step.source or axis.step.out))
+
+
+def _rows(plan: Plan, form: Form, threads: Word, multiprocessors: int) -> int:
+    """For each thread, given how many threads one row each would take."""
+    variant, group = plan.variant, arguments.unroll(plan.variant)
+    rows = BUSY_ROWS if variant.combine == "write" and not form.reuses else ROWS
+    if form.align != 16 or variant.encoding == "weights" or variant.coordinates > 1:
+        rows *= 4  # more set-up for each byte moved
+    if form.reuses and form.align == 16:
+        rows = group
+    while rows > 1 and threads < rows * multiprocessors * RESIDENT_THREADS:
+        rows //= 2
+    return 1 if rows == 1 else max(rows, group)  # part of a group would load row by row
+
+
+def _lean_shape(threads: ThreadMap) -> tuple[int, Shape] | None:
+    """`Form.lean` and its grid, if the layout allows one."""
+    pieces = -(-threads.columns // BLOCK_THREADS)
+    count = 3 if pieces == 1 else 2
+    digits = [threads.first, threads.second, threads.third, threads.last]
+    sizes = threads.loop.size | digits[0].base
+    for steps in (threads.loop.step, *(digit.step for digit in digits[:count])):
+        for step in steps:
+            sizes |= abs(step)
+    if digits[count].base > 1 or sizes >= 2**31 - 2 * BLOCK_THREADS:
+        return None
+    width = -(-threads.columns // pieces)
+    height = BLOCK_THREADS // width
+    if width * height % _WARP:  # a larger block leaves a smaller share of its last warp idle
+        height = 2 * BLOCK_THREADS // width
+    height = least(height, digits[0].base)
+    blocks = [-(-digits[0].base // height), digits[1].base]
+    blocks.insert(*((2, digits[2].base) if count == 3 else (0, pieces)))
+    shape = Shape(*blocks, width, height)  # type: ignore[call-arg]
+    sparse = width * height < _WARP and threads.total > 32 * _WARP
+    return None if sparse or (shape.y | shape.z) > _MOST_BLOCKS else (count, shape)
+
+
+def deal(plan: Plan, align: int, multiprocessors: int) -> tuple[Form, ThreadMap, Shape]:
+    variant, row, loop = plan.variant, plan.row, _loop_axis(plan)
+    form = Form(align, reuses=loop.shared and loop.size > 1 and variant.combine != "pullback")
+    encoded = row.width // arguments.lanes(variant, form)
+    columns = encoded + row.copied // arguments.copy_lanes(variant, form)
+    others = [axis for axis in plan.axes if axis is not loop]
+    around = math.prod(axis.size for axis in others)
+    if variant.combine == "pullback":
+        rows = columns = encoded = 1
+    else:
+        rows = _rows(plan, form, columns * around * loop.size, multiprocessors)
+
+    runs = Axis(-(-loop.size // rows), Cursor(*(step * rows for step in loop.step)))
+    digits = [
+        Digit(axis.size, reciprocal(axis.size), axis.step, rows if axis is runs else 0)
+        for axis in sorted([runs, *others], key=lambda axis: (axis.size == 1, abs(axis.step.out)))
+    ]
+    total = columns * runs.size * around
+    threads = ThreadMap(total, columns, reciprocal(columns), encoded, rows, loop, *digits)
+    adjacent = row.coordinate_step in (0, ITEMSIZE.get(str(variant.positions)))
+    lean = _lean_shape(threads) if align == 16 and adjacent else None
+    if lean is None:
+        return form, threads, Shape(-(-total // BLOCK_THREADS), 1, 1, BLOCK_THREADS, 1)
+    single = rows == 1
+    return Form(align, form.reuses and not single, lean[0], single), threads, lean[1]
