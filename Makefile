@@ -46,7 +46,7 @@ test-models: .venv/.test .venv/.examples
 	$(BIN)/pytest -q -m models
 
 bench: .venv/.bench
-	$(BIN)/fastpe bench --suite --json bench/results/cpu.json
+	$(BIN)/fastpe bench --suite --json bench/results
 	$(BIN)/python bench/page.py
 
 # Installs nothing: PYTHON must have numba-cuda, CuPy, PyTorch, pytest, hypothesis, mpmath, ml_dtypes.

@@ -28,6 +28,8 @@ PYTEST = [
 ]
 PYTEST += ["-p", "no:cacheprovider", "-p", "no:benchmark"]
 SANITIZED = "cupy and (oracle or strides or outside or single_tokens) or gradient_kernel"
+NAMING = "from fastpe._benchmark import machine as m, report as r; "
+NAMING += "print(r.file_stem('cuda', m.describe()))"
 
 
 def stages(folder: Path) -> dict[str, tuple[int, list[str] | None]]:
@@ -43,7 +45,7 @@ def stages(folder: Path) -> dict[str, tuple[int, list[str] | None]]:
         "--rounds",
         "9",
         "--json",
-        str(folder / "cuda.json"),
+        str(folder),
     ]
     checked = [
         sanitizer,
@@ -97,6 +99,8 @@ def main() -> int:
     parser.add_argument("only", nargs="*", help="stages to run (default: all)")
     args = parser.parse_args()
     args.folder.mkdir(parents=True, exist_ok=True)
+    stem = run("name", 30, [sys.executable, "-c", NAMING])
+    path = args.folder / f"{stem[1].splitlines()[-1] if stem[0] == 'passed' else 'cuda'}.md"
     summary, sections = ["# GPU check", "", "| stage | result | seconds |", "|---|---|---|"], []
     for name, (limit, command) in stages(args.folder.resolve()).items():
         if args.only and name not in args.only:
@@ -106,10 +110,8 @@ def main() -> int:
         summary.append(f"| {name} | {verdict} | {time.monotonic() - start:.0f} |")
         sections += ["", f"## {name.capitalize()}", "", "```text", output, "```"]
         print(summary[-1], flush=True)
-        (args.folder / "gpu-check.md").write_text(
-            "\n".join([*summary, *sections, ""]), encoding="utf-8"
-        )
-    print(f"wrote {args.folder / 'gpu-check.md'}")
+        path.write_text("\n".join([*summary, *sections, ""]), encoding="utf-8")
+    print(f"wrote {path}")
     return int(any("FAILED" in line or "TIMED OUT" in line for line in summary))
 
 

@@ -1,4 +1,4 @@
-"""Writes the tables and the chart of docs/performance.md from the JSON in bench/results."""
+"""Writes the README's table, and the tables and chart of docs/performance.md, from bench/results."""
 
 import re
 from pathlib import Path
@@ -6,8 +6,21 @@ from pathlib import Path
 from fastpe._benchmark import report
 
 ROOT = Path(__file__).resolve().parents[1]
-PAGE = ROOT / "docs" / "performance.md"
+PAGE, README = ROOT / "docs" / "performance.md", ROOT / "README.md"
+YARDSTICKS = ("copy", "fill")
 CHARTED = ("add", "embed", "encode", "gaussian", "nerf", "rotary")
+_HUGE = ", torch in huge pages"
+#: The README's rows, with the label of each one's case on the CPU and on a GPU.
+HEADLINES = {
+    "add, one token": ("add-token 1×1×512 float32",) * 2,
+    "add, an ordinary batch": ("add 8×512×512 float32",) * 2,
+    "the same in bfloat16": ("add 8×512×512 bfloat16", None),
+    "add, a long sequence": (f"add 1×32768×1024 float32{_HUGE}", "add 1×131072×4096 float32"),
+    "the same with `out=`": ("add 1×32768×1024 float32 out=", "add 1×131072×1024 float32 out="),
+    "rotary, one token": ("rotary-token 1×32×1×128 float32", "rotary-token 1×32×1×128 bfloat16"),
+    "rotary, large": (f"rotary 1×32×4096×128 float32{_HUGE}", "rotary 4×32×8192×128 bfloat16"),
+    "Fourier features": (f"gaussian 262144×3×256 float32{_HUGE}", "gaussian 1048576×3×256 float32"),
+}
 
 
 def _table(header: list[str], rows: list[list[str]]) -> str:
@@ -47,7 +60,7 @@ def _losses(results: list[dict]) -> str:
     for result in results:
         for name, entry in _peers(result).items():
             missed = entry["speedup"] < result["targets"].get(name, 0)
-            if missed or (entry["speedup"] < 1 and name not in ("copy", "fill")):
+            if missed or (entry["speedup"] < 1 and name not in YARDSTICKS):
                 rows.append([result["label"], name, "misses its target" if missed else "is slower"])
     return _table(["case", "against", "fastpe"], rows) if rows else "None."
 
@@ -91,16 +104,36 @@ def sections(device: str, stored: dict) -> dict[str, str]:
     return {f"{device} {name}": text for name, text in found.items()}
 
 
+def _hardware(device: str, stored: dict) -> str:
+    machine = stored["machine"]
+    name = re.sub(r"\((R|TM)\)| Processor| @ \S+", "", machine[device].rpartition(",")[0])
+    return name + f", {machine['threads']} threads" * (device == "cpu")
+
+
+def _over_the_strongest(stored: dict, label: str | None) -> str:
+    if label is None:
+        return ""
+    (result,) = (each for each in stored["results"] if each["label"] == label)
+    rivals = {n: e["speedup"] for n, e in _peers(result).items() if n not in YARDSTICKS}
+    strongest = min(rivals, key=rivals.get)
+    shown = dict.fromkeys((strongest, "torch"))
+    return ", ".join(f"{rivals[name]:.2f} {name}" for name in shown)
+
+
+def _headlines(reports: dict[str, dict]) -> str:
+    rows = [
+        [name, *map(_over_the_strongest, reports.values(), labels)]
+        for name, labels in HEADLINES.items()
+    ]
+    return _table(["", *(_hardware(*each) for each in reports.items())], rows)
+
+
 def fill(page: str, reports: dict[str, dict]) -> str:
+    texts = {"headlines": _headlines(reports)}
     for device, stored in reports.items():
-        for name, text in sections(device, stored).items():
-            slot = rf"(<!-- {name} -->\n).*?(<!-- end -->)"
-            page, count = re.subn(
-                slot, lambda m, text=text: f"{m[1]}{text}\n{m[2]}", page, flags=re.S
-            )
-            if count != 1:
-                raise ValueError(f"the page has {count} places for {name}")
-    return page
+        texts |= sections(device, stored)
+    slot = r"<!-- ([a-z ]+) -->\n.*?<!-- end -->"
+    return re.sub(slot, lambda m: f"<!-- {m[1]} -->\n{texts[m[1]]}\n<!-- end -->", page, flags=re.S)
 
 
 def chart(reports: dict[str, dict], path: Path) -> None:
@@ -113,7 +146,10 @@ def chart(reports: dict[str, dict], path: Path) -> None:
         results = [
             each
             for each in stored["results"]
-            if each["operation"] in CHARTED and not each["out"] and each["bytes"] > 2**25
+            if each["operation"] in CHARTED
+            and not each["out"]
+            and each["bytes"] > 2**25
+            and (device == "cuda" or each["label"].endswith(_HUGE))
         ]
         for shift, name, colour in ((-0.2, "torch", "#2a6fb0"), (0.2, "torch.compile", "#e08a2e")):
             shown = {
@@ -126,26 +162,31 @@ def chart(reports: dict[str, dict], path: Path) -> None:
             )
             axes.bar_label(bars, fmt="%.1f", padding=2, fontsize=8)
         axes.set_yticks(
-            range(len(results)), [_case(r).replace(" ", "\n", 1) for r in results], fontsize=8
+            range(len(results)),
+            [_case(r).removesuffix(_HUGE).replace(" ", "\n", 1) for r in results],
+            fontsize=8,
         )
         axes.axvline(1, color="grey", linewidth=0.8)
         axes.invert_yaxis()
         axes.margins(x=0.1)
         axes.spines[["top", "right"]].set_visible(False)
-        machine = stored["machine"]
-        title = re.split(r" \(", machine[device])[0] + f", {machine['threads']} threads" * (
-            device == "cpu"
-        )
-        axes.set(title=title, xlabel="speed-up, allocating the result")
+        axes.set(title=_hardware(device, stored), xlabel="speed-up, allocating the result")
         axes.legend(frameon=False, fontsize=8, loc="upper right")
     figure.savefig(path, dpi=110)
 
 
 def stored_reports() -> dict[str, dict]:
-    paths = {device: ROOT / "bench" / "results" / f"{device}.json" for device in ("cpu", "cuda")}
-    return {device: report.load(path) for device, path in paths.items() if path.exists()}
+    """The latest for each kind of device."""
+    folder = ROOT / "bench" / "results"
+    return {
+        device: max(
+            map(report.load, folder.glob(f"{device}-*.json")), key=lambda r: r.get("date", "")
+        )
+        for device in ("cpu", "cuda")
+    }
 
 
 if __name__ == "__main__":
-    PAGE.write_text(fill(PAGE.read_text(encoding="utf-8"), stored_reports()), encoding="utf-8")
+    for path in (PAGE, README):
+        path.write_text(fill(path.read_text("utf-8"), stored_reports()), "utf-8")
     chart(stored_reports(), ROOT / "docs" / "images" / "speed.png")

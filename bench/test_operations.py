@@ -19,6 +19,7 @@ CONTENDERS = ["fastpe", "copy", "fill", "torch", "build-then-add", "torch.compil
 CONTENDERS += [
     "positional-encodings",
     "RBFSampler",
+    "onnxruntime",
     "fastpe (NumPy)",
     "NumPy",
     "fastpe (CuPy)",
@@ -34,6 +35,8 @@ contest_for = functools.lru_cache(maxsize=1)(prepare)
 def test_speed(benchmark, setting, name):
     if setting.device not in fastpe.available_backends():
         pytest.skip(f"no {setting.device} backend")
+    if setting.huge_pages:
+        pytest.skip("needs a process of its own: set THP_MEM_ALLOC_ENABLE=1 for the other cases")
     contest = contest_for(setting)
     if name not in contest.contenders:
         pytest.skip("not a contender in this case")

@@ -5,7 +5,7 @@ import json
 import pytest
 
 import fastpe
-from fastpe._benchmark import contests, timing
+from fastpe._benchmark import contests, machine, timing
 from fastpe._benchmark.settings import SUITES, Setting
 from fastpe._cli import main
 
@@ -39,7 +39,8 @@ def test_json_on_stdout_with_numpy_alone():
         runpy.run_module("fastpe", run_name="__main__")
     """
     (result,) = json.loads(run_python(script))["results"]
-    assert set(result["contenders"]) == {"fastpe (NumPy)", "NumPy", "copy", "build-then-add"}
+    peers = {"NumPy", "copy", "build-then-add", "onnxruntime"}
+    assert set(result["contenders"]) == {"fastpe (NumPy)", *peers}
     assert result["contenders"]["fastpe (NumPy)"]["error"] < 3e-7
 
 
@@ -52,6 +53,27 @@ def test_every_contender_agrees_with_the_oracle(operation):
     assert not result["skipped"]
     checked = {"fastpe"} if operation == "compiled-token" else {"fastpe", "torch"}
     assert max(result["contenders"][name]["error"] for name in checked) < 1e-3
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("out", [False, True])
+@pytest.mark.parametrize(("operation", "shape"), [("add", (2, 4, 8)), ("rotary", (2, 3, 4, 8))])
+def test_onnxruntime_agrees_with_the_oracle(operation, shape, out):
+    result = timing.measure(Setting(operation, shape, out=out), rounds=1, only=["onnxruntime"])
+    assert result["contenders"]["onnxruntime"]["error"] < 1e-6
+
+
+@pytest.mark.slow
+def test_huge_pages_get_a_process_and_each_processor_a_file(tmp_path, monkeypatch):
+    monkeypatch.delenv("THP_MEM_ALLOC_ENABLE", raising=False)
+    monkeypatch.setattr(timing, "prepare", None)  # so that nothing can be measured in this one
+    for name in ("Intel(R) Xeon(R) 8175M (skylake-avx512), 33 MiB cache", "AMD EPYC (znver4), 1 M"):
+        monkeypatch.setattr(machine, "describe", lambda name=name: {"cpu": name})
+        assert main([*QUICK, "--huge-pages", "--peer", "torch", "--json", str(tmp_path)]) == 0
+    first, second = sorted(tmp_path.iterdir())
+    assert first.name == "cpu-amd-epyc-znver4.json"
+    assert second.name == "cpu-intel-xeon-8175m-skylake-avx512.json"
+    assert json.loads(first.read_bytes())["results"][0]["label"].endswith("torch in huge pages")
 
 
 def test_every_operation_is_in_the_report():

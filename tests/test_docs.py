@@ -54,5 +54,7 @@ def test_links_lead_somewhere(name):
     assert [each for each in targets if not (PAGES[name].parent / each).exists()] == []
 
 
-def test_the_performance_page_shows_the_stored_results():
-    assert page.fill(TEXTS["performance.md"], page.stored_reports()) == TEXTS["performance.md"]
+@pytest.mark.parametrize("name", ["performance.md", "README.md"])
+def test_the_tables_show_the_stored_results(name):
+    assert "<!-- end -->" in TEXTS[name]
+    assert page.fill(TEXTS[name], page.stored_reports()) == TEXTS[name]

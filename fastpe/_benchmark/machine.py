@@ -14,8 +14,8 @@ from .. import __version__
 from .._run import backends
 
 _PACKAGES = ("numpy", "numba", "numba-cuda", "torch", "cupy-cuda12x", "cupy-cuda13x")
-_PACKAGES += ("positional-encodings", "scikit-learn")  # type: ignore[assignment]
-_FEATURES = ("sse4.2", "avx2", "fma", "f16c", "avx512f", "neon", "sve")
+_PACKAGES += ("positional-encodings", "scikit-learn", "onnxruntime")  # type: ignore[assignment]
+_FEATURES = ("sse4.2", "avx2", "fma", "f16c", "avx512f", "avx512bf16", "neon", "sve")
 
 
 def _processor() -> dict[str, str]:

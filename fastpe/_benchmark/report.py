@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import datetime
 import json
+import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -14,7 +16,14 @@ FORMAT = 1
 
 
 def document(results: list[dict[str, Any]], **more: Any) -> dict[str, Any]:
-    return {"format": FORMAT, "machine": machine.describe(), "results": results, **more}
+    about = {"format": FORMAT, "date": str(datetime.date.today()), "machine": machine.describe()}
+    return about | {"results": results, **more}
+
+
+def file_stem(device: str, described: dict[str, str]) -> str:
+    """Such as "cpu-amd-epyc-znver4", so that no processor's results replace another's."""
+    name = re.sub(r"\((r|tm)\)|_", "", described[device].lower().rpartition(",")[0])
+    return "-".join([device, *re.findall(r"[a-z0-9]+", name)])
 
 
 def dumps(report: dict[str, Any]) -> str:

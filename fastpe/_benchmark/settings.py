@@ -13,33 +13,40 @@ class Setting(NamedTuple):
     out: bool = False
     #: The least speed-up wanted over each of these peers. Below 1, the share of its speed.
     targets: tuple[tuple[str, float], ...] = ()
+    #: In a process where torch too asks for huge pages.
+    huge_pages: bool = False
 
     @property
     def label(self) -> str:
         shape = "×".join(map(str, self.shape))  # noqa: RUF001
-        return f"{self.operation} {shape} {self.dtype}{' out=' * self.out}"
+        return f"{self.operation} {shape} {self.dtype}{' out=' * self.out}" + (
+            ", torch in huge pages" * self.huge_pages
+        )
 
 
 def _cpu() -> list[Setting]:
     settings = []
 
     def add(operation: str, shape: tuple[int, ...], dtype: str = "float32", *, out: bool = False,
-            targets: dict[str, float] | None = None) -> None:  # fmt: skip
-        settings.append(
-            Setting(operation, shape, dtype, "cpu", out, tuple((targets or {}).items()))
-        )
+            targets: dict[str, float] | None = None, huge_pages: bool = False) -> None:  # fmt: skip
+        wanted = tuple((targets or {}).items())
+        settings.append(Setting(operation, shape, dtype, "cpu", out, wanted, huge_pages))
 
     shape: tuple[int, ...]
     large = [(32, 512, 768), (1, 32768, 1024), (8, 4096, 1024)]
-    for dtype, slack in (("float32", 1.05), ("float16", 1.25), ("bfloat16", 1.25)):
+    for dtype, slack in (("float32", 0.8), ("float16", 1), ("bfloat16", 1)):
         for shape in large:
             add("add", shape, dtype, out=True, targets={"copy": 1 / slack})
     for shape in large:
         built = {"build-then-add": 15.0} if shape[0] == 1 else {}
         add("add", shape, targets={"torch": 3, "NumPy": 1.25, **built})
-    for operation in ("add", "add-after-matmul"):
-        for shape in ((1, 512, 512), (8, 512, 512)):
-            add(operation, shape, targets={"torch": 1 / 1.2})
+    for shape, slack in (((24, 2048, 768), 1), ((1, 32768, 1024), 0.85)):
+        add("add", shape, targets={"torch": 1 / slack}, huge_pages=True)
+    for dtype, slack in (("float32", 1), ("bfloat16", 0.75)):
+        for shape in ((1, 512, 512), (8, 128, 768), (8, 512, 512), (32, 128, 768)):
+            add("add", shape, dtype, targets={"torch": 1 / slack})
+    for shape in ((1, 512, 512), (8, 512, 512)):
+        add("add-after-matmul", shape, targets={"torch": 1})
     add("add", (10, 32768, 1024), out=True)
     add("add", (1, 327680, 1024), out=True)
     add("add-channels-first", (8, 4096, 256))
@@ -49,11 +56,19 @@ def _cpu() -> list[Setting]:
     add("embed", (32, 512, 768), targets={"torch": 8, "torch.compile": 4})
     add("encode", (32768, 1024), targets={"torch": 15})
     add("gaussian", (262144, 3, 256), targets={"torch": 12, "torch.compile": 6})
-    add("gaussian", (32768, 128, 256))
+    add("gaussian", (262144, 3, 256), out=True, targets={"fill": 1 / 1.2})
+    add("gaussian", (2048, 3, 256), out=True, targets={"fill": 1 / 3.5})
+    add("gaussian", (32768, 128, 256), targets={"torch": 1 / 1.1})
+    add("nerf", (262144, 3, 10), out=True, targets={"fill": 1 / 1.5})
     add("nerf", (262144, 3, 10), targets={"torch": 6, "torch.compile": 4})
     add("rotary", (1, 32, 4096, 128), targets={"torch": 10, "torch.compile": 5})
     add("rotary", (1, 32, 4096, 128), out=True, targets={"copy": 1 / 1.25})
     add("rotary", (1, 32, 4096, 128), "bfloat16", out=True, targets={"copy": 1 / 1.5})
+    for out in (False, True):
+        add("rotary-transposed", (1, 512, 32, 128), "bfloat16", out=out, targets={"copy": 1 / 1.5})
+    add("embed", (32, 512, 768), huge_pages=True)
+    add("gaussian", (262144, 3, 256), huge_pages=True)
+    add("rotary", (1, 32, 4096, 128), huge_pages=True)
     add("train-add", (32, 512, 768), targets={"torch": 2})
     add("train-embed", (32, 512, 768), targets={"torch": 1.5})
     add("train-gaussian", (262144, 3, 256), targets={"torch": 5})
@@ -81,13 +96,13 @@ def _cpu() -> list[Setting]:
 
 
 def _cuda() -> list[Setting]:
-    roof, fill = (("copy", 0.95),), (("fill", 0.85),)
+    roof, tie = (("copy", 0.96),), (("torch.compile", 1),)
     rows: list[Any] = [
         ("add", shape, dtype, True, roof)
         for dtype in ("float32", "float16", "bfloat16")
         for shape in ((1, 131072, 1024), (8, 4096, 4096), (64, 2048, 1024))
     ]
-    for dtype in ("float32", "bfloat16"):
+    for dtype, share in (("float32", 0.9), ("bfloat16", 0.75)):
         rows += [
             ("add", (1, 131072, 4096), dtype, False, (("torch", 1.35), ("build-then-add", 3))),
             *(
@@ -98,17 +113,17 @@ def _cuda() -> list[Setting]:
             ("concat", (128, 1024, 1024), dtype, True, roof),
             ("encode", (131072, 1024), dtype, True, ()),
             ("rotary", (4, 32, 8192, 128), dtype, True, roof),
-            ("gaussian", (1048576, 3, 256), dtype, True, fill),
+            ("gaussian", (1048576, 3, 256), dtype, True, (("fill", share),)),
         ]
     rows += [
-        ("nerf", (4194304, 3, 10), "float32", True, fill),
-        ("rotary", (4, 32, 8192, 128), "bfloat16", False, ()),
+        ("nerf", (4194304, 3, 10), "float32", True, (("fill", 0.85),)),
+        ("rotary", (4, 32, 8192, 128), "bfloat16", False, tie),
         ("gaussian", (1048576, 3, 256), "float32", False, ()),
         ("train-gaussian", (1048576, 3, 256), "float32", False, ()),
         ("add-channels-first", (64, 4096, 256), "float32", False, ()),
-        ("add", (1, 512, 512), "float32", False, ()),
-        ("add", (8, 512, 512), "float32", False, ()),
-        ("add-token", (1, 1, 512), "float32", False, (("torch", 1 / 1.5),)),
+        ("add", (1, 512, 512), "float32", False, (("torch", 1),)),
+        ("add", (8, 512, 512), "float32", False, tie),
+        ("add-token", (1, 1, 512), "float32", False, (("torch", 1),)),
         ("rotary-token", (1, 32, 1, 128), "bfloat16", False, ()),
     ]
     return [Setting(name, shape, dtype, "cuda", *rest) for name, shape, dtype, *rest in rows]

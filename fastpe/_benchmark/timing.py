@@ -5,9 +5,13 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import gc
+import os
+import pickle
 import re
 import statistics
+import subprocess
 import sys
+import tempfile
 import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -20,6 +24,10 @@ from .settings import Setting
 #: Peers with float32 angles reach 2e-2 at the far positions measured; a wrong formula reaches 1.
 _DISAGREEMENT = 0.1
 _TURN_SECONDS = 0.01
+#: onnxruntime's threads and torch's each spin for less than this after their last work.
+_REST_SECONDS = 0.06
+#: torch reads it once, as it starts.
+_HUGE_PAGES = "THP_MEM_ALLOC_ENABLE"
 _GRAPH_BYTES = 1 << 26  # a GPU finishes less than this sooner than Python can launch it
 
 Call = Callable[[], object]
@@ -117,6 +125,26 @@ def error_of(name: str, contest: Contest) -> float | None:
     return error
 
 
+def _with_huge_pages(*arguments: object) -> dict[str, Any]:
+    """`measure`, in a new process."""
+    script = (
+        f"import pickle, sys; from {__name__} import measure; path = sys.argv[1]; "
+        "result = pickle.dumps(measure(*pickle.load(sys.stdin.buffer))); "
+        "open(path, 'wb').write(result)"
+    )
+    with tempfile.TemporaryDirectory() as folder:
+        path, environment = Path(folder, "result"), os.environ | {_HUGE_PAGES: "1"}
+        command = [sys.executable, "-c", script, str(path)]
+        done = subprocess.run(
+            command, input=pickle.dumps(arguments), env=environment, capture_output=True
+        )
+        if done.returncode:
+            reason = done.stderr.decode(errors="replace").strip().rpartition("\n")[2]
+            raise ChildProcessError(f"the run with huge pages failed: {reason}")
+        result: dict[str, Any] = pickle.loads(path.read_bytes())
+    return result
+
+
 def measure(
     setting: Setting,
     rounds: int = 15,
@@ -124,6 +152,9 @@ def measure(
     progress: Callable[[str], None] = lambda _: None,
 ) -> dict[str, Any]:
     """One entry of the JSON report. `only` names the peers to keep."""
+    if setting.huge_pages and os.environ.get(_HUGE_PAGES) != "1":
+        progress("making a process with huge pages")
+        return _with_huge_pages(setting, rounds, only)
     if installed("torch") and "torch._dynamo" in sys.modules:
         sys.modules["torch"].compiler.reset()  # else it stops compiling after eight shapes
     progress("making the inputs")
@@ -145,10 +176,15 @@ def measure(
         counts[name] = max(1, min(contest.most_calls, int(_TURN_SECONDS / rough)))
     times: dict[str, list[float]] = {name: [] for name in clocks}
     gc.collect()
+    previous = "onnxruntime" if "onnxruntime" in clocks else ""
     for turn in range(rounds):
         progress(f"round {turn + 1} of {rounds}")
         for name in list(clocks)[:: 1 if turn % 2 else -1]:  # no one always follows the same rival
+            if "onnxruntime" in (previous, name):
+                time.sleep(_REST_SECONDS)
+                clocks[name](counts[name])  # to wake its own
             times[name].append(clocks[name](counts[name]))
+            previous = name
 
     contenders, ours = {}, next(iter(times))
     for name, samples in times.items():
@@ -169,10 +205,6 @@ def measure(
 
 def startup(rounds: int = 5) -> dict[str, float]:
     """Seconds from a new process to its first result, beside those to import Numba."""
-    import os
-    import subprocess
-    import tempfile
-
     first = "import numpy, fastpe; fastpe.add_positional(numpy.zeros((1, 512, 512), 'float32'))"
     times: dict[str, list[float]] = {"import numba": [], "cold": [], "warm": []}
     for _ in range(rounds):

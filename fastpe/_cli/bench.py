@@ -35,6 +35,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--dtype", choices=FLOATS, default="float32")
     add("--device", choices=SUITES, default="cpu")
     add("--out", action="store_true", help="write into an existing array")
+    add("--huge-pages", action="store_true", help="give torch huge pages too, on Linux")
     add("--suite", action="store_true", help="the cases of the performance page, or those of --op")
     add("--peer", action="append", default=[], help="time only this peer; may be repeated")
     add("--rounds", type=lambda text: _counts(text)[0], default=15, help="turns for each contender")
@@ -44,7 +45,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         nargs="?",
         const="-",
         metavar="FILE",
-        help="write JSON there, or to stdout",
+        help="write JSON there, or to stdout; in a folder it is named after the processor",
     )
     add(
         "--show",
@@ -76,7 +77,8 @@ def run(args: argparse.Namespace) -> int:
     else:
         name = args.op or "add"
         shapes = args.shape or [OPERATIONS[name].shape]
-        settings = [Setting(name, shape, args.dtype, args.device, args.out) for shape in shapes]
+        how = args.dtype, args.device, args.out, (), args.huge_pages
+        settings = [Setting(name, shape, *how) for shape in shapes]
     results = []
     for number, setting in enumerate(settings, 1):
         progress = functools.partial(_progress, f"[{number}/{len(settings)}] {setting.label}")
@@ -86,11 +88,12 @@ def run(args: argparse.Namespace) -> int:
             print(report.table(results[-1]), end="\n\n", flush=True)
     whole = args.suite and args.device == "cpu" and not args.op
     if args.json:
-        text = report.dumps(
-            report.document(results, **{"startup": timing.startup()} if whole else {})
-        )
+        stored = report.document(results, **{"startup": timing.startup()} if whole else {})
         if args.json == "-":
-            print(text, end="")
-        else:
-            Path(args.json).write_text(text, encoding="utf-8")
+            print(report.dumps(stored), end="")
+            return 0
+        path = Path(args.json)
+        if path.is_dir():
+            path /= f"{report.file_stem(args.device, stored['machine'])}.json"
+        path.write_text(report.dumps(stored), encoding="utf-8")
     return 0

@@ -36,6 +36,7 @@ OPERATIONS = {
     "embed": Entry(sequences.embed, _BATCH),
     "encode": Entry(sequences.encode, (32768, 1024)),
     "rotary": Entry(sequences.rotary, (1, 32, 4096, 128)),
+    "rotary-transposed": Entry(sequences.rotary_transposed, (1, 512, 32, 128)),
     "gaussian": Entry(features.gaussian, (*_POINTS, 256)),
     "nerf": Entry(features.nerf, (*_POINTS, 10)),
     "train-add": Entry(sequences.train_add, _BATCH),
