@@ -2,13 +2,15 @@ PYTHON ?= python3
 BIN := .venv/bin
 # The release that the CPU figures were measured with. Any from 2.11 works: make test TORCH=torch
 TORCH ?= torch==2.13.0
+# The release that the census describes.
+TRANSFORMERS ?= transformers==5.27.1
 
 # The least releases that pyproject.toml allows.
-OLDEST := "numpy==1.26.*" numba==0.68.0 torch==2.11.0 numba-cuda==0.30.4 "matplotlib==3.8.*"
+OLDEST := "numpy==1.26.*" numba==0.68.0 torch==2.11.0 numba-cuda==0.30.4 "transformers==5.17.*" "matplotlib==3.8.*"
 COMMA := ,
 PYTEST := pytest -q -n auto --maxprocesses 8
 
-.PHONY: demo test test-fast test-latest test-oldest test-cuda12 lint test-models bench gpu-check
+.PHONY: demo test test-fast test-latest test-oldest test-cuda12 census lint test-models bench gpu-check
 
 demo: .venv/.core
 	$(BIN)/python examples/demo.py
@@ -36,6 +38,10 @@ test-oldest:
 test-cuda12:
 	$(call separately,cuda12,-e ".[cuda12]" pytest-xdist hypothesis ml_dtypes,tests/cuda/test_execution.py)
 
+# After a new release of transformers.
+census: .venv/.test
+	$(BIN)/python -m census
+
 lint: .venv/.test
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -59,5 +65,5 @@ gpu-check:
 	touch $@
 
 .venv/.%: .venv/.core
-	$(BIN)/python -m pip install -q -e ".[$*]" "$(TORCH)"
+	$(BIN)/python -m pip install -q -e ".[$*]" "$(TORCH)" "$(TRANSFORMERS)"
 	touch $@

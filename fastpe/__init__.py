@@ -11,7 +11,7 @@ from .additive import add_positional, concat_positional, embed, encode
 from .encodings import Grid, Rotary, Sinusoidal
 from .features import fourier_features, nerf_features
 from .positions import packed_positions, padded_positions
-from .rotary import apply_rotary
+from .rotary import apply_rotary, apply_rotary_qk
 from .weights import gaussian_weights, positional_weights, power2_weights
 
 if _TYPE_CHECKING:
@@ -28,6 +28,7 @@ __all__ = [
     "__version__",
     "add_positional",
     "apply_rotary",
+    "apply_rotary_qk",
     "available_backends",
     "concat_positional",
     "embed",

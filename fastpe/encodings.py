@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
-from typing import Any
 
-from ._call import rope_config, values
+from ._call import scalings, values
 from ._call.names import LAYOUTS, ColumnLayout, Preset
-from ._call.rope_config import Config
+from ._call.scalings import Config
+from ._config import reading
+from ._plan.frequencies import radians
 from ._spec import SIZE, Spec
 
 __all__ = ["Grid", "Rotary", "Sinusoidal"]
@@ -67,12 +68,8 @@ def _sinusoidal(name: str, given: object) -> Sinusoidal:
     return _PRESETS["vaswani" if given is None else values.choice(name, given, _PRESETS)]
 
 
-def _per_axis(name: str, given: Any, count: int | None = None) -> tuple[object, ...]:
-    if isinstance(given, str) or not hasattr(given, "__len__"):
-        raise TypeError(f"{name} must be a sequence with one entry per grid axis, not {given!r}")
-    if len(given) == 0 or count not in (None, len(given)):
-        raise ValueError(f"{name} is {given!r}, but needs {count or 'one or more'} entries")
-    return tuple(given)
+def _per_axis(name: str, given: object, count: int | None = None) -> tuple[object, ...]:
+    return values.entries(name, given, "grid axis", count)
 
 
 @dataclass(frozen=True, eq=False)
@@ -125,12 +122,44 @@ class Grid(Spec):
         )
 
 
-@dataclass(frozen=True, eq=False)
-class Rotary(Spec):
-    """Turns pair k of the first `dim` channels (default: all) by `position * base**(-2k/dim)`.
+def _rotated_width(dim: object, implied: dict[str, int]) -> int | None:
+    """`implied` has the width that each of the other fields stands for."""
+    widths = implied if dim is None else {"dim": values.fixed("dim", dim, 2)} | implied
+    for name, width in widths.items():
+        if width % 2:
+            raise ValueError(
+                f"{name} is {width}, but channels are rotated in pairs: it must be even"
+            )
+    if len(set(widths.values())) > 1:
+        raise ValueError(f"these stand for different numbers of rotated channels: {widths}")
+    return next(iter(widths.values()), None)
 
-    Pairs are (k, k + dim/2) for `"halves"` and (2k, 2k + 1) for `"interleaved"`. `scaling` is a
-    mapping like a Hugging Face config's, with `rope_type` "linear", "dynamic", "llama3" or "yarn".
+
+def _even_widths(name: str, given: object) -> tuple[int, ...]:
+    widths = tuple(values.fixed(name, n, 2) for n in values.entries(name, given, "block"))
+    if any(n % 2 for n in widths):
+        raise ValueError(
+            f"{name} is {widths}, but channels are rotated in pairs: each must be even"
+        )
+    return widths
+
+
+#: The fields that a `Rotary`'s text and its repr have only where they differ from these.
+_USUAL = {"frequencies": None, "axes": None, "blocks": None, "first": 0, "amplitude": 1.0}
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Rotary(Spec):
+    """Turns pair k of `dim` channels (default: all) by `position * base**(-2k/dim)`.
+
+    - Pairs are (k, k + dim/2) for `"halves"` and (2k, 2k + 1) for `"interleaved"`. With `blocks`,
+      widths that add up to `dim`, `"halves"` pairs the channels inside each.
+    - `scaling` is a mapping like a Hugging Face config's, with `rope_type` "linear", "dynamic",
+      "llama3", "yarn", "longrope" or "proportional".
+    - `frequencies`, in radians per position, replace `base` and `scaling`. 0 leaves a pair alone.
+    - `axes` gives each pair the index of the coordinate that turns it.
+    - `first` is the first rotated channel, counted from the end if negative, and `amplitude`
+      multiplies the rotated channels.
 
     >>> fastpe.Rotary(scaling={"rope_type": "linear", "factor": 4}).scaling["factor"]
     4.0
@@ -140,14 +169,50 @@ class Rotary(Spec):
     layout: ColumnLayout = "halves"
     dim: int | None = None
     scaling: Config | None = None
+    frequencies: Sequence[float] | None = None
+    axes: Sequence[int] | None = None
+    blocks: Sequence[int] | None = None
+    first: int = 0
+    amplitude: float = 1.0
 
     def __post_init__(self) -> None:
-        dim = None if self.dim is None else values.fixed("dim", self.dim, 2)
-        if dim is not None and dim % 2:
-            raise ValueError(f"dim is {dim}, but channels are rotated in pairs: it must be even")
-        scaling = rope_config.scaling(self.scaling)
+        scaling, rates, axes, blocks = scalings.settle(self.scaling), None, None, None
+        implied = {}
+        if self.frequencies is not None:
+            given = values.entries("frequencies", self.frequencies, "pair")
+            rates = tuple(values.finite("frequencies", each) for each in given)
+            implied["frequencies"] = 2 * len(rates)
+            if scaling is not None:
+                raise ValueError("frequencies are taken as they are, so scaling must be None")
+        if self.axes is not None:
+            axes = tuple(
+                values.fixed("axes", k, 0) for k in values.entries("axes", self.axes, "pair")
+            )
+            implied["axes"] = 2 * len(axes)
+            if max(axes) >= values.MAX_AXES:
+                raise ValueError(
+                    f"axes has {max(axes)}, but at most {values.MAX_AXES} are supported"
+                )
+        if self.blocks is not None:
+            blocks = _even_widths("blocks", self.blocks)
+            implied["blocks"] = sum(blocks)
+        if scaling is not None and scaling["rope_type"] == "longrope":
+            implied |= {key: 2 * len(scaling[key]) for key in ("short_factor", "long_factor")}
         if scaling is not None and scaling["rope_type"] == "yarn" and self.base == 1:
             raise ValueError("base is 1, but YaRN needs frequencies that differ: use a larger base")
+        dim, first = _rotated_width(self.dim, implied), values.fixed("first", self.first)
+        if first < 0 and -first < (dim or 2):
+            raise ValueError(f"first is {first}, which leaves no room for {dim or 2} channels")
+
+        rest = {"frequencies": rates, "axes": axes, "blocks": blocks, "first": first}
+        unusual: dict[str, object] = {}
+        for name, value in (
+            *rest.items(),
+            ("amplitude", values.finite("amplitude", self.amplitude)),
+        ):
+            object.__setattr__(self, name, value)
+            if value != _USUAL[name]:
+                unusual[name] = value
         shown = None if scaling is None else {key: scaling[key] for key in scaling}
         lengths: tuple[int, ...] = ()
         if shown is not None and "length" in shown:
@@ -159,25 +224,55 @@ class Rotary(Spec):
             layout=values.choice("layout", self.layout, LAYOUTS),
             dim=dim,
             scaling=scaling,
+            **unusual,
         )
 
-    @classmethod
-    def from_config(cls, mapping: Config) -> Rotary:
-        """The rotation of a Hugging Face model, from its config as a dict.
+    def __repr__(self) -> str:
+        state = self.__getstate__().items()
+        shown = (f"{k}={v!r}" for k, v in state if k not in _USUAL or v != _USUAL[k])
+        return f"{type(self).__qualname__}({', '.join(shown)})"
 
-        >>> fastpe.Rotary.from_config({"hidden_size": 576, "num_attention_heads": 9})
-        Rotary(base=10000.0, layout='halves', dim=64, scaling=None)
+    @classmethod
+    def axial(
+        cls, widths: Sequence[int], *, base: float = 10000.0, layout: ColumnLayout = "halves"
+    ) -> Rotary:
+        """Axis i turns `widths[i] / 2` consecutive pairs, with a ladder of its own width.
+
+        >>> fastpe.Rotary.axial([2, 4], base=100).frequencies
+        (1.0, 1.0, 0.1)
         """
-        return cls(**rope_config.read(mapping))
+        base, widths = values.positive("base", base), _even_widths("widths", widths)
+        rates = [rate for width in widths for rate in radians(base, None, width)]
+        axes = [axis for axis, width in enumerate(widths) for _ in range(width // 2)]
+        return cls(base, layout, frequencies=rates, axes=axes)
+
+    @classmethod
+    def from_config(cls, mapping: object, *, layer_type: str | None = None) -> Rotary:
+        """The rotation of a Hugging Face model, from its config object or its config.json.
+
+        `layer_type` chooses among the rotations of a model that has several.
+
+        >>> fastpe.Rotary.from_config({"model_type": "cohere", "num_attention_heads": 128})
+        Rotary(base=500000.0, layout='interleaved', dim=64, scaling=None)
+        """
+        return cls(**reading.fields(mapping, layer_type))
 
     def at_length(self, length: int) -> Rotary:
-        """With dynamic NTK scaling fixed at a sequence length. Other rotations are unchanged.
+        """With dynamic NTK or longrope scaling fixed at a sequence length. Others are unchanged.
 
-        Dynamic scaling otherwise takes the length from each call's largest position, which waits
-        for the GPU if the positions are there.
+        Those two otherwise take the length from each call's largest position, which waits for the
+        GPU if the positions are there.
         """
-        if self.scaling is None or self.scaling["rope_type"] != "dynamic":
+        trained = scalings.trained_length(self.scaling)
+        if self.scaling is None or trained is None:
             return self
-        length = max(values.integer("length", length), self.scaling["max_position_embeddings"])
+        length = max(values.integer("length", length), trained)
+        if self.scaling["rope_type"] == "longrope":  # which has only two states
+            length = trained + 1 if length > trained else trained
         scaling = {key: self.scaling[key] for key in self.scaling} | {"length": length}
-        return Rotary(self.base, self.layout, self.dim, scaling)
+        return self._with(scaling, self.axes)
+
+    def _with(self, scaling: Config | None, axes: Sequence[int] | None) -> Rotary:
+        """torch.compile cannot trace `dataclasses.replace` of one."""
+        last = self.blocks, self.first, self.amplitude
+        return Rotary(self.base, self.layout, self.dim, scaling, self.frequencies, axes, *last)

@@ -26,6 +26,7 @@ from .weights import gaussian_weights, positional_weights, power2_weights
 __all__ = [
     "add_positional",
     "apply_rotary",
+    "apply_rotary_qk",
     "concat_positional",
     "embed",
     "encode",
@@ -44,7 +45,7 @@ def _evaluate(request: Request) -> np.ndarray:
     request = request._replace(arrays=Arrays(*arrays))
     layouts = (a if a is None else Layout(a.shape, a.dtype.name) for a in arrays)
     problem = shapes.check(request.options, Arrays(*layouts))
-    shapes.check_offset(request.options, request.offset)
+    shapes.check_offset(request.options, problem, request.offset)
     if 0 in problem.shape:
         return np.empty(problem.shape)
     indices.check(problem, request)
@@ -121,10 +122,32 @@ def apply_rotary(
     *,
     offset: int | ArrayLike = 0,
     positions: ArrayLike | None = None,
+    coordinates: ArrayLike | None = None,
+    cos: ArrayLike | None = None,
+    sin: ArrayLike | None = None,
     seq_axis: int = -2,
 ) -> np.ndarray:
     """`fastpe.apply_rotary` in float64."""
-    return _evaluate(arguments.rotate(x, rotary, offset, positions, seq_axis))
+    where = {"coordinates": coordinates, "cos": cos, "sin": sin}
+    return _evaluate(arguments.rotate(x, rotary, offset, positions, seq_axis, **where))
+
+
+def apply_rotary_qk(
+    q: ArrayLike,
+    k: ArrayLike,
+    rotary: Rotary | None = None,
+    *,
+    offset: int | ArrayLike = 0,
+    positions: ArrayLike | None = None,
+    coordinates: ArrayLike | None = None,
+    cos: ArrayLike | None = None,
+    sin: ArrayLike | None = None,
+    seq_axis: int = -2,
+) -> tuple[np.ndarray, np.ndarray]:
+    """`fastpe.apply_rotary_qk` in float64."""
+    how = rotary, offset, positions, seq_axis, None, coordinates, cos, sin
+    queries, keys = arguments.rotate_both(q, k, *how)
+    return _evaluate(queries), _evaluate(keys)
 
 
 def fourier_features(

@@ -8,7 +8,7 @@ from .._spec import LEARNED, Fourier, Nerf, Spec
 from ..encodings import Grid, Rotary, Sinusoidal, _sinusoidal
 from . import operations, values
 from .names import BACKENDS, CONVENTIONS, Array, Backend
-from .request import Arrays, Options, Request
+from .request import Arrays, Options, Pair, Request
 
 _PLAIN_ROTARY = Rotary()
 _FOURIER = {
@@ -99,18 +99,47 @@ def encode(
     return Request(options, Arrays(table=table, positions=positions, mask=mask), out=out)
 
 
+def _check_given_waves(rotary: Rotary, cos: Array, sin: Array) -> None:
+    if cos is None or sin is None:
+        raise ValueError(f"{'cos' if cos is None else 'sin'} is None, but cos and sin go together")
+    for name in ("scaling", "frequencies", "axes"):
+        if getattr(rotary, name) is not None:
+            raise ValueError(f"cos and sin set the angles, so the Rotary's {name} must be None")
+
+
 def rotate(
     x: Array, rotary: object, offset: object, positions: Array, seq_axis: object,
-    out: Array = None, backend: object = None,
+    out: Array = None, backend: object = None, coordinates: Array = None, cos: Array = None,
+    sin: Array = None,
 ) -> Request:  # fmt: skip
+    """In the request, the encoding has axes only if the positions are coordinates."""
     if rotary is None:
         rotary = _PLAIN_ROTARY
     elif not isinstance(rotary, Rotary):
         raise TypeError(f"rotary must be None or a Rotary, not {rotary!r}")
+    if cos is not None or sin is not None:
+        _check_given_waves(rotary, cos, sin)
+    if coordinates is None:
+        rotary = rotary if rotary.axes is None else rotary._with(rotary.scaling, None)
+    elif rotary.axes is None:
+        raise ValueError("coordinates need a Rotary with axes; for one axis, pass positions")
+    elif positions is not None:
+        raise ValueError("coordinates take the place of positions: pass only one of the two")
+    else:
+        positions = coordinates
     axis = values.integer("seq_axis", seq_axis)
     start, offsets = _split_offset(offset)
     options = Options(operations.ROTATE, rotary, axis=axis, backend=_backend(backend))
-    return Request(options, Arrays(x, positions=positions, offsets=offsets), start, out)
+    return Request(options, Arrays(x, cos, positions, offsets=offsets, phase=sin), start, out)
+
+
+def rotate_both(
+    q: Array, k: Array, rotary: object, offset: object, positions: Array, seq_axis: object,
+    backend: object, coordinates: Array, cos: Array, sin: Array, *out: Array,
+) -> Pair:  # fmt: skip
+    out_q, out_k = out or (None, None)
+    request = rotate(q, rotary, offset, positions, seq_axis, out_q, backend, coordinates, cos, sin)
+    return operations.paired(request, k, out_k)
 
 
 def fourier(

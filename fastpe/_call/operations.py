@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import dataclasses
 from types import MappingProxyType
 
-from . import oracle, shapes
-from .request import Derivative, Operation
+from . import oracle, rotations, shapes
+from .names import Array
+from .request import Derivative, Operation, Pair, Request
 
 _OF_X = {"source": "x", "table": "encoding", "offsets": "offset"}
 _OF_POINTS = _OF_X | {"table": "weights", "positions": "points"}
@@ -53,14 +55,18 @@ ENCODE = Operation(
 )
 ROTATE = Operation(
     "rotate",
-    _OF_X,
+    _OF_X | {"table": "cos", "phase": "sin"},
     carrier="source",
     leaders=("source",),
-    shape_rule=shapes.sequence,
+    shape_rule=rotations.shape_rule,
     combine="rotate",
     formula=oracle.rotate,
     derivative=Derivative.ROTATION,
     in_place=True,
+)
+#: The same, under the names that `apply_rotary_qk` has for x.
+_OF_QUERIES, _OF_KEYS = (
+    dataclasses.replace(ROTATE, arguments={**ROTATE.arguments, "source": name}) for name in "qk"
 )
 FEATURES = Operation(
     "features",
@@ -87,3 +93,11 @@ PULLBACK = Operation(
 OPERATIONS = MappingProxyType(
     {each.name: each for each in (ADD, CONCAT, EMBED, ENCODE, ROTATE, FEATURES, PULLBACK)}
 )
+
+
+def paired(request: Request, keys: Array, out: Array = None) -> Pair:
+    """A rotation of queries, and the same one of keys."""
+    return Pair(
+        request.having(operation=_OF_QUERIES),
+        request.having(operation=_OF_KEYS, source=keys, out=out),
+    )

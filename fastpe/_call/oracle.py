@@ -6,6 +6,7 @@ import numpy as np
 
 from .._spec import Cells, Fourier, Learned, Nerf
 from ..encodings import Grid, Rotary, Sinusoidal
+from . import scalings
 from .names import Array
 from .request import Problem, Request
 from .shapes import spread
@@ -50,6 +51,8 @@ def _index(problem: Problem) -> np.ndarray:
 def _positions(problem: Problem, request: Request) -> np.ndarray:
     positions, offsets = _given(problem, request, "positions"), _given(problem, request, "offsets")
     positions = (_index(problem) if positions is None else positions).astype(np.float64)
+    if offsets is not None and problem.coordinates:
+        offsets = offsets[..., None]
     return np.asarray(positions + request.offset + (0 if offsets is None else offsets))
 
 
@@ -84,8 +87,14 @@ def _rotary_frequencies(rotary: Rotary, dim: int) -> np.ndarray:
     if kind == "dynamic" and dim > 2:
         ratio = max(scaling["length"] / scaling["max_position_embeddings"], 1)
         base *= (factor * ratio - (factor - 1)) ** (dim / (dim - 2))
-    plain = base ** (-2 * k / dim)
+    if kind == "ntk_alpha" and dim > 2:
+        base *= scaling["alpha"] ** (dim / (dim - 2))
+    plain = base ** (-2 * k / dim) if rotary.frequencies is None else np.array(rotary.frequencies)
     length = scaling.get("original_max_position_embeddings", 0)
+    if kind == "longrope":
+        return plain / scaling["long_factor" if scaling["length"] > length else "short_factor"]
+    if kind == "proportional":
+        return plain / factor * (k < scaling["partial_rotary_factor"] * dim // 2)
     kept: np.ndarray
     if kind == "llama3":
         band = [scaling["low_freq_factor"], scaling["high_freq_factor"]]
@@ -102,16 +111,14 @@ def _rotary_frequencies(rotary: Rotary, dim: int) -> np.ndarray:
     return kept * plain + (1 - kept) * plain / factor
 
 
-def _rotate(x: np.ndarray, positions: np.ndarray, dim: int, rotary: Rotary) -> np.ndarray:
-    angles = positions[..., None] * _rotary_frequencies(rotary, dim)
-    amplitude = (rotary.scaling or {}).get("attention_factor", 1.0)
-    cos, sin = amplitude * np.cos(angles), amplitude * np.sin(angles)
-    halves = rotary.layout == "halves"
-    first, second = np.s_[: dim // 2, dim // 2 : dim] if halves else np.s_[0:dim:2, 1:dim:2]
-    result = x.copy()
-    result[..., first] = x[..., first] * cos - x[..., second] * sin
-    result[..., second] = x[..., second] * cos + x[..., first] * sin
-    return result
+def _cos_and_sin(problem: Problem, request: Request, rotary: Rotary) -> list[np.ndarray]:
+    arrays, where = request.arrays, _positions(problem, request)
+    if arrays.table is not None:
+        rows = ... if problem.axes.table else where.astype(np.int64)
+        return [each[rows].astype(np.float64) for each in (arrays.table, arrays.phase)]
+    where = where[..., None] if rotary.axes is None else where[..., list(rotary.axes)]
+    angles = where * _rotary_frequencies(rotary, problem.encoded)
+    return [scalings.amplitude(rotary.scaling) * wave(angles) for wave in (np.cos, np.sin)]
 
 
 def _nerf(points: np.ndarray, nerf: Nerf) -> np.ndarray:
@@ -145,7 +152,16 @@ def encode(problem: Problem, request: Request) -> np.ndarray:
 def rotate(problem: Problem, request: Request) -> np.ndarray:
     x, rotary = request.arrays.source.astype(np.float64), request.options.encoding
     assert isinstance(rotary, Rotary)
-    return _rotate(x, _positions(problem, request), problem.encoded, rotary)
+    cos, sin = (rotary.amplitude * each for each in _cos_and_sin(problem, request, rotary))
+    channels = problem.first + np.arange(problem.encoded)
+    first, second = channels[::2], channels[1::2]
+    if rotary.layout == "halves":
+        blocks = np.split(channels, np.cumsum(rotary.blocks or [], dtype=int)[:-1])
+        first, second = np.concatenate([each.reshape(2, -1) for each in blocks], axis=1)
+    result = x.copy()
+    result[..., first] = x[..., first] * cos - x[..., second] * sin
+    result[..., second] = x[..., second] * cos + x[..., first] * sin
+    return result
 
 
 def features(problem: Problem, request: Request) -> np.ndarray:

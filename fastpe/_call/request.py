@@ -22,12 +22,12 @@ class Arrays(NamedTuple):
     """The inputs, or something about each."""
 
     source: Array = None  # x, an embedding matrix, or a gradient
-    table: Array = None  # a learned table, or Fourier weights
-    positions: Array = None  # or points
+    table: Array = None  # a learned table, Fourier weights, or a rotation's cosines
+    positions: Array = None  # or coordinates, or points
     ids: Array = None
     mask: Array = None
     offsets: Array = None
-    phase: Array = None
+    phase: Array = None  # of Fourier features, or a rotation's sines
 
 
 class Layout(NamedTuple):
@@ -52,6 +52,8 @@ class Problem(NamedTuple):
     dtype: str
     #: Coordinates per token, if the positions have an axis for them.
     coordinates: int | None = None
+    #: The first rotated channel.
+    first: int = 0
 
 
 class Derivative(enum.Enum):
@@ -115,6 +117,8 @@ class Options(NamedTuple):
         return field
 
     def name(self, field: str) -> str:
+        if field == "positions" and getattr(self.encoding, "axes", None):
+            return "coordinates"
         return self.operation.arguments.get(field, field)
 
 
@@ -133,3 +137,14 @@ class Request(NamedTuple):
         arrays = {name: changes.pop(name) for name in Arrays._fields if name in changes}
         options = self.options._replace(**changes)
         return Request(options, self.arrays._replace(**arrays), offset, out)
+
+
+class Pair(NamedTuple):
+    """Rotations of queries and of keys, which differ only in their source and their out."""
+
+    queries: Request
+    keys: Request
+
+
+def each_of(asked: Request | Pair) -> tuple[Request, ...]:
+    return tuple(asked) if isinstance(asked, Pair) else (asked,)

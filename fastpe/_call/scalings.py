@@ -1,4 +1,4 @@
-"""Reading rotary settings as Hugging Face configs spell them."""
+"""A `Rotary`'s `scaling`: its keys, their defaults, and what depends on the sequence's length."""
 
 from __future__ import annotations
 
@@ -11,29 +11,31 @@ from . import values
 
 Config = Mapping[str, Any]
 
-_ORIGINAL = "original_max_position_embeddings"
-_REQUIRED = {
+ORIGINAL, LONGEST = "original_max_position_embeddings", "max_position_embeddings"
+REQUIRED = {
     "default": (),
     "linear": ("factor",),
-    "dynamic": ("factor", "max_position_embeddings"),
-    "llama3": ("factor", "low_freq_factor", "high_freq_factor", _ORIGINAL),
-    "yarn": ("factor", _ORIGINAL),
+    "dynamic": ("factor", LONGEST),
+    "ntk_alpha": ("alpha",),
+    "llama3": ("factor", "low_freq_factor", "high_freq_factor", ORIGINAL),
+    "yarn": ("factor", ORIGINAL),
+    "longrope": ("short_factor", "long_factor", ORIGINAL),
+    "proportional": (),
 }
-_OPTIONAL = {
+OPTIONAL = {
     "dynamic": ("length",),
     "yarn": ("attention_factor", "beta_fast", "beta_slow", "mscale", "mscale_all_dim", "truncate"),
+    "longrope": ("factor", LONGEST, "attention_factor", "short_mscale", "long_mscale", "length"),
+    "proportional": ("partial_rotary_factor", "factor"),
 }
-# Their configs do not say so; their modelling code pairs neighbouring channels.
-_INTERLEAVED_MODELS = ("codegen", "cohere", "cohere2", "glm", "glm4", "gptj")
 
 
-def _first(*candidates: Any) -> Any:
-    return next((each for each in candidates if each is not None), None)
-
-
-def _kind(given: Config) -> str:
-    kind = _first(given.get("rope_type"), given.get("type"), "default")
-    return values.choice("rope_type", kind, _REQUIRED)
+def kind_of(given: Config) -> object:
+    """Its `rope_type`, in today's spelling."""
+    kind = given.get("rope_type") or given.get("type") or "default"
+    if kind == "dynamic" and given.get("alpha"):  # HunYuan's, which no length changes
+        return "ntk_alpha"
+    return "longrope" if kind == "su" else kind
 
 
 def _yarn_amplitude(given: Config) -> float:
@@ -45,84 +47,82 @@ def _yarn_amplitude(given: Config) -> float:
     return growth(1)
 
 
-def scaling(given: Config | None) -> Frozen | None:
+def _longrope(given: dict[str, Any]) -> dict[str, Any]:
+    """With only the two amplitudes left of all that can set them."""
+    factor, longest = given.pop("factor", None), given.pop(LONGEST, None)
+    both = given.pop("attention_factor", None)
+    if both is None and not ("short_mscale" in given and "long_mscale" in given):
+        if factor is None and longest is None:
+            raise ValueError(f"longrope needs a factor, {LONGEST} or an attention_factor")
+        growth = math.log(max(factor or longest / given[ORIGINAL], 1))
+        both = math.sqrt(1 + growth / math.log(max(given[ORIGINAL], 2)))
+    return {"short_mscale": both, "long_mscale": both} | given
+
+
+def _checked(key: str, value: Any) -> object:
+    if key == "truncate":
+        return values.flag(key, value)
+    if key == "length":
+        return values.integer(key, value, 1)
+    if key in (ORIGINAL, LONGEST):  # which some configs write as 4096.0
+        return values.fixed(
+            key, int(value) if isinstance(value, float) and value % 1 == 0 else value, 1
+        )
+    if key in ("short_factor", "long_factor"):
+        return tuple(values.positive(key, each) for each in values.entries(key, value, "pair"))
+    if key == "partial_rotary_factor" and not 0 <= values.finite(key, value) <= 1:
+        raise ValueError(f"{key} is {value}, but must lie between 0 and 1")
+    return (values.finite if key == "partial_rotary_factor" else values.positive)(key, value)
+
+
+def settle(given: Config | None) -> Frozen | None:
     """Checked, with one spelling and every default filled in."""
     if given is None:
         return None
     if not isinstance(given, Mapping):
         raise TypeError(f"scaling must be a mapping with a 'rope_type', not {given!r}")
-    kind = _kind(given)
+    kind = values.choice("rope_type", kind_of(given), REQUIRED)
     given = {k: v for k, v in given.items() if v is not None and k not in ("type", "rope_type")}
-    known = (*_REQUIRED[kind], *_OPTIONAL.get(kind, ()))
+    if kind == "ntk_alpha" and given.get("factor") == 1:
+        del given["factor"]
+    known = (*REQUIRED[kind], *OPTIONAL.get(kind, ()))
     if unknown := [key for key in given if key not in known]:
         raise ValueError(f"scaling has {unknown}, but rope_type {kind!r} takes only {list(known)}")
-    if missing := [key for key in _REQUIRED[kind] if key not in given]:
+    if missing := [key for key in REQUIRED[kind] if key not in given]:
         raise ValueError(f"scaling lacks {missing}, which rope_type {kind!r} needs")
     if kind == "default":
         return None
 
-    result: dict[str, Any] = {"rope_type": kind}
-    for key, value in given.items():
-        if key == "truncate":
-            result[key] = values.flag(key, value)
-        elif key == "length":
-            result[key] = values.integer(key, value, 1)
-        elif key.endswith("position_embeddings"):
-            result[key] = values.fixed(key, value, 1)
-        elif not key.startswith("mscale"):
-            result[key] = values.positive(key, value)
+    result: dict[str, Any] = {k: _checked(k, v) for k, v in given.items() if k[:6] != "mscale"}
+    result["rope_type"] = kind
     if kind == "yarn":
         amplitude = values.positive("the amplitude that mscale gives", _yarn_amplitude(given))
         defaults = {"attention_factor": amplitude, "beta_fast": 32.0, "beta_slow": 1.0}
         result = defaults | {"truncate": True} | result
+    if kind == "longrope":
+        result = _longrope(result)
+    if kind == "proportional":
+        result = {"factor": 1.0, "partial_rotary_factor": 1.0} | result
     if kind == "llama3" and result["high_freq_factor"] < result["low_freq_factor"]:
         raise ValueError(f"scaling is {result}, but high_freq_factor must be the larger factor")
     return Frozen(result)
 
 
-def _head_width(config: Config) -> int:
-    if (width := _first(config.get("qk_rope_head_dim"), config.get("head_dim"))) is not None:
-        return values.integer("head_dim", width, 1)
-    hidden = _first(config.get("hidden_size"), config.get("n_embd"))
-    heads = _first(config.get("num_attention_heads"), config.get("n_head"))
-    if hidden is None or heads is None:
-        raise ValueError(
-            "the config has neither head_dim nor both hidden_size and num_attention_heads; "
-            "for a multimodal model, pass its text_config"
-        )
-    return values.integer("hidden_size", hidden, 1) // values.integer("heads", heads, 1)
+def trained_length(scaling: Config | None) -> int | None:
+    """The length beyond which the frequencies change, if there is one."""
+    if scaling is None or scaling["rope_type"] not in ("dynamic", "longrope"):
+        return None
+    length: int = scaling[LONGEST if scaling["rope_type"] == "dynamic" else ORIGINAL]
+    return length
 
 
-def read(config: Config) -> dict[str, Any]:
-    """The fields of `Rotary` for a config."""
-    if not isinstance(config, Mapping):
-        raise TypeError(f"the config must be a mapping, not {type(config).__name__}: use to_dict()")
-    rope = config.get("rope_parameters") or config.get("rope_scaling") or {}
-    if layers := [key for key, value in rope.items() if isinstance(value, Mapping)]:
-        raise ValueError(
-            f"rope_parameters differ between the layer types {layers}: "
-            "pass the config with rope_parameters set to one of them"
-        )
-    if "mrope_section" in rope:
-        raise ValueError("the config has an mrope_section, and fastpe has no multimodal rotation")
+def is_extended(scaling: Config | None) -> bool:
+    """Whether it is fixed at a length beyond that."""
+    trained = trained_length(scaling)
+    return scaling is not None and trained is not None and scaling.get("length", 0) > trained
 
-    def setting(*names: str) -> Any:
-        return _first(*(place.get(name) for place in (rope, config) for name in names))
 
-    kind = _kind(rope)
-    scaled = {key: rope.get(key) for key in (*_REQUIRED[kind], *_OPTIONAL.get(kind, ()))}
-    longest = config.get("max_position_embeddings")
-    if kind == "dynamic":
-        scaled["max_position_embeddings"] = setting("max_position_embeddings")
-    if _ORIGINAL in scaled:
-        scaled[_ORIGINAL] = _first(config.get(_ORIGINAL), rope.get(_ORIGINAL), longest)
-    if kind == "yarn" and scaled["factor"] is None and longest:
-        scaled["factor"] = longest / scaled[_ORIGINAL]
-    share = _first(setting("partial_rotary_factor", "rotary_pct"), 1.0)
-    interleaved = config.get("model_type") in _INTERLEAVED_MODELS or config.get("rope_interleave")
-    return {
-        "base": _first(setting("rope_theta", "rotary_emb_base"), 10000.0),
-        "layout": "interleaved" if interleaved else "halves",
-        "dim": config.get("rotary_dim") or int(_head_width(config) * share),
-        "scaling": {"rope_type": kind, **scaled},
-    }
+def amplitude(scaling: Config | None) -> float:
+    if scaling is not None and scaling["rope_type"] == "longrope":
+        return float(scaling["long_mscale" if is_extended(scaling) else "short_mscale"])
+    return float((scaling or {}).get("attention_factor", 1.0))

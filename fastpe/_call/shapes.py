@@ -10,7 +10,7 @@ from collections.abc import Sequence
 
 from .._spec import Cells, Fourier, Learned, Nerf, Spec
 from ..encodings import Grid, Rotary, Sinusoidal
-from . import values
+from . import scalings, values
 from .names import FLOATS, Array
 from .request import Arrays, Layout, Options, Problem, Shape
 
@@ -25,15 +25,25 @@ def grid_of(encoding: object) -> Grid | None:
 
 
 def follows_length(encoding: Spec) -> bool:
-    """Whether this is dynamic NTK scaling that has yet to be given its length."""
+    """Whether this is a scaling that depends on the length, and has yet to be given one."""
     scaling = encoding.scaling if isinstance(encoding, Rotary) else None
-    return scaling is not None and scaling["rope_type"] == "dynamic" and "length" not in scaling
+    return scalings.trained_length(scaling) is not None and "length" not in (scaling or ())
+
+
+def reads_rows(options: Options, given: Arrays) -> bool:
+    """Whether the encoding is the caller's own: a learned table, or cosines and sines."""
+    return given.table is not None and isinstance(options.encoding, (Learned, Rotary))
+
+
+def looks_up(options: Options, problem: Problem, given: Arrays) -> bool:
+    """Whether the positions are indices of those rows."""
+    return reads_rows(options, given) and problem.axes.table is None
 
 
 def is_bulky(options: Options, field: str) -> bool:
     """Whether it must be on the result's device. Anything small may come from the host."""
     return field in ("source", "out") or (
-        field == "table" and isinstance(options.encoding, Learned)
+        field in ("table", "phase") and isinstance(options.encoding, (Learned, Rotary))
     )
 
 
@@ -54,8 +64,9 @@ def _check_dtypes(options: Options, given: Arrays) -> None:
             allowed, needed = whole, "integers"
         elif field == "mask":
             allowed, needed = whole or layout.dtype == "bool", "bool or 0/1 integers"
-        elif field == "positions" and isinstance(options.encoding, Learned):
-            allowed, needed = whole, "integers to look up a learned table"
+        elif field == "positions" and reads_rows(options, given):
+            rows = "a learned table" if isinstance(options.encoding, Learned) else "cos and sin"
+            allowed, needed = whole, f"integers to look up {rows}"
         elif field != "source" and of_points != (field == "positions"):
             allowed, needed = real or whole, "integers or floats of at most 64 bits"
         else:
@@ -95,17 +106,6 @@ def _check_encoding(options: Options, table: Layout | None, width: int) -> None:
                     f"freq_shift is {encoding.freq_shift}, but at width {size} it must be less "
                     f"than {size // 2}, the number of frequencies"
                 )
-
-
-def _rotated(rotary: Rotary, shape: Shape) -> int:
-    if rotary.dim is None and shape[-1] % 2:
-        raise ValueError(
-            f"x has shape {shape}, but channels are rotated in pairs: an odd width needs "
-            f"Rotary(dim={shape[-1] - 1}) or less"
-        )
-    if rotary.dim is not None and rotary.dim > shape[-1]:
-        raise ValueError(f"the Rotary's dim is {rotary.dim}, wider than x of shape {shape}")
-    return rotary.dim or shape[-1]
 
 
 class _Whose:
@@ -183,8 +183,12 @@ def sequence(options: Options, given: Arrays) -> Problem:
     shape, grid = getattr(given, carrier).shape, grid_of(options.encoding)
     whose = _Whose(options.name(carrier), shape)
     tail = (len(grid.shape),) if grid else ()
+    if isinstance(options.encoding, Rotary) and options.encoding.axes is not None:
+        tail = (max(options.encoding.axes) + 1,)
     if carrier == "source" and len(shape) < 2:
-        raise ValueError(f"x has shape {shape}, but needs at least two axes: positions, channels")
+        raise ValueError(
+            f"{whose.name} has shape {shape}, but needs at least two axes: positions, channels"
+        )
     if carrier == "ids" and not shape:
         raise ValueError("ids has shape (), but needs a sequence axis: pass [id] for one token")
     if carrier == "positions" and grid and shape[-1:] != tail:
@@ -195,7 +199,7 @@ def sequence(options: Options, given: Arrays) -> Problem:
     axes: dict[str, tuple[int, ...]] = {carrier: tuple(range(len(tokens)))}
     for field, extra in (("positions", tail), ("mask", ())):
         if field != carrier and (layout := getattr(given, field)) is not None:
-            axes[field] = _align(field, layout.shape, extra, tokens, counted, whose)
+            axes[field] = _align(options.name(field), layout.shape, extra, tokens, counted, whose)
     if given.offsets is not None:
         if grid:
             raise ValueError("offset is an array, but a Grid takes none: pass positions instead")
@@ -209,10 +213,8 @@ def sequence(options: Options, given: Arrays) -> Problem:
     encoded, copied = channels, 0
     if options.width is not None:
         encoded, copied = values.integer("dim", options.width, 1), channels
-    elif isinstance(options.encoding, Rotary):
-        encoded = _rotated(options.encoding, shape)
-        copied = channels - encoded
-    _check_encoding(options, given.table, encoded)
+    if not isinstance(options.encoding, Rotary):
+        _check_encoding(options, given.table, encoded)
     dtype = options.dtype or given.source.dtype
     result = (*tokens, encoded + copied)
     return Problem(tokens, counted, Arrays(**axes), encoded, copied, result, dtype, *tail)
@@ -273,7 +275,9 @@ def check(options: Options, given: Arrays) -> Problem:
     return options.operation.shape_rule(options, given)
 
 
-def check_offset(options: Options, offset: int) -> None:
+def check_offset(options: Options, problem: Problem, offset: int) -> None:
+    if problem.axes.table is not None and offset:
+        raise ValueError(f"offset is {offset}, but cos and sin have a row for each token already")
     if grid_of(options.encoding) and offset:
         raise ValueError(f"offset is {offset}, but a Grid takes none: pass positions instead")
     values.within_reach("offset", offset)

@@ -17,6 +17,7 @@ from . import tracing
 MAX_OFFSET = 2**40
 MAX_WIDTH = 65536
 MAX_NERF_WIDTH = 2**20
+MAX_AXES = 8
 
 _Name = TypeVar("_Name", bound=str)
 
@@ -89,6 +90,16 @@ def choice(name: str, value: object, known: Collection[_Name]) -> _Name:
     if not isinstance(value, str) or value not in known:
         raise ValueError(f"{name} is {value!r}, but must be one of {', '.join(map(repr, known))}")
     return str(value)  # type: ignore[return-value]
+
+
+def entries(name: str, given: Any, each: str, count: int | None = None) -> tuple[object, ...]:
+    """Those of a sequence, or of an array of any library."""
+    if isinstance(given, str) or not hasattr(given, "__len__"):
+        raise TypeError(f"{name} must be a sequence with one entry per {each}, not {given!r}")
+    if len(given) == 0 or count not in (None, len(given)):
+        raise ValueError(f"{name} is {given!r}, but needs {count or 'one or more'} entries")
+    plain = isinstance(given, (tuple, list, range, np.ndarray)) or not hasattr(given, "tolist")
+    return tuple(given if plain else given.tolist())
 
 
 def within_reach(name: str, value: int) -> int:

@@ -11,11 +11,12 @@ import math
 from contextlib import AbstractContextManager
 from decimal import Decimal
 
-from .._call.rope_config import Config
-from ..encodings import Rotary, Sinusoidal
+from .._call import scalings
+from .._call.scalings import Config
 
 _DIGITS = 80
 _LARGEST = Decimal(10) ** 40  # leaves 40 digits after the point
+_BITS = 160  # after the point, in `_stretched`
 
 
 def precisely() -> AbstractContextManager[decimal.Context]:
@@ -53,24 +54,68 @@ def _ladder(base: Decimal, count: int, span: Decimal) -> list[Decimal]:
     return rungs
 
 
-def sinusoidal(encoding: Sinusoidal, width: int) -> list[Decimal]:
-    base, shift = Decimal(encoding.base), encoding.freq_shift
+def sinusoidal(base: float, shift: float | None, width: int) -> list[Decimal]:
     if shift is None:
-        return _ladder(base, (width + 1) // 2, Decimal(width) / 2)
-    return _ladder(base, width // 2, width // 2 - Decimal(shift))
+        return _ladder(Decimal(base), (width + 1) // 2, Decimal(width) / 2)
+    return _ladder(Decimal(base), width // 2, width // 2 - Decimal(shift))
 
 
-def rotary(encoding: Rotary, width: int) -> list[Decimal]:
-    base, pairs = Decimal(encoding.base), width // 2
-    scaling = encoding.scaling or {"rope_type": "linear", "factor": 1}
-    kind, factor = scaling["rope_type"], Decimal(scaling["factor"])
-    if kind == "dynamic" and pairs > 1:
-        trained = scaling["max_position_embeddings"]
-        stretch = 1 + factor * max(scaling["length"] - trained, 0) / trained
-        base *= stretch ** (Decimal(width) / (width - 2))
+@functools.lru_cache(maxsize=16)
+def _first_two(base: float, pairs: int) -> tuple[int, Decimal]:
+    """A ladder's first rung in fixed point, and the ratio of its rungs."""
+    with precisely():
+        return int(2**_BITS / turn()), Decimal(base) ** (Decimal(-1) / pairs) * 2**_BITS
+
+
+def _stretched(base: float, scaling: Config, pairs: int, length: int) -> list[int]:
+    """Dynamic NTK's ladder, in units of 2**-_BITS. Decoding needs a new one for every token.
+
+    Its ratio is the plain one times `stretch ** (-1 / (pairs - 1))`. Two of Newton's steps find
+    that root in a twentieth of the time of a fractional power.
+    """
+    (rung, ratio), trained, n = (
+        _first_two(base, pairs),
+        scaling[scalings.LONGEST],
+        max(pairs - 1, 1),
+    )
+    with precisely():
+        stretch = 1 + Decimal(scaling["factor"]) * (length - trained) / trained
+        root = Decimal(float(stretch) ** (-1 / n))
+        for _ in range(2):
+            root += root * (1 - stretch * root**n) / n
+        step = int(ratio * root)
+    return [rung] + [rung := rung * step >> _BITS for _ in range(pairs - 1)]
+
+
+def dynamic_fractions(base: float, scaling: Config, pairs: int, length: int) -> list[int]:
+    """The `fraction` of each of `rotary`'s frequencies, at a length beyond the trained one."""
+    half, rungs = 1 << _BITS - 65, _stretched(base, scaling, pairs, length)
+    return [(each + half >> _BITS - 64) & 2**64 - 1 for each in rungs]
+
+
+def radians(base: float, scaling: Config | None, width: int) -> list[float]:
+    """`rotary`, as `Rotary.frequencies` takes them."""
+    with precisely():
+        return [float(rate * turn()) for rate in rotary(base, scaling, width)]
+
+
+def rotary(theta: float, scaling: Config | None, width: int) -> list[Decimal]:
+    base, pairs, scaling = Decimal(theta), width // 2, scaling or {"rope_type": "default"}
+    kind, factor = scaling["rope_type"], Decimal(scaling.get("factor", 1))
+    if kind == "dynamic" and scalings.is_extended(scaling):
+        rungs = _stretched(theta, scaling, pairs, scaling["length"])
+        return [Decimal(each) / 2**_BITS for each in rungs]
+    if kind == "ntk_alpha" and pairs > 1:
+        base *= Decimal(scaling["alpha"]) ** (Decimal(width) / (width - 2))
     rates = _ladder(base, pairs, Decimal(pairs))
     if kind == "dynamic":
         return rates
+    if kind == "longrope":
+        factors = scaling["long_factor" if scalings.is_extended(scaling) else "short_factor"]
+        return [rate / Decimal(each) for rate, each in zip(rates, factors, strict=True)]
+    if kind == "proportional":
+        turned = int(scaling["partial_rotary_factor"] * width // 2)
+        rates[turned:] = [Decimal(0)] * (pairs - turned)
     slowed: list[Decimal | int] = [1] * pairs  # how much of each frequency is divided by the factor
     if kind == "llama3":
         low, high = Decimal(scaling["low_freq_factor"]), Decimal(scaling["high_freq_factor"])

@@ -17,8 +17,9 @@ from fastpe_kernels.plan import (
     number,
 )
 
+from .._call import scalings
 from .._call.request import Arrays, Layout, Options, Problem
-from .._call.shapes import grid_of, is_integer
+from .._call.shapes import grid_of, is_integer, reads_rows
 from .._spec import Fourier, Learned, Nerf
 from ..encodings import Grid, Rotary, Sinusoidal
 from .projection import fuses
@@ -37,7 +38,7 @@ def amplitude(options: Options) -> float:
     if isinstance(encoding, Sinusoidal):
         return encoding.amplitude
     if isinstance(encoding, Rotary):
-        return float((encoding.scaling or {}).get("attention_factor", 1.0))
+        return encoding.amplitude * scalings.amplitude(encoding.scaling)
     return options.amplitude
 
 
@@ -75,8 +76,8 @@ def _combination(options: Options) -> Combination:
 
 
 def _kind(options: Options, problem: Problem, given: Arrays, on_gpu: bool) -> EncodingKind:
-    if isinstance(options.encoding, Learned):
-        return "table"
+    if reads_rows(options, given):
+        return "table" if problem.axes.table is None else "given"
     if isinstance(options.encoding, (Fourier, Nerf)):
         if not fuses(problem.coordinates or 1, on_gpu):
             return "select"
@@ -106,7 +107,7 @@ def _axes(problem: Problem, given: Arrays, out: Layout, counts: bool) -> tuple[A
 
 def plan(options: Options, problem: Problem, given: Arrays, out: Layout, target: Target) -> Plan:
     kind, encoding = _kind(options, problem, given, out.device is not None), options.encoding
-    table = None if kind == "table" else waves(recipe(options, problem, given, kind))
+    table = None if isinstance(encoding, Learned) else waves(recipe(options, problem, given, kind))
     if copies_points(options, problem):
         given = given._replace(source=given.positions)
         problem = problem._replace(axes=problem.axes._replace(source=problem.axes.positions))
@@ -117,15 +118,18 @@ def plan(options: Options, problem: Problem, given: Arrays, out: Layout, target:
     prefix = encoding.prefix if isinstance(encoding, Grid) else 0
     dtypes = {field: each and each.dtype for field, each in given._asdict().items()}
     del dtypes["source"]  # which is the result's
+    rotary = encoding if isinstance(encoding, Rotary) else None
+    scaling = (rotary and rotary.scaling) or {"rope_type": None}
     variant = Variant(
         _combination(options),
         kind,
         problem.dtype,
-        coordinates=int(problem.coordinates or 1) if kind in ("real", "weights") else 1,
+        coordinates=int(problem.coordinates or 1) if rotary or kind in ("real", "weights") else 1,
         grid=bool(table and table.blocks),
         prefixed=prefix > 0,
         amplified=table is not None and amplitude(options) != 1,
         copies=copied > 0,
+        passing=scaling["rope_type"] == "dynamic" and scalings.is_extended(scaling),
         **dtypes,
     )
 
@@ -136,21 +140,23 @@ def plan(options: Options, problem: Problem, given: Arrays, out: Layout, target:
 
     row = Row(
         width=problem.encoded // 2 if variant.rotates else problem.encoded,
-        encoded_from=0 if variant.rotates else copied,
+        encoded_from=problem.first if variant.rotates else copied,
         copied=copied,
-        copied_from=problem.encoded if variant.rotates and copied else 0,
         out_step=step(out, -1),
         source_step=step(given.source, -1),
         source_rows=given.source.shape[0] if given.ids else 0,
         source_row_step=given.source.strides[0] if given.ids else 0,
         table_rows=given.table.shape[0] if given.table else 0,
-        table_row_step=given.table.strides[0] if given.table else 0,
+        table_row_step=given.table.strides[0] if given.table and kind != "given" else 0,
         table_step=step(given.table, -1),
         coordinate_step=step(given.positions, -1) if problem.coordinates else 0,
-        phase_step=step(given.phase, 0),
+        phase_row_step=given.phase.strides[0] if given.phase and kind == "table" else 0,
+        phase_step=step(given.phase, -1),
         prefix=prefix,
-        scale=number(options.scale, variant),
+        scale=number(-1.0 if options.backwards else options.scale, variant),
         amplitude=number(amplitude(options), variant),
     )
-    axes = _axes(problem, given, out, counts=given.positions is None or prefix > 0)
+    axes = _axes(
+        problem, given, out, counts=(given.positions is None and kind != "given") or prefix > 0
+    )
     return Plan(variant, row, axes, table, target)

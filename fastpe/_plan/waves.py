@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import itertools
 import math
 from collections.abc import Sequence
@@ -48,7 +49,7 @@ def _arrange(count: int, layout: str, cos_first: bool) -> list[tuple[int, int]]:
 
 
 def _sinusoidal(encoding: Sinusoidal, width: int) -> list[_Column]:
-    rates = frequencies.sinusoidal(encoding, width)
+    rates = frequencies.sinusoidal(encoding.base, encoding.freq_shift, width)
     order = _arrange(len(rates), encoding.layout, encoding.cos_first)
     columns = [_Column(rates[k], function) for k, function in order]
     return [*columns, _Column(Decimal(0), _SINE)][:width]
@@ -62,6 +63,26 @@ def _grid(grid: Grid, width: int, stepped: bool) -> list[_Column]:
         for axis, size in grid_blocks(grid, width)
         for rate, function, *_ in _sinusoidal(grid.axis, size)
     ][:width]
+
+
+def _rotary(rotary: Rotary, width: int, sign: int) -> list[_Column]:
+    if rotary.frequencies is None:
+        rates = frequencies.rotary(rotary.base, rotary.scaling, width)
+    else:
+        rates = [Decimal(each) / frequencies.turn() for each in rotary.frequencies]
+    pairs = list(zip(rates, rotary.axes or [0] * len(rates), strict=True))
+    return [_Column(sign * rate, wave, axis) for wave in (_COSINE, _SINE) for rate, axis in pairs]
+
+
+def _paired_within(rotary: Rotary, waves: Waves) -> Waves:
+    """With a rotation's blocks, and each pair's block as its row."""
+    if rotary.layout != "halves" or len(widths := rotary.blocks or ()) < 2:
+        return waves
+    bounds = itertools.pairwise(itertools.accumulate(widths, initial=0))
+    rows = np.arange(len(widths), dtype=np.int32).repeat([each // 2 for each in widths])
+    return dataclasses.replace(
+        waves, rows=np.tile(rows, 2), blocks=tuple(Block(*b) for b in bounds)
+    )
 
 
 def _nerf(nerf: Nerf, coordinates: int) -> list[_Column]:
@@ -109,9 +130,7 @@ def _columns(recipe: Recipe) -> list[_Column]:
     if isinstance(encoding, Sinusoidal):
         return _sinusoidal(encoding, width)
     if isinstance(encoding, Rotary):
-        rates = frequencies.rotary(encoding, width)
-        functions = (_COSINE, -_SINE if recipe.backwards else _SINE)
-        return [_Column(rate, function) for function in functions for rate in rates]
+        return _rotary(encoding, width, -1 if recipe.backwards else 1)
     if isinstance(encoding, Nerf):
         return _nerf(encoding, recipe.inputs)
     if isinstance(encoding, Fourier):
@@ -144,7 +163,7 @@ def _build(recipe: Recipe) -> Waves:
     if recipe.kind == "integer":
         rates = np.array([frequencies.fraction(column.rate) for column in columns], np.uint64)
         if not isinstance(recipe.encoding, Grid):
-            return Waves(shifts, rates, twins=twins)
+            return Waves(shifts, rates, twins=twins, axes=rows if recipe.inputs > 1 else None)
         blocks = _blocks(recipe.encoding, columns)
         sizes = [block.last - block.first for block in blocks]
         rows = np.arange(len(blocks), dtype=np.int32).repeat(sizes)
@@ -152,7 +171,7 @@ def _build(recipe: Recipe) -> Waves:
 
     real_rates = np.array([float(column.rate) for column in columns])
     waves = Waves(shifts.view(np.int64) * 2.0**-64, real_rates, rows, twins=twins)
-    if recipe.kind == "weights":
+    if recipe.kind in ("weights", "table", "given"):
         return dataclasses.replace(waves, rates=None)
     if recipe.kind == "select":
         return waves
@@ -168,6 +187,17 @@ def waves(recipe: Recipe) -> Waves:
     if found is None:
         with frequencies.precisely():
             found = _build(recipe)
+        if isinstance(recipe.encoding, Rotary):
+            found = _paired_within(recipe.encoding, found)
         size = sum(values.nbytes for values in found.arrays("float64").values())
         memo.remember(_cache, recipe, found, size)
     return found
+
+
+@functools.lru_cache(maxsize=8)  # every layer of a decoding step has the same length
+def dynamic_rates(rotary: Rotary, width: int, length: int, backwards: bool) -> np.ndarray:
+    """`Plan.rates` for dynamic NTK scaling beyond its trained length."""
+    assert rotary.scaling is not None
+    fractions = frequencies.dynamic_fractions(rotary.base, rotary.scaling, width // 2, length)
+    rates = np.array(fractions, np.uint64)
+    return -rates if backwards else rates

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from types import ModuleType
 
 from fastpe_kernels import launch as kernels
@@ -11,7 +11,6 @@ from fastpe_kernels.cpu import threads
 from fastpe_kernels.cuda import compiler, driver
 from fastpe_kernels.cuda import launch as cuda
 from fastpe_kernels.errors import BackendError
-from fastpe_kernels.plan import Call, Plan
 from fastpe_kernels.replay.tape import Tape
 
 from .._call import values
@@ -67,8 +66,8 @@ def builtin(name: str, state: object = None) -> Callable[..., Array]:
 
 
 def launch(
-    tape: Tape, plan: Plan, call: Call, device: int | None, stream: object, tensors: bool
+    tape: Tape, tasks: Sequence[kernels.Task], device: int | None, stream: object, tensors: bool
 ) -> None:
     if device is not None:
-        return kernels.launch(tape, plan, lambda each: cuda.prepare(each, call, device, stream))
-    return kernels.launch(tape, plan, lambda each: _cpu().prepare(tape, each, call, tensors))
+        return kernels.launch(tape, tasks, lambda each: cuda.prepare(each, device, stream))
+    return kernels.launch(tape, tasks, lambda each: _cpu().prepare(tape, each, tensors))

@@ -10,7 +10,6 @@ from .._arrays.base import Operand
 from .._call import shapes
 from .._call.request import Arrays, Problem, Request
 from .._call.values import MAX_OFFSET
-from .._spec import Learned
 from . import backends, indices, overlap
 
 
@@ -62,13 +61,30 @@ def _surely_inside(tape: Tape, problem: Problem, request: Request) -> bool:
         least, greatest = _extremes(tape, arrays.ids)
         if least < 0 or greatest >= arrays.source.shape[0]:
             return False
-    if not isinstance(request.options.encoding, Learned):
+    if not shapes.looks_up(request.options, problem, arrays):
         return True
     if arrays.positions is None:
         least, greatest = 0, problem.tokens[problem.counted[0]] - 1
     else:
         least, greatest = _extremes(tape, arrays.positions)
     return first + least >= 0 and last + greatest < arrays.table.shape[0]
+
+
+def check_pair(tape: Tape, queries: Request, keys: Request) -> None:
+    """What the two must be to each other, once each has passed `check`."""
+    q, k = queries.arrays.source, keys.arrays.source
+    if q.library is not k.library or q.layout.device != k.layout.device:
+        raise ValueError(
+            f"q is a {q.library.name} array on {_place(q.layout.device)}, but k is a "
+            f"{k.library.name} one on {_place(k.layout.device)}: they must be alike in both"
+        )
+    for out, other, clash in (
+        (queries.out, k, "out[0] overlaps k"),
+        (keys.out, q, "out[1] overlaps q"),
+        (queries.out, keys.out, "out[0] overlaps out[1]"),
+    ):
+        if out is not None and other is not None and overlap.overlap(tape, out, other):
+            raise ValueError(f"{clash}: pass (q, k) themselves, or separate arrays")
 
 
 def check(tape: Tape, request: Request) -> tuple[Problem, Target]:
@@ -83,7 +99,7 @@ def check(tape: Tape, request: Request) -> tuple[Problem, Target]:
             raise ValueError(
                 f"out has strides {out.layout.strides}, so its elements share memory: pass a copy"
             )
-    shapes.check_offset(options, request.offset)
+    shapes.check_offset(options, problem, request.offset)
     target = Target.FRESH if out is None else _target(tape, request)
     # On a GPU, reading the values would make the host wait.
     if request.leading_array().layout.device is None and 0 not in problem.tokens:

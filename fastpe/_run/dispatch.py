@@ -13,15 +13,15 @@ from fastpe_kernels import loading
 from .._arrays.registry import is_tensor
 from .._call import tracing
 from .._call.names import Array
-from .._call.request import Request
-from .execute import execute, perform
+from .._call.request import Pair, Request, each_of
+from .execute import execute, execute_pair, perform
 from .replay import Miss, Replayer
 
 _Function = TypeVar("_Function", bound=Callable[..., object])
-_PUBLIC: dict[Callable[..., Request], Callable[..., Array]] = {}
+_PUBLIC: dict[Callable[..., Request | Pair], Callable[..., Array]] = {}
 
 
-def parsed_by(parse: Callable[..., Request]) -> Callable[[_Function], _Function]:
+def parsed_by(parse: Callable[..., Request | Pair]) -> Callable[[_Function], _Function]:
     """Marks the function that has `parse`'s arguments, which is what an fx graph will call."""
 
     def mark(function: _Function) -> _Function:
@@ -40,12 +40,14 @@ def _tensors() -> ModuleType:
 
 def _serve(miss: Miss) -> Array:
     if miss.key is None and tracing.is_proxy(*miss.arguments):
-        names = inspect.signature(miss.parse).parameters
-        return tracing.defer(_PUBLIC[miss.parse], **dict(zip(names, miss.arguments, strict=False)))
+        named = inspect.signature(miss.parse).bind(*miss.arguments).arguments
+        return tracing.defer(_PUBLIC[miss.parse], **named)
     request = miss.request()
-    if any(map(is_tensor, request.arrays)):
+    if any(is_tensor(array) for each in each_of(request) for array in each.arrays):
         return _tensors().serve(miss, request)
-    return miss.record(perform) if miss.can_record(request) else execute(request)
+    if miss.can_record(request):
+        return miss.record(perform)
+    return execute_pair(request) if isinstance(request, Pair) else execute(request)
 
 
 _REPLAYER = Replayer(_serve)

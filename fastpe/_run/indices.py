@@ -10,8 +10,7 @@ from .._arrays.registry import host_values
 from .._call import values
 from .._call.names import Array
 from .._call.request import Problem, Request
-from .._call.shapes import spread
-from .._spec import Learned
+from .._call.shapes import looks_up, spread
 from ..encodings import Rotary
 
 
@@ -34,6 +33,7 @@ def position_range(problem: Problem, request: Request) -> tuple[float, float]:
     if positions is None:
         positions = offsets
     elif offsets is not None:
+        offsets = offsets[..., None] if problem.coordinates else offsets
         positions = positions.astype(np.float64) + offsets  # mixed integer types could wrap
     if positions is None:
         return request.offset, request.offset + length - 1
@@ -48,11 +48,16 @@ def position_range(problem: Problem, request: Request) -> tuple[float, float]:
     return least + request.offset, greatest + request.offset + length - 1
 
 
+def length(problem: Problem, request: Request) -> int:
+    """One more than the greatest position."""
+    return math.floor(position_range(problem, request)[1]) + 1
+
+
 def at_its_length(problem: Problem, request: Request) -> Request:
-    """With dynamic NTK scaling fixed by the greatest position."""
-    rotary, (_, greatest) = request.options.encoding, position_range(problem, request)
+    """With a scaling that follows the length fixed at this call's."""
+    rotary = request.options.encoding
     assert isinstance(rotary, Rotary)
-    return request.having(encoding=rotary.at_length(math.floor(greatest) + 1))
+    return request.having(encoding=rotary.at_length(length(problem, request)))
 
 
 def _check_rows(what: str, least: float, greatest: float, name: str, rows: int) -> None:
@@ -72,6 +77,6 @@ def check(problem: Problem, request: Request) -> None:
     if arrays.ids is not None:
         ids = host_values(arrays.ids)
         _check_rows("id", int(ids.min()), int(ids.max()), "weight", arrays.source.shape[0])
-    if isinstance(request.options.encoding, Learned):
-        rows = arrays.table.shape[0]
-        _check_rows("position", *position_range(problem, request), "the learned table", rows)
+    if looks_up(request.options, problem, arrays):
+        rows, name = arrays.table.shape[0], "the learned table" if arrays.phase is None else "cos"
+        _check_rows("position", *position_range(problem, request), name, rows)

@@ -7,24 +7,55 @@ call goes through `tape.call`, `tape.ask` or `tape.effect`.
 from __future__ import annotations
 
 from collections.abc import Callable
+from typing import NamedTuple
 
 from fastpe_kernels.cuda import driver
+from fastpe_kernels.launch import Task
 from fastpe_kernels.plan import Call, Target
 from fastpe_kernels.replay.tape import Held, Tape
 
 from .._arrays import registry
 from .._arrays.base import Operand
-from .._call import shapes
+from .._call import scalings, shapes
 from .._call.names import Array
-from .._call.request import Arrays, Layout, Problem, Request
-from .._plan import lowering, projection
+from .._call.request import Arrays, Layout, Pair, Problem, Request, each_of
+from .._plan import lowering, projection, waves
+from ..encodings import Rotary
 from . import backends, checks, indices, operands, transfer
 
 Execute = Callable[[Request], Array]
 
 
-def _at_its_length(problem: Problem, request: Request, execute: Execute) -> Array:
-    return execute(indices.at_its_length(problem, request))
+class _Checked(NamedTuple):
+    request: Request
+    problem: Problem
+    target: Target
+    #: For dynamic NTK scaling beyond its trained length, this call's length.
+    length: int | None = None
+
+
+def _with_its_length(tape: Tape, job: _Checked) -> _Checked:
+    """With a rotation that stands for all lengths on this side of the trained one."""
+    request, problem, rotary = job.request, job.problem, job.request.options.encoding
+    assert isinstance(rotary, Rotary) and rotary.scaling is not None
+    if request.arrays.positions is None and request.arrays.offsets is None:
+        length = request.offset + problem.tokens[problem.counted[0]]
+    else:
+        length = tape.ask(indices.length, problem, request)
+    trained, positions = scalings.trained_length(rotary.scaling) or 0, request.arrays.positions
+    if length <= trained or rotary.scaling["rope_type"] != "dynamic":
+        fixed, length = trained + (length > trained), None
+    elif _is_launched(request) and (positions is None or shapes.is_integer(positions.layout.dtype)):
+        fixed = trained + 1
+    else:
+        fixed, length = int(length), None
+    return job._replace(request=request.having(encoding=rotary.at_length(fixed)), length=length)
+
+
+def _is_launched(request: Request) -> bool:
+    """Whether it runs where its data is."""
+    on_gpu = request.leading_array().layout.device is not None
+    return request.options.backend in (None, "cuda" if on_gpu else "cpu")
 
 
 def _stream(tape: Tape, like: Operand, device: int) -> Held:
@@ -34,12 +65,9 @@ def _stream(tape: Tape, like: Operand, device: int) -> Held:
     return tape.call(like.library.stream, like)
 
 
-def _launch(tape: Tape, problem: Problem, request: Request, result: Held, target: Target) -> None:
-    options, arrays = request.options, request.arrays
-    like: Operand = request.leading_array()
-    device = like.layout.device
-    stream = 0 if device is None else _stream(tape, like, device)
-
+def _task(tape: Tape, job: _Checked, result: Held, stream: object) -> Task:
+    request, problem, target, length = job
+    options, arrays, device = request.options, request.arrays, request.leading_array().layout.device
     layouts: dict[str, Layout] = {}
     addresses: dict[str, int] = {}
     for field, each in arrays._asdict().items():
@@ -62,33 +90,58 @@ def _launch(tape: Tape, problem: Problem, request: Request, result: Held, target
     else:
         out, addresses["out"] = request.out.layout, request.out.address
     plan = lowering.plan(options, problem, Arrays(**layouts), out, target)
-    call = Call(request.offset + lowering.start(options), **addresses)
-    backends.launch(tape, plan, call, device, stream, registry.is_tensor(like.value))
+    if length is not None:
+        how = options.encoding, problem.encoded, length, options.backwards
+        rates = tape.call(waves.dynamic_rates, *how)
+        if device is None:
+            plan = plan._replace(rates=operands.address_of(tape, rates))
+        else:
+            copy = tape.call(transfer.resident, rates, device)
+            plan = plan._replace(rates=tape.ask(transfer.address_on, copy, stream))
+    return Task(plan, Call(request.offset + lowering.start(options), **addresses))
 
 
-def perform(tape: Tape, request: Request, execute: Execute) -> Held:
-    """`execute` runs the request that this one turns into, if it is for another place or length."""
-    request = request.having(axis=int(request.options.axis), order=int(request.options.order))
-    problem, target = checks.check(tape, request)
-    options, like = request.options, request.leading_array()
-    on_gpu = like.layout.device is not None
-    if options.backend == "cuda" and not on_gpu:
-        tape.call(backends.require_cuda)
-    empty = 0 in problem.shape
-    if shapes.follows_length(options.encoding) and not empty:
-        return tape.effect(_at_its_length, problem, request, execute)
-
-    result: Held = request.out or like.library.allocate(tape, problem.shape, problem.dtype, like)
-    if empty:
-        pass
-    elif options.backend == "reference":
+def _elsewhere(tape: Tape, job: _Checked, result: Held, execute: Execute) -> None:
+    request, problem = job.request, job.problem
+    if request.options.backend == "reference":
         tape.effect(transfer.by_reference, problem, request, result)
-    elif options.backend == "cpu" and on_gpu:
+    elif request.options.backend == "cpu":
         tape.effect(transfer.through_host, request, result, execute)
-    elif options.backend == "cuda" and not on_gpu:
-        tape.effect(transfer.through_device, problem, request, result, execute)
     else:
-        _launch(tape, problem, request, result, target)
-    if request.out is not None:
-        like.library.written(tape, request.out)
-    return result
+        tape.effect(transfer.through_device, problem, request, result, execute)
+
+
+def perform(tape: Tape, asked: Request | Pair, execute: Execute) -> Held:
+    """`execute` runs what a request turns into, if it is for another place."""
+    jobs = []
+    for each in each_of(asked):
+        each = each.having(axis=int(each.options.axis), order=int(each.options.order))
+        jobs.append(_Checked(each, *checks.check(tape, each)))
+    if isinstance(asked, Pair):
+        checks.check_pair(tape, *asked)
+    request = jobs[0].request
+    like: Operand = request.leading_array()
+    device = like.layout.device
+    if request.options.backend == "cuda" and device is None:
+        tape.call(backends.require_cuda)
+
+    results, work = [], []
+    for job in jobs:
+        shape, leader = job.problem.shape, job.request.leading_array()
+        results.append(
+            job.request.out or like.library.allocate(tape, shape, job.problem.dtype, leader)
+        )
+        if 0 not in shape:
+            follows = shapes.follows_length(request.options.encoding)
+            work.append((_with_its_length(tape, job) if follows else job, results[-1]))
+    if not _is_launched(request):
+        for job, result in work:
+            _elsewhere(tape, job, result, execute)
+    elif work:
+        stream = 0 if device is None else _stream(tape, like, device)
+        tasks = [_task(tape, job, result, stream) for job, result in work]
+        backends.launch(tape, tasks, device, stream, registry.is_tensor(like.value))
+    for job in jobs:
+        if job.request.out is not None:
+            like.library.written(tape, job.request.out)
+    return tape.together(*results) if isinstance(asked, Pair) else results[0]

@@ -20,14 +20,14 @@ from fastpe_kernels.replay.tape import Held, Tape
 
 from .._arrays.registry import library_of
 from .._call.names import Array
-from .._call.request import Request
+from .._call.request import Pair, Request
 from . import backends, operands
 
 #: Under one key: for other widths, and for sizes that choose another kernel. The oldest go first.
 MOST_RECORDINGS = 256
 
 #: Carries out a request whose arrays are `Operand`s, and gives its result.
-Perform = Callable[[Tape, Request], Held]
+Perform = Callable[[Tape, Request | Pair], Held]
 Recordings = dict[Hashable, tuple[Recording, ...]]
 
 
@@ -38,14 +38,16 @@ class Miss(NamedTuple):
     #: None if native code could not read some argument.
     key: Hashable
     inputs: bytes
-    parse: Callable[..., Request]
+    parse: Callable[..., Request | Pair]
     arguments: tuple[object, ...]
 
-    def request(self) -> Request:
+    def request(self) -> Request | Pair:
         return self.parse(*self.arguments)
 
-    def can_record(self, request: Request) -> bool:
+    def can_record(self, request: Request | Pair) -> bool:
         """Whether its arrays are the arguments themselves, with nothing to convert."""
+        if isinstance(request, Pair):
+            return all(map(self.can_record, request))
         if self.key is None:
             return False
         given = {id(each) for each in self.arguments if operands.is_array(each)}

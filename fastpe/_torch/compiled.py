@@ -13,7 +13,7 @@ from torch import Tensor
 
 from .._call.names import Array
 from .._call.operations import OPERATIONS
-from .._call.request import Arrays, Request
+from .._call.request import Arrays, Pair, Request
 from .._run.execute import execute
 from . import autograd, dispatch
 from .internals import transforms_active
@@ -44,8 +44,16 @@ def _on_numpy(request: Request) -> Array:
     return result.numpy() if out is None else request.out
 
 
-def call(parse: Callable[..., Request], *arguments: object) -> Array:
-    request = parse(*arguments)
+def call(parse: Callable[..., Request | Pair], *arguments: object) -> Array:
+    asked = parse(*arguments)
+    if not isinstance(asked, Pair):
+        return _single(asked)
+    if isinstance(asked.queries.arrays.source, Tensor):
+        return dispatch.through(_operator, asked)
+    return _single(asked.queries), _single(asked.keys)
+
+
+def _single(request: Request) -> Array:
     arrays = [each for each in request.arrays if each is not None]
     ordinary = request.out is None
     for each in arrays:

@@ -14,10 +14,11 @@ from .._arrays.dtypes import short_name
 from .._arrays.torch import on_device
 from .._call import shapes
 from .._call.names import Array
-from .._call.request import Arrays, Layout, Request
-from .._run.execute import execute
+from .._call.request import Arrays, Layout, Pair, Request, each_of
+from .._run.execute import execute, execute_pair
 from .._run.replay import Miss
-from . import autograd, operators, portable, replay  # noqa: F401 (registers them)
+from . import autograd, internals, operators, portable, replay  # noqa: F401 (registers them)
+from .schemas import call_pair_operator
 from .state import holds_values, needs_gradient
 from .tokens import adopt, refuse_meta
 
@@ -47,7 +48,7 @@ def _unsharded(request: Request) -> Tensor:
     return portable.evaluate(request) if portable.is_exporting() else autograd.run(request)
 
 
-def _write(result: Tensor, out: Tensor) -> Tensor:
+def _check_fit(result: Tensor, out: Tensor) -> None:
     def layout(tensor: Tensor) -> Layout:
         return Layout(tuple(tensor.shape), short_name(tensor.dtype))
 
@@ -55,7 +56,6 @@ def _write(result: Tensor, out: Tensor) -> Tensor:
         shapes.check_out(layout(result), layout(out))
     if out.device != result.device:
         raise ValueError(f"out is on {out.device}, but the result is on {result.device}")
-    return out.copy_(result)
 
 
 @loading.once
@@ -63,40 +63,53 @@ def _load_sharded() -> None:
     from . import sharded  # noqa: F401
 
 
-def _tensors(request: Request) -> list[Tensor]:
-    return [each for each in (*request.arrays, request.out) if isinstance(each, Tensor)]
+def _tensors(asked: Request | Pair) -> list[Tensor]:
+    return [a for each in each_of(asked) for a in (*each.arrays, each.out) if isinstance(a, Tensor)]
 
 
-def through(run: Callable[[Request], Tensor], request: Request) -> Tensor:
+def _check_out(out: Array, tensors: list[Tensor]) -> None:
+    if not isinstance(out, Tensor):
+        raise ValueError(f"out is a {type(out).__name__}, but must be a tensor as the inputs are")
+    if any(needs_gradient(each) for each in tensors):
+        raise RuntimeError(
+            "functions with out= do not support automatic differentiation, but an argument "
+            "requires grad: leave out unset, or call under torch.no_grad()"
+        )
+
+
+def through(run: Callable[[Request], Tensor], asked: Request | Pair) -> Array:
     """`run` takes tensors alone: dense, on one device, not sharded, and with no `out`."""
-    out, tensors = request.out, _tensors(request)
-    if out is not None:
-        if not isinstance(out, Tensor):
-            raise ValueError(
-                f"out is a {type(out).__name__}, but must be a tensor as the inputs are"
-            )
-        if any(needs_gradient(each) for each in tensors):
-            raise RuntimeError(
-                "functions with out= do not support automatic differentiation, but an argument "
-                "requires grad: leave out unset, or call under torch.no_grad()"
-            )
-    request = _as_tensors(request)
+    outs, tensors = [each.out for each in each_of(asked)], _tensors(asked)
+    for out in outs:
+        if out is not None:
+            _check_out(out, tensors)
+    requests = [_as_tensors(each) for each in each_of(asked)]
     distributed = getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", ())
     if any(isinstance(each, distributed) for each in tensors):
         if not torch.compiler.is_dynamo_compiling():
             _load_sharded()
         import fastpe._torch.sharded as sharded
 
-        result = sharded.evaluate(request, run)
+        results = [sharded.evaluate(each, run) for each in requests]
+    elif isinstance(asked, Pair) and _has_an_operator(run):
+        results = list(call_pair_operator(requests[0], requests[1].arrays.source))
     else:
-        result = run(request)
-    return result if out is None else _write(result, out)
+        results = [run(each) for each in requests]
+    for result, out in zip(results, outs):  # noqa: B905 (dynamo)
+        if out is not None:
+            _check_fit(result, out)
+    results = [r if out is None else out.copy_(r) for r, out in zip(results, outs)]  # noqa: B905
+    return tuple(results) if isinstance(asked, Pair) else results[0]
 
 
-def serve(miss: Miss, request: Request) -> Array:
+def _has_an_operator(run: Callable[[Request], Tensor]) -> bool:
+    return not (internals.transforms_active() or (run is _unsharded and portable.is_exporting()))
+
+
+def serve(miss: Miss, asked: Request | Pair) -> Array:
     """A request with a tensor among its inputs."""
-    if replay.can_record(miss, request):
+    if replay.can_record(miss, asked):
         return miss.record(replay.perform)
-    if all(holds_values(each) and not needs_gradient(each) for each in _tensors(request)):
-        return execute(request)
-    return through(_unsharded, request)
+    if all(holds_values(each) and not needs_gradient(each) for each in _tensors(asked)):
+        return execute_pair(asked) if isinstance(asked, Pair) else execute(asked)
+    return through(_unsharded, asked)

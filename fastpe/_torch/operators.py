@@ -3,18 +3,20 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
 from .._call.names import Array
-from .._call.operations import OPERATIONS
-from .._call.request import Operation
+from .._call.operations import OPERATIONS, ROTATE
+from .._call.request import Operation, Pair, Request
 from .._run.execute import DIRECT
 from .._run.replay import Miss, Replayer
-from . import autograd, batching, internals, portable, replay, schemas, tokens
+from . import autograd, batching, internals, pairs, portable, replay, schemas, tokens
 from .state import is_plain, needs_gradient
 
+_Kernel = Callable[..., Array]
 _library = torch.library.Library("fastpe", "DEF")
 
 
@@ -23,17 +25,36 @@ def _serve(miss: Miss) -> Array:
     request = miss.request()
     if replay.can_record(miss, request):
         return miss.record(replay.perform)
+    return _unrecorded_pair(request) if isinstance(request, Pair) else _unrecorded(request)
+
+
+def _varies(request: Request) -> bool:
+    """While a graph is traced, a tensor may have a tangent that `needs_gradient` cannot see."""
+    return any(a is not None and (needs_gradient(a) or not is_plain(a)) for a in request.arrays)
+
+
+def _unrecorded_pair(pair: Pair) -> Array:
+    if portable.is_exporting() or not pairs.can_join(pair):
+        return tuple(map(_unrecorded, pair))
+    queries, keys = pair.queries, pair.keys.arrays.source
+    if needs_gradient(queries.arrays.source) or needs_gradient(keys):
+        return pairs.apply(
+            autograd.Settings(queries.options, queries.offset), keys, *queries.arrays
+        )
+    with internals.below_autograd():
+        return schemas.call_pair_operator(queries, keys)
+
+
+def _unrecorded(request: Request) -> Tensor:
     if portable.is_exporting():  # a program that was made earlier is being traced again
         return portable.evaluate(request, portable.onnx_constant)
-    # While a graph is traced, a tensor may have a tangent that `needs_gradient` cannot see.
-    varies = any(a is not None and (needs_gradient(a) or not is_plain(a)) for a in request.arrays)
-    if varies and request.options.operation.derivative is not None:
+    if _varies(request) and request.options.operation.derivative is not None:
         return autograd.differentiably(request)
     with internals.below_autograd():
         return schemas.call_operator(request)
 
 
-def _through(replayer: Replayer, operation: Operation, *given: Array) -> Array:
+def _through(operation: Operation, replayer: Replayer, *given: Array) -> Array:
     if len(given) > schemas.FIXED_COUNT:
         given = schemas.fixed(given)
     return replayer.call(schemas.to_request, operation, *given)
@@ -55,15 +76,31 @@ def _vmap(
     return batching.mapped(request, axes, info.batch_size, autograd.run), 0
 
 
-def _register(operation: Operation, with_autograd: Replayer) -> None:
-    name, full_name, partial = operation.name, f"fastpe::{operation.name}", functools.partial
-    _library.define(name + schemas.SCHEMA, tags=(torch.Tag.pt2_compliant_tag,))
-    _library.impl(name, partial(_through, DIRECT, operation), "CompositeExplicitAutograd")
-    _library.impl(name, partial(_through, with_autograd, operation), "Autograd")
-    torch.library.register_fake(full_name, partial(_fake, operation), lib=_library)
-    torch.library.register_vmap(full_name, partial(_vmap, operation), lib=_library)
+def _register(name: str, schema: str, run: _Kernel, fake: _Kernel, vmap: _Kernel) -> None:
+    _library.define(name + schema, tags=(torch.Tag.pt2_compliant_tag,))
+    _library.impl(name, functools.partial(run, DIRECT), "CompositeExplicitAutograd")
+    _library.impl(name, functools.partial(run, _WITH_AUTOGRAD), "Autograd")
+    torch.library.register_fake(f"fastpe::{name}", fake, lib=_library)
+    torch.library.register_vmap(f"fastpe::{name}", vmap, lib=_library)
+
+
+def _pair_through(replayer: Replayer, keys: Tensor, *given: Array) -> Array:
+    if len(given) > schemas.FIXED_COUNT:
+        given = schemas.fixed(given)
+    return replayer.call(schemas.to_pair, keys, *given)
+
+
+def _fake_pair(keys: Tensor, queries: Tensor, *rest: Array) -> tuple[Tensor, Tensor]:
+    return _fake(ROTATE, queries, *rest), _fake(ROTATE, keys, *rest)
+
+
+def _vmap_pair(info: batching.Info, dims: tuple[int | None, ...], *given: Array) -> Array:
+    each = (_vmap(ROTATE, info, (dims[k], *dims[2:]), given[k], *given[2:]) for k in (1, 0))
+    return tuple(zip(*each, strict=True))
 
 
 _WITH_AUTOGRAD = Replayer(_serve)
 for _operation in OPERATIONS.values():
-    _register(_operation, _WITH_AUTOGRAD)
+    _kernels = (functools.partial(each, _operation) for each in (_through, _fake, _vmap))
+    _register(_operation.name, schemas.SCHEMA, *_kernels)
+_register("rotate_qk", schemas.PAIR_SCHEMA, _pair_through, _fake_pair, _vmap_pair)

@@ -14,7 +14,7 @@ from .._call.shapes import follows_length, grid_of
 from .._plan import lowering
 from .._spec import Learned
 from ..encodings import Rotary
-from . import tokens
+from . import channels, tokens
 from .state import watched
 
 _Constant = Callable[[np.ndarray, torch.device], Tensor]
@@ -71,30 +71,35 @@ def _encoding(
     return pe if live is None else torch.where(live[..., None], pe, torch.zeros_like(pe))
 
 
-def _rotate(x: Tensor, pe: Tensor, layout: str) -> Tensor:
-    width = pe.shape[-1]
-    cosine, sine = pe[..., : width // 2], pe[..., width // 2 :]
-    if layout == "halves":
-        a, b = x[..., : width // 2], x[..., width // 2 : width]
+def _rotate(problem: Problem, request: Request, x: Tensor, constant: _Constant) -> Tensor:
+    rotary, arrays = request.options.encoding, request.arrays
+    assert isinstance(rotary, Rotary)
+    if arrays.table is None:
+        cosine, sine = _encoding(problem, request, x.device, constant).to(x.dtype).chunk(2, dim=-1)
     else:
-        a, b = x[..., 0:width:2], x[..., 1:width:2]
-    pairs = [a * cosine - b * sine, b * cosine + a * sine]
-    turned = torch.stack(pairs, dim=-2 if layout == "halves" else -1).flatten(-2)
-    return torch.cat([turned, x[..., width:]], dim=-1)
+        amplitude = _double(rotary.amplitude, x.device, constant).to(x.dtype)
+        cosine, sine = (
+            tokens.rows(problem, request, each).to(x.dtype) * amplitude
+            for each in (arrays.table, -arrays.phase if request.options.backwards else arrays.phase)
+        )
+    a, b = channels.split(x, rotary, problem)
+    return channels.join(a * cosine - b * sine, b * cosine + a * sine, x, rotary, problem)
 
 
 def evaluate(request: Request, constant: _Constant = tokens.constant) -> Tensor:
     options, arrays, problem = request.options, request.arrays, tokens.problem_of(request)
     if follows_length(options.encoding):
-        raise ValueError("dynamic scaling cannot be exported to ONNX: fix it with at_length()")
+        raise ValueError(
+            "dynamic scaling and longrope cannot be exported to ONNX: fix them with at_length()"
+        )
     dtype = getattr(torch, problem.dtype)
     wide = torch.promote_types(dtype, torch.float32)
     leader = request.leading_array()
+    if isinstance(options.encoding, Rotary):
+        return _rotate(problem, request, leader.to(wide), constant).to(dtype)
     pe = _encoding(problem, request, leader.device, constant).to(wide)
     if options.operation.combine == "add":
         x = leader if arrays.ids is None else torch.nn.functional.embedding(arrays.ids, leader)
         return (x.to(wide) * _double(options.scale, x.device, constant).to(wide) + pe).to(dtype)
-    if isinstance(options.encoding, Rotary):
-        return _rotate(leader.to(wide), pe, options.encoding.layout).to(dtype)
     pe = pe.to(dtype).expand(*problem.tokens, problem.encoded)
     return torch.cat([leader, pe], dim=-1) if problem.copied else pe

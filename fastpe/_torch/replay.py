@@ -9,10 +9,10 @@ from torch import Tensor
 
 from fastpe_kernels.replay.tape import Held, Tape
 
-from .._call.request import Request
+from .._call.request import Pair, Request, each_of
 from .._run import execute
 from .._run.replay import Miss
-from . import autograd, internals
+from . import autograd, internals, pairs
 from .state import needs_gradient
 
 #: A tensor with no memory of its own gives its offset from 0 as its address.
@@ -21,7 +21,18 @@ _LOW_ADDRESS = 1 << 36
 _requires_grad = operator.attrgetter("requires_grad")
 
 
-def can_record(miss: Miss, request: Request) -> bool:
+def can_record(miss: Miss, request: Request | Pair) -> bool:
+    if isinstance(request, Pair):
+        if not (all(can_record(miss, each) for each in request) and pairs.can_join(request)):
+            return False
+        sources = [each.arrays.source for each in request]
+        if not all(isinstance(each, Tensor) for each in sources):
+            return False
+        ordinary = (
+            each.out is None and all(isinstance(a, Tensor | None) for a in each.arrays)
+            for each in request
+        )
+        return not any(map(needs_gradient, sources)) or all(ordinary)
     if internals.forward_level() >= 0 or not miss.can_record(request):
         return False
     arrays = [each for each in (*request.arrays, request.out) if each is not None]
@@ -33,12 +44,12 @@ def can_record(miss: Miss, request: Request) -> bool:
     return all(isinstance(each, Tensor) and each.device == device for each in arrays)
 
 
-def perform(tape: Tape, request: Request) -> Held:
+def perform(tape: Tape, asked: Request | Pair) -> Held:
     for watcher in internals.WATCHERS:
         tape.expect(0, watcher)
     tape.expect(-1, internals.forward_level)
-    given = [each for each in (*request.arrays, request.out) if each is not None]
-    tensors = [each for each in given if isinstance(each.value, Tensor)]
+    given = {id(a): a for each in each_of(asked) for a in (*each.arrays, each.out) if a is not None}
+    tensors = [each for each in given.values() if isinstance(each.value, Tensor)]
     for each in tensors:
         tape.expect(False, Tensor.is_neg, each)
         if each.address < _LOW_ADDRESS:
@@ -47,9 +58,14 @@ def perform(tape: Tape, request: Request) -> Held:
 
     real = [each for each in tensors if each.value.is_floating_point()]
     if not (tape.ask(torch.is_grad_enabled) and any(tape.ask(_requires_grad, t) for t in real)):
-        return execute.perform(tape, request)
+        return execute.perform(tape, asked)
+    request = each_of(asked)[0]
     arrays = list(request.arrays)
     while arrays[-1] is None:  # each argument costs `apply` a tenth of a microsecond
         arrays.pop()
     settings = tape.call(autograd.Settings, request.options, request.offset)
+    if isinstance(asked, Pair):
+        for each in filter(None, arrays[1:]):
+            tape.expect(False, _requires_grad, each)
+        return tape.effect(pairs.apply, settings, asked.keys.arrays.source, *arrays)
     return tape.effect(autograd.apply_replayed, settings, *arrays)

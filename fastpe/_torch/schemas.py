@@ -10,8 +10,9 @@ import torch
 from torch import Tensor
 
 from .. import _spec
+from .._call import operations
 from .._call.names import Array
-from .._call.request import Arrays, Operation, Options, Request
+from .._call.request import Arrays, Operation, Options, Pair, Request
 from ..encodings import Rotary
 from .state import holds_values
 
@@ -42,6 +43,8 @@ FIXED_COUNT = len(_ARGUMENTS)
 _DECLARED = [f"{kind} {name}" for name, kind in _ARGUMENTS.items()]
 _DECLARED += [f"{kind} {name}=None" for name, kind in _VARYING.items()]
 SCHEMA = f"({', '.join(_DECLARED)}) -> Tensor"
+#: That of `rotate_qk`: the keys, and then the arguments of the queries' rotation.
+PAIR_SCHEMA = f"(Tensor keys, {', '.join(_DECLARED)}) -> (Tensor, Tensor)"
 
 
 def _is_symbolic(number: float) -> bool:
@@ -152,3 +155,12 @@ def call_operator(request: Request) -> Tensor:
     operator = getattr(torch.ops.fastpe, request.options.operation.name).default
     result: Tensor = operator(**to_arguments(request))
     return result
+
+
+def to_pair(keys: Tensor, *given: Array) -> Pair:
+    return operations.paired(to_request(operations.ROTATE, *given), keys)
+
+
+def call_pair_operator(queries: Request, keys: Tensor) -> tuple[Tensor, ...]:
+    results: tuple[Tensor, ...] = torch.ops.fastpe.rotate_qk.default(keys, **to_arguments(queries))
+    return results

@@ -74,7 +74,7 @@ def _explicit(
 def evaluate(request: Request, run: Callable[[Request], Tensor]) -> Tensor:
     """An ordinary tensor beside a DTensor is taken to be whole, and the same on every rank."""
     options, problem = request.options, tokens.problem_of(request)
-    shapes.check_offset(options, request.offset)
+    shapes.check_offset(options, problem, request.offset)
     some = next(each for each in request.arrays if isinstance(each, DTensor))
     mesh, placements = some.device_mesh, _placements(request, problem, some.device_mesh)
     if shapes.follows_length(options.encoding):  # the length is that of the whole sequence
@@ -91,7 +91,7 @@ def evaluate(request: Request, run: Callable[[Request], Tensor]) -> Tensor:
         if array is None:
             return None
         axes = getattr(problem.axes, name) or ()
-        if name in ("positions", "mask"):
+        if name in ("positions", "mask") or (name in ("table", "phase") and axes):
             full = name == options.operation.carrier
             shape = zip(array.shape, problem.tokens, strict=False)
             axes = [k if full or n == size else None for k, (n, size) in enumerate(shape)]
@@ -108,7 +108,7 @@ def evaluate(request: Request, run: Callable[[Request], Tensor]) -> Tensor:
 
     arrays = Arrays(*map(local, Arrays._fields, request.arrays))
     offset = request.offset
-    if arrays.positions is None and not shapes.grid_of(options.encoding):
+    if arrays.positions is None and not (shapes.grid_of(options.encoding) or problem.axes.table):
         axis = problem.counted[0]
         offset += _first_token(problem.tokens[axis], axis, mesh, placements)
     result = run(Request(request.options, arrays, offset))

@@ -94,7 +94,14 @@ def positions(problem: Problem, request: Request, device: torch.device) -> Tenso
     given, offsets = spread(problem, request, "positions"), spread(problem, request, "offsets")
     given = index(problem, device) if given is None else given
     given = (given.double() if given.is_floating_point() else given.long()) + request.offset
-    return given if offsets is None else given + offsets.long()
+    if offsets is None:
+        return given
+    return given + (offsets[..., None] if problem.coordinates else offsets).long()
+
+
+def rows(problem: Problem, request: Request, table: Tensor) -> Tensor:
+    """Each token's row of a rotation's cos or sin."""
+    return table if problem.axes.table else table[positions(problem, request, table.device)]
 
 
 class Waves(NamedTuple):

@@ -8,11 +8,11 @@ except ModuleNotFoundError as _error:
     raise ModuleNotFoundError("fastpe.nn needs PyTorch: pip install torch", name="torch") from None
 
 from .features import FourierEmbedding, NerfEncoding, RandomFourierFeatures
+from .rotary import RotaryEmbedding
 from .sequences import (
     LearnedPositionalEncoding,
     PositionalEmbedding,
     PositionalEncoding,
-    RotaryEmbedding,
 )
 
 __all__ = [

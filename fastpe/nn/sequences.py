@@ -10,15 +10,14 @@ from .._call import arguments, values
 from .._call.names import Preset
 from .._run.dispatch import entry
 from .._spec import Spec
-from ..encodings import Grid, Rotary, Sinusoidal
-from ..rotary import apply_rotary
+from ..encodings import Grid, Sinusoidal
 from ._stored_table import mismatch
+from .rotary import RotaryEmbedding as RotaryEmbedding  # released pickles look for it here
 
 __all__ = [
     "LearnedPositionalEncoding",
     "PositionalEmbedding",
     "PositionalEncoding",
-    "RotaryEmbedding",
 ]
 
 
@@ -201,36 +200,3 @@ class PositionalEmbedding(_Additive):
         rows, dim = self.weight.shape
         what = self.encoding or "learned"
         return f"{rows}, {dim}, {what}, padding_idx={self.padding_idx}, {super().extra_repr()}"
-
-
-class RotaryEmbedding(nn.Module):
-    """Rotates queries and keys, which may have different numbers of heads. It holds no cache.
-
-    >>> q, k = fastpe.nn.RotaryEmbedding()(torch.ones(1, 8, 5, 64), torch.ones(1, 2, 5, 64))
-    >>> torch.equal(q[:, :2], k)
-    True
-    """
-
-    def __init__(self, rotary: Rotary | None = None, *, seq_axis: int = -2) -> None:
-        super().__init__()
-        if not isinstance(rotary, Rotary | None):
-            raise TypeError(f"rotary must be None or a Rotary, not {rotary!r}")
-        self.rotary = rotary or Rotary()
-        self.seq_axis = values.integer("seq_axis", seq_axis)
-
-    def forward(
-        self,
-        q: Tensor,
-        k: Tensor,
-        offset: int | Tensor | None = None,
-        positions: Tensor | None = None,
-    ) -> tuple[Tensor, Tensor]:
-        """q and k are the same tokens. The keywords are those of `fastpe.apply_rotary`."""
-        rotary, axis, offset = self.rotary, self.seq_axis, 0 if offset is None else offset
-        return (
-            apply_rotary(q, rotary, offset=offset, positions=positions, seq_axis=axis),
-            apply_rotary(k, rotary, offset=offset, positions=positions, seq_axis=axis),
-        )
-
-    def extra_repr(self) -> str:
-        return f"{self.rotary}, seq_axis={self.seq_axis}"

@@ -10,6 +10,11 @@ from .plan import Axis, Call, Cursor, Plan, flatten, pack
 from .replay.tape import Packed, Tape
 
 
+class Task(NamedTuple):
+    plan: Plan
+    call: Call
+
+
 class Launch(NamedTuple):
     """A backend's answer: `run(the packed words, *more)`. The words begin with a `Call`."""
 
@@ -50,12 +55,17 @@ def _run_each(
         run(pack(tuple(now[k] for k in used)), *more)
 
 
-def launch(tape: Tape, plan: Plan, backend: Callable[[Plan], Launch]) -> None:
-    plan = _with_four_axes(plan)
-    run, record, more, used = backend(plan)
-    words = list(flatten(record))
-    used = used or range(len(words))
-    if plan.outer:
-        tape.effect(_run_each, plan.outer, used, run, Packed(words), *more)
-    else:
-        tape.effect(run, Packed([words[k] for k in used]), *more)
+def launch(tape: Tape, tasks: Sequence[Task], backend: Callable[[Sequence[Task]], Launch]) -> None:
+    """Two tasks share a launch if they have one variant and at most four axes each."""
+    tasks = [Task(_with_four_axes(plan), call) for plan, call in tasks]
+    plans = [each.plan for each in tasks]
+    joined = all(each.variant == plans[0].variant and not each.outer for each in plans)
+    groups = [tasks] if joined else [[each] for each in tasks]
+    # All are prepared before any is run, since no guard may follow an effect.
+    for group, (run, record, more, used) in zip(groups, list(map(backend, groups)), strict=True):
+        words = list(flatten(record))
+        used = used or range(len(words))
+        if outer := group[0].plan.outer:
+            tape.effect(_run_each, outer, used, run, Packed(words), *more)
+        else:
+            tape.effect(run, Packed([words[k] for k in used]), *more)

@@ -22,7 +22,7 @@ from .replay.tape import Traced, TracedReal
 Word = Any
 
 Combination = Literal["add", "write", "halves", "pairs", "pullback"]
-EncodingKind = Literal["integer", "real", "weights", "select", "adjacent", "table"]
+EncodingKind = Literal["integer", "real", "weights", "select", "adjacent", "table", "given"]
 Pairing = Literal["halves", "pairs"]
 _Record = TypeVar("_Record")
 
@@ -48,12 +48,13 @@ class Variant(NamedTuple):
     combine: Combination
     #: "integer": waves of an integer position. "real": waves of real coordinates. "weights": the
     #: same with rates from `Call.table`. "select": each column is a wave of one real coordinate,
-    #: of which there may be any number. "adjacent": the same, taking them in order. "table": a
-    #: learned row.
+    #: of which there may be any number. "adjacent": the same, taking them in order. "table": the
+    #: position's row of `Call.table`. "given": the token's own row of it. For a rotation those
+    #: hold the cosines, and `Call.phase` the sines.
     encoding: EncodingKind
     dtype: str
     coordinates: int = 1
-    #: The columns form several blocks, each with a position of its own.
+    #: The columns form several blocks: each with a position of its own, or paired within itself.
     grid: bool = False
     #: The first `Row.prefix` tokens get no encoding.
     prefixed: bool = False
@@ -71,6 +72,17 @@ class Variant(NamedTuple):
     twins: Twins | None = None
     #: Real phases are summed without float64, from rates split into two float32.
     split: bool = False
+    #: The rates serve too few calls to be worth a table made from them.
+    passing: bool = False
+
+    @property
+    def reads_rows(self) -> bool:
+        return self.encoding in ("table", "given")
+
+    @property
+    def anchored(self) -> bool:
+        """Whether the CPU splits positions into anchors and steps."""
+        return self.encoding == "integer" and not self.passing
 
     @property
     def compute(self) -> str:
@@ -123,6 +135,12 @@ class Cursor(NamedTuple):
     mask: Word = 0
     offsets: Word = 0
     index: Word = 0
+    table: Word = 0
+    phase: Word = 0
+
+    def of_data(self) -> Cursor:
+        """With 0 for all that the encoding depends on."""
+        return Cursor(self.out, self.source, self.ids)
 
 
 class Axis(NamedTuple):
@@ -132,8 +150,7 @@ class Axis(NamedTuple):
     @property
     def shared(self) -> bool:
         """Whether all tokens along this axis have the same encoding."""
-        step = self.step
-        return not (step.positions or step.mask or step.offsets or step.index)
+        return self.step == self.step.of_data()
 
 
 class Row(NamedTuple):
@@ -141,8 +158,7 @@ class Row(NamedTuple):
 
     width: Word = 0  # encoded columns, over `Variant.span`
     encoded_from: Word = 0  # output column of the first of them
-    copied: Word = 0
-    copied_from: Word = 0
+    copied: Word = 0  # the columns before those, and then any after them
     out_step: Word = 0
     source_step: Word = 0
     source_rows: Word = 0  # of the matrix that `ids` index
@@ -151,22 +167,24 @@ class Row(NamedTuple):
     table_row_step: Word = 0
     table_step: Word = 0
     coordinate_step: Word = 0
+    phase_row_step: Word = 0
     phase_step: Word = 0
     prefix: Word = 0
-    scale: Word = 0  # these two are bit patterns: see `number`
+    # These two are bit patterns: see `number`.
+    scale: Word = 0  # on the source, or on a rotation's given sines
     amplitude: Word = 0
 
 
 class Block(NamedTuple):
-    """A run of columns that encodes one grid axis, whose position is `index // stride % size`."""
+    """A run of columns. A grid's encodes one axis, whose position is `index // stride % size`."""
 
     first: Word
     last: Word
-    axis: Word
-    stride: Word
-    stride_reciprocal: Word
-    size: Word
-    size_reciprocal: Word
+    axis: Word = 0
+    stride: Word = 0
+    stride_reciprocal: Word = 0
+    size: Word = 0
+    size_reciprocal: Word = 0
 
 
 @dataclass(frozen=True, eq=False)
@@ -184,6 +202,8 @@ class Waves:
     rows: np.ndarray | None = None
     blocks: tuple[Block, ...] = ()
     twins: Twins | None = None
+    #: int32: which of several integer coordinates is each column's position.
+    axes: np.ndarray | None = None
 
     @functools.cached_property
     def cosines(self) -> Waves:
@@ -192,11 +212,11 @@ class Waves:
         first, half = int(self.twins.sine_first), len(self.shifts) // 2
         paired = self.twins.pairing == "pairs"
         kept = slice(first, None, 2) if paired else slice(first * half, (first + 1) * half)
-        rates, rows = (
-            each if each is None else each[..., kept] for each in (self.rates, self.rows)
+        rates, rows, axes = (
+            each if each is None else each[..., kept] for each in (self.rates, self.rows, self.axes)
         )
         blocks = (b._replace(first=b.first // 2, last=b.last // 2) for b in self.blocks)
-        return Waves(self.shifts[kept], rates, rows, tuple(blocks))
+        return Waves(self.shifts[kept], rates, rows, tuple(blocks), axes=axes)
 
     def arrays(self, compute: str) -> dict[str, np.ndarray]:
         """What a kernel that computes in that type reads, by the names of `Tables`."""
@@ -205,6 +225,7 @@ class Waves:
             shifts = (shifts >> np.uint64(32)).astype(np.uint32)
         blocks = np.array(self.blocks, np.int64) if self.blocks else None
         named = {"shifts": shifts, "rates": self.rates, "rows": self.rows, "blocks": blocks}
+        named["axes"] = self.axes
         return {name: values for name, values in named.items() if values is not None}
 
 
@@ -216,6 +237,7 @@ class Tables(NamedTuple):
     rows: Word = 0
     blocks: Word = 0
     steps: Word = 0
+    axes: Word = 0
 
 
 class Parameters(Protocol):
@@ -247,6 +269,8 @@ class Plan(NamedTuple):
     target: Target = Target.FRESH
     #: Axes beyond those four, which take one launch for each index.
     outer: tuple[Axis, ...] = ()
+    #: The address of this call's own rates, in place of those of `waves.cosines`.
+    rates: Word = None
 
     @property
     def out_bytes(self) -> int:
@@ -273,11 +297,24 @@ class Plan(NamedTuple):
         """Whether the columns of every row that is read or written in bulk are adjacent."""
         row, variant = self.row, self.variant
         reads = variant.combine != "write" or variant.copies
+        tables = (variant.table, row.table_step), (variant.phase, row.phase_step)
         return bool(
             (variant.combine == "pullback" or row.out_step == variant.itemsize)
             and (not reads or row.source_step == variant.itemsize)
-            and (variant.encoding != "table" or row.table_step == ITEMSIZE[str(variant.table)])
+            and all(
+                step == ITEMSIZE[dtype] for dtype, step in tables if dtype and variant.reads_rows
+            )
         )
+
+    @property
+    def boundaries(self) -> list[Word]:
+        """The columns of a row at which a kernel's vectors may have to start."""
+        variant, row = self.variant, self.row
+        runs = [(b.first, b.last) for b in self.waves.blocks] if self.waves else []
+        columns = [first * variant.span for first, _ in runs]
+        if variant.pairing == "halves":
+            columns += [last - first for first, last in runs] or [row.width]
+        return [row.encoded_from, row.width * variant.span, *columns]
 
 
 def number(value: float | TracedReal, variant: Variant) -> Word:

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import functools
+import itertools
+import operator
 from typing import NamedTuple
 
 from ..dsl.machine import Machine
 from ..dsl.values import Value, constant, fma, vector
-from ..parts.encoder import Columns, Encoder, amplify, masked
+from ..parts.encoder import Columns, Encoder, amplify, by_axis, masked
 from ..parts.tokens import Token, Tokens
 from ..parts.trigonometry import fixed_cosine, quarter_turn
 from ..plan import ITEMSIZE, Cursor, Variant, Word
@@ -17,7 +20,7 @@ class Memory(NamedTuple):
     """The scratch memory for one block of one token's columns."""
 
     rows: Value
-    #: Of the word that says which anchor they hold.
+    #: Of the words that say which anchor they hold, one for each coordinate.
     tag: Word = None
 
 
@@ -81,19 +84,24 @@ class Anchored(Direct):
 
     def block_memory(self, a: Job, scratch: Value, block: Value) -> Memory:
         rows = scratch + block * (PADDING * self.size)  # one block's overrun spares the next
-        return Memory(rows, scratch + self.rows * a.schedule.pitch + block * 8)
+        tags = scratch + self.rows * a.schedule.pitch
+        return Memory(rows, tags + block * (8 * self.variant.coordinates))
 
     def prepare(self, a: Job, scratch: Value, column: Value) -> None:
         tag = self.block_memory(a, scratch, column).tag
         self.machine.store(tag, constant(1, "int64"))  # no anchor is odd
 
     def is_stale(self, a: Job, memory: Memory, token: Token) -> Value:
-        return ~self.machine.load(memory.tag, "int64").equals(token.position & -STEPS)
+        tags = (self.machine.load(memory.tag + 8 * k, "int64") for k in itertools.count())
+        same = (tag.equals(at & -STEPS) for at, tag in zip(token.coordinates, tags, strict=False))
+        return ~functools.reduce(operator.and_, same)
 
     def anchor(self, a: Job, memory: Memory, token: Token, column: Value, lanes: int) -> None:
-        self.machine.store(memory.tag, token.position & -STEPS)
+        anchors = [each & -STEPS for each in token.coordinates]
+        for k, each in enumerate(anchors):
+            self.machine.store(memory.tag + 8 * k, each)
         encoder = Encoder(self.machine, self.variant, lanes)
-        phase = encoder.fixed_phase(encoder.columns(a, column), token.position & -STEPS)
+        phase = encoder.fixed_phase(encoder.columns(a, column), anchors)
         for row in range(self.rows):
             wave = amplify(a, self.variant, fixed_cosine(phase - row * quarter_turn(phase)))
             self.machine.store(memory.rows + row * a.schedule.pitch + column * self.size, wave)
@@ -101,10 +109,8 @@ class Anchored(Direct):
     def _load(self, row: Value, column: Value, lanes: int) -> Value:
         return self.machine.load(row + column * self.size, self.variant.compute, lanes)
 
-    def _steps(self, a: Job, token: Token) -> Value:
-        address: Value = (
-            a.tables.steps + (token.position & STEPS - 1) * self.rows * a.schedule.pitch
-        )
+    def _steps(self, a: Job, position: Value) -> Value:
+        address: Value = a.tables.steps + (position & STEPS - 1) * self.rows * a.schedule.pitch
         return address
 
     def values(
@@ -113,9 +119,10 @@ class Anchored(Direct):
         return [self._of(a, *each, column, lanes) for each in zip(memories, tokens, strict=True)]
 
     def _of(self, a: Job, memory: Memory, token: Token, column: Value, lanes: int) -> list[Value]:
+        axes = Encoder(self.machine, self.variant, lanes).axes(a, column)
         cosine, sine, step_cosine, step_sine = (
-            self._load(first + row * a.schedule.pitch, column, lanes)
-            for first in (memory.rows, self._steps(a, token))
+            by_axis(axes, [self._load(at + row * a.schedule.pitch, column, lanes) for at in firsts])
+            for firsts in ([memory.rows], [self._steps(a, each) for each in token.coordinates])
             for row in (0, 1)
         )
         waves = [fma(cosine, step_cosine, -(sine * step_sine))]
@@ -132,19 +139,20 @@ class Paired(Anchored):
 
     def _of(self, a: Job, memory: Memory, token: Token, column: Value, lanes: int) -> list[Value]:
         own, word = self._load(memory.rows, column, lanes), f"int{8 * self.size}"
+        steps = self._steps(a, *token.coordinates)
         if lanes == 1:
             other, odd = self._load(memory.rows, column ^ 1, 1), column.to(word)
-            both = self._load(self._steps(a, token), column & -2, 2)
+            both = self._load(steps, column & -2, 2)
         else:
             other = own.pick([lane ^ 1 for lane in range(lanes)])
             odd = vector([constant(lane, word) for lane in range(lanes)])
-            both = self._load(self._steps(a, token), column, lanes)
+            both = self._load(steps, column, lanes)
         cosine, sine = (both.pick([lane & -2 | k for lane in range(lanes)]) for k in (0, 1))
         sine = (sine.view(word) ^ odd << 8 * self.size - 1).view(sine.dtype)
         return [masked(token, fma(own, cosine, other * sine))]
 
 
 def choose(machine: Machine, variant: Variant, paired: bool) -> Direct:
-    if variant.encoding == "integer":
+    if variant.anchored:
         return (Paired if paired else Anchored)(machine, variant)
     return (Expanded if variant.encoding == "weights" else Direct)(machine, variant)

@@ -1,4 +1,4 @@
-"""The built-in function `run(order)`, where `order` is a packed `Order`.
+"""The built-in function `run(orders)`, for the bytes of one `Order` or more.
 
 Its threads start and finish inside it, so no Python signal handler can come between the two and
 free an array that they are writing.
@@ -14,6 +14,7 @@ from .cpython import cpu
 from .job import PROGRESS, Order, Threads
 
 _JOB_WORDS = offsets_in(Order).threads.kernel // 8
+_ORDER_BYTES = 8 * (_JOB_WORDS + len(Threads._fields))
 
 
 def build() -> object:
@@ -30,15 +31,19 @@ def build() -> object:
     )
 
     def run(_state: int, arguments: int, _count: int) -> int:
-        job, chunks, threads = unpack(py.bytes_content(py.get(arguments, 0)))
-        thread = py.release_gil() if threads.releases_gil else 0
-        if threads.parallel:
-            run_parallel(threads, job)
-        else:
-            run_here(threads, job)
-        if threads.releases_gil:
-            py.take_gil(thread)
-        finished = py.get(job + PROGRESS.finished, 0)
-        return py.new_int(0) if finished == chunks else py.out_of_memory()
+        packed = py.get(arguments, 0)
+        first = py.bytes_content(packed)
+        for order in range(first, first + py.bytes_size(packed), _ORDER_BYTES):
+            job, chunks, threads = unpack(order)
+            thread = py.release_gil() if threads.releases_gil else 0
+            if threads.parallel:
+                run_parallel(threads, job)
+            else:
+                run_here(threads, job)
+            if threads.releases_gil:
+                py.take_gil(thread)
+            if py.get(job + PROGRESS.finished, 0) != chunks:
+                return py.out_of_memory()
+        return py.new_int(0)
 
     return py.builtin(run)

@@ -26,8 +26,9 @@ _STACK_BYTES = 24 << 10  # scratch memory up to this size is not worth a malloc
 
 def build(variant: Variant, form: Form) -> object:
     kind, abreast, shares, slots = variant.encoding, form.abreast, form.shares, form.slots
-    anchored, expanded = kind == "integer", kind == "weights"
-    cpu = vectors.Cpu(short_nans=anchored or (kind, variant.table) == ("table", "bfloat16"))
+    anchored, expanded = variant.anchored, kind == "weights"
+    narrow_rows = variant.reads_rows and {variant.table, variant.phase} <= {"bfloat16", None}
+    cpu = vectors.Cpu(short_nans=kind == "integer" or narrow_rows)
     encoder = encoders.choose(cpu, variant, form.paired)
     if variant.combine == "pullback":
         combine = pullback.build(cpu, variant, encoder)
@@ -43,8 +44,7 @@ def build(variant: Variant, form: Form) -> object:
 
     @cpu.part
     def place(a: Job, at: Cursor, token: Value, copy: Value) -> Cursor:
-        step = a.shared.step._replace(positions=0, mask=0, offsets=0, index=0)  # as it is shared
-        return tokens.advance(tokens.advance(at, a.own.step, token), step, copy)
+        return tokens.advance(tokens.advance(at, a.own.step, token), a.shared.step.of_data(), copy)
 
     read, prepare = cpu.part(lambda job: cpu.record(job, Job)), cpu.part(encoder.prepare)
     allocate, release = cpu.part(vectors.allocate), cpu.part(vectors.release)

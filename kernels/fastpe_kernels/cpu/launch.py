@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 
-from ..launch import Launch
+from ..launch import Launch, Task
 from ..plan import Call, Plan, Target, Word, flatten, pack
 from ..replay.tape import Tape, greatest, least, value_of
 from . import builtin, calibration, compiler, memory, schedule, tables, target, threads
@@ -41,16 +41,11 @@ def _crew(tape: Tape, size: Word, tensors: bool) -> tuple[Word, Threads, Team]:
 
 def _widest_stream(plan: Plan, out: Word) -> int:
     """The most bytes that a streaming store may write at once, given that it must be aligned."""
-    variant, row = plan.variant, plan.row
-    columns = [row.encoded_from, row.copied_from]
-    columns.append(row.width * (2 if variant.pairing == "pairs" else 1))
-    columns += [block.first * variant.span for block in plan.waves.blocks] if plan.waves else []
     bits = out
-    for start in (
-        *(n * variant.itemsize for n in columns),
-        *(axis.step.out for axis in (*plan.axes, *plan.outer)),
-    ):
-        bits |= start
+    for column in plan.boundaries:
+        bits |= column * plan.variant.itemsize
+    for axis in (*plan.axes, *plan.outer):
+        bits |= axis.step.out
     return next((size for size in (target.vector_bytes(), 16) if bits % size == 0), 0)
 
 
@@ -76,15 +71,16 @@ def _traffic(plan: Plan, out: Word, kind: Hashable, order: Callable[[Traffic], O
     return calibration.choose((kind, unmapped), _widest_stream(plan, out), trial)
 
 
-def prepare(tape: Tape, plan: Plan, call: Call, tensors: bool) -> Launch:
-    """`tensors`: whether the arrays are torch's, whose thread count then applies."""
+def _order(tape: Tape, plan: Plan, call: Call, tensors: bool) -> Order:
     twins = plan.waves and plan.waves.twins
     if not (plan.variant.encoding == "integer" and twins and twins.pairing == "pairs"):
         plan = plan.twinned()  # which `Form.paired` does better
     variant, size = plan.variant, plan.out_bytes
     form = schedule.form(plan, size < SMALL_BYTES)
     count, who, team = _crew(tape, size, tensors)
-    waves, arrays = tables.lay_out(plan.waves, variant.compute, schedule.pitch(plan), form.paired)
+    waves, arrays = tables.lay_out(plan, schedule.pitch(plan), form.paired)
+    if plan.rates is not None:
+        waves = waves._replace(rates=plan.rates)
     tape.keep(arrays)
 
     def order(traffic: Traffic) -> Order:
@@ -97,4 +93,10 @@ def prepare(tape: Tape, plan: Plan, call: Call, tensors: bool) -> Launch:
         return Order(job, who._replace(kernel=kernel))
 
     traffic = _traffic(plan, call.out, (variant, form, bool(who.parallel)), order)
-    return Launch(builtin.function("cpu.entry"), order(traffic))
+    return order(traffic)
+
+
+def prepare(tape: Tape, tasks: Sequence[Task], tensors: bool) -> Launch:
+    """`tensors`: whether the arrays are torch's, whose thread count then applies."""
+    orders = tuple(_order(tape, *each, tensors) for each in tasks)
+    return Launch(builtin.function("cpu.entry"), orders)

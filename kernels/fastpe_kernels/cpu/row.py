@@ -43,7 +43,7 @@ class RowSteps:
     def _cursor(self, a: Job, at: Cursor, k: Operand) -> Cursor:
         if not self.form.shares:
             return advance(at, a.own.step, k * STEPS)
-        return advance(at, a.shared.step._replace(positions=0, mask=0, offsets=0, index=0), k)
+        return advance(at, a.shared.step.of_data(), k)
 
     def slot(self, a: Job, scratch: Value, k: Operand) -> Value:
         own = isinstance(self.encoder, Anchored) and not self.form.shares
@@ -54,11 +54,19 @@ class RowSteps:
         found = Tokens(self.machine, self.variant).block(a, block)
         return (0, a.row.width) if found is None else (found.first, found.last)
 
+    def passed_through(self, a: Job, run: Value) -> tuple[Value, Value]:
+        """The columns before the encoded ones, for run 0, or after them."""
+        encoded = a.row.width * self.variant.span
+        before = run.equals(0)
+        first = where(before, 0, a.row.encoded_from + encoded)
+        return first, where(before, a.row.encoded_from, a.row.copied + encoded)
+
     def take(
         self, a: Job, at: Cursor, following: Cursor, scratch: Value, block: Value, k: Operand
     ) -> Hand:
         at, find = self._cursor(a, at, k), Combine(self.machine, self.variant, 1).rows
-        rows, ahead = find(a, at), at.source + a.schedule.ahead
+        rows = find(a, at, Tokens(self.machine, self.variant).block(a, block))
+        ahead = rows.source + a.schedule.ahead
         if self.variant.ids:
             later = find(a, self._cursor(a, following, k)).source
             ahead = where(a.schedule.ahead > 0, later, rows.source)
@@ -82,8 +90,10 @@ class RowSteps:
         fetched = [how.fetch(a, hand.rows, column) for hand in hands]
         apart = hands[: self.form.slots]
         tokens = [hand.token for hand in apart]
-        if not (variant.positions or variant.offsets or variant.grid):  # so they have one step
-            tokens = [token._replace(position=first.token.position) for token in tokens]
+        if variant.anchored and not (variant.positions or variant.offsets or variant.grid):
+            tokens = [
+                each._replace(coordinates=first.token.coordinates) for each in tokens
+            ]  # one step
         encodings = self.encoder.values(a, [hand.memory for hand in apart], tokens, column, lanes)
         for k, (hand, x) in enumerate(zip(hands, fetched, strict=True)):
             how.finish(a, hand.rows, column, x, encodings[k % len(encodings)])
@@ -119,6 +129,7 @@ def build(machine: Cpu, variant: Variant, form: Form, encoder: Direct) -> Part:
     def copier(lanes: int) -> Part:
         return part(lambda a, hand, column: steps.copy(lanes, a, hand, column))
 
+    passed_through = part(steps.passed_through)
     bounds, take, take_all = part(steps.bounds), part(steps.take), part(steps.take_all)
     combine_wide, combine_narrow, combine_one = map(combiner, (wide, narrow, 1))
     copy_wide, copy_narrow, copy_one = map(copier, (wide, narrow, 1))
@@ -143,16 +154,17 @@ def build(machine: Cpu, variant: Variant, form: Form, encoder: Direct) -> Part:
     @njit(inline="always")
     def rows(a: Job, at: Cursor, following: Cursor, count: int, scratch: int) -> None:
         if copies:
-            for k in range(count):
-                hand = take(a, at, following, scratch, 0, k)
-                column, dense = 0, a.row.copied if a.schedule.dense else 0
+            for k in range(2 * count):
+                hand = take(a, at, following, scratch, 0, k >> 1)
+                column, end = passed_through(a, k & 1)
+                dense = end if a.schedule.dense else 0
                 while column + wide <= dense:
                     copy_wide(a, hand, column)
                     column += wide
                 while column + narrow <= dense:
                     copy_narrow(a, hand, column)
                     column += narrow
-                while column < a.row.copied:
+                while column < end:
                     copy_one(a, hand, column)
                     column += 1
         block = 0

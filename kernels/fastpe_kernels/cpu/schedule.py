@@ -15,10 +15,10 @@ def form(plan: Plan, small: bool) -> Form:
     variant, twins, (*_, shared) = plan.variant, plan.waves and plan.waves.twins, plan.axes
     if variant.combine == "pullback":
         return Form(1, shares=False, paired=False)
-    anchored = variant.encoding == "integer"
-    paired = anchored and bool(twins)
+    paired = variant.anchored and bool(twins)
+    of_points = variant.coordinates > 1 and not variant.rotates
     if small:  # not worth a kernel for each size of batch
-        return Form(1 if variant.coordinates > 1 else ABREAST, shares=True, paired=paired)
+        return Form(1 if of_points else ABREAST, shares=True, paired=paired)
     if shared.size > 1:
         return Form(int(least(shared.size, ABREAST)), shares=True, paired=paired)
     few = variant.coordinates <= 8  # more take long to compile, and fill the pipeline by themselves
@@ -39,7 +39,7 @@ def schedule(plan: Plan, form: Form, traffic: Traffic, threads: Word) -> Schedul
     variant, (own_outer, own, shared_outer, shared) = plan.variant, plan.axes
     blocks, row_bytes = _blocks(plan), pitch(plan)
     rows = {"integer": 1 if form.paired else 2, "weights": 1 + variant.coordinates}
-    slot = rows.get(variant.encoding, 0) * row_bytes + (blocks // 8 + 1) * 64
+    slot = rows.get(variant.encoding, 0) * row_bytes + (blocks * variant.coordinates // 8 + 1) * 64
 
     group = form.abreast if form.shares else 1
     longest = greatest(ABREAST * STEPS, TILE_BYTES // row_bytes)
@@ -73,6 +73,6 @@ def schedule(plan: Plan, form: Form, traffic: Traffic, threads: Word) -> Schedul
         blocks=blocks,
         pitch=row_bytes,
         slot=slot,
-        scratch=(form.slots if variant.encoding == "integer" else 1) * slot
+        scratch=(form.slots if variant.anchored else 1) * slot
         + 8 * PADDING * variant.coordinates,  # a pullback's sums
     )

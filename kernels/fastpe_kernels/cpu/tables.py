@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from .. import memo
-from ..plan import ITEMSIZE, Tables, Waves
+from ..plan import ITEMSIZE, Plan, Tables, Waves
 from .job import PADDING, STEPS
 
 _tables = memo.cache()
@@ -41,15 +41,16 @@ def _step_table(waves: Waves, dtype: str, pitch: int, paired: bool) -> np.ndarra
     return table
 
 
-def lay_out(waves: Waves | None, dtype: str, pitch: int, paired: bool) -> tuple[Tables, object]:
+def lay_out(plan: Plan, pitch: int, paired: bool) -> tuple[Tables, object]:
     """The addresses of the wave tables, and what keeps them alive."""
+    waves, dtype, anchored = plan.waves, plan.variant.compute, plan.variant.anchored
     if waves is None:
         return Tables(), None
     pitch = int(pitch)
-    if found := _tables.get(key := (waves, dtype, pitch, paired)):
+    if found := _tables.get(key := (waves, dtype, pitch, paired, anchored)):
         return found
     arrays = {name: _padded(values) for name, values in waves.arrays(dtype).items()}
-    if waves.rates is not None and waves.rates.dtype == np.uint64:
+    if anchored:
         arrays["steps"] = _step_table(waves, dtype, pitch, paired)
     tables = Tables(**{name: values.ctypes.data for name, values in arrays.items()})
     size = sum(values.nbytes for values in arrays.values())

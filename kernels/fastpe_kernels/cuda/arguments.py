@@ -18,6 +18,8 @@ class Form(NamedTuple):
     lean: int = 0
     #: Each thread has one row, and so no loop.
     single: bool = False
+    #: The grid's axis along which a second task's blocks follow the first's, if it takes `Both`.
+    joined: str = ""
 
 
 def copy_lanes(variant: Variant, form: Form) -> int:
@@ -68,3 +70,12 @@ class Arguments(NamedTuple):
     row: Row
     tables: Tables
     threads: ThreadMap
+
+
+class Both(NamedTuple):
+    """Two tasks in one launch, such as a rotation of queries and one of keys."""
+
+    first: Arguments
+    second: Arguments
+    #: The first of the second's blocks, along `Form.joined`.
+    split: Word

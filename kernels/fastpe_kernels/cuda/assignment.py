@@ -5,11 +5,12 @@ from __future__ import annotations
 from ..dsl.machine import Machine
 from ..dsl.values import Value, where
 from ..parts.tokens import advance, divide, needed, origin
-from ..plan import Cursor, Variant
-from .arguments import Arguments, Form
+from ..plan import Cursor, Variant, Word
+from .arguments import Arguments, Both, Form
 from .primitives import multiply_add, special
 
 Assignment = tuple[Value, Value, Cursor, Value]
+Blocks = tuple[Value, ...]
 
 
 def _narrow(word: Value) -> Value:
@@ -22,9 +23,26 @@ def advance_narrowly(at: Cursor, step: Cursor, count: Value) -> Cursor:
     return Cursor(*(multiply_add(_narrow(count), stride, start) for stride, start in moves))
 
 
-def _by_axes(a: Arguments, form: Form) -> Assignment:
+def _select(second: Value, ours: Word, theirs: Word) -> Word:
+    if isinstance(ours, tuple):
+        return type(ours)(*(_select(second, *each) for each in zip(ours, theirs, strict=True)))
+    return where(second, theirs, ours)
+
+
+def task(given: Arguments | Both, form: Form) -> tuple[Arguments, Blocks]:
+    """The arguments of this block's task, and the block's place among that task's."""
+    blocks = [special(f"ctaid.{axis}") for axis in "xyz"]
+    if isinstance(given, Arguments):
+        return given, tuple(blocks)
+    axis, split = "xyz".index(form.joined), _narrow(given.split)
+    second = blocks[axis] >= split
+    blocks[axis] -= where(second, split, 0)
+    return _select(second, given.first, given.second), tuple(blocks)
+
+
+def _by_axes(a: Arguments, blocks: Blocks, form: Form) -> Assignment:
     threads, slot = a.threads, special("tid.x")
-    values = [special(f"ctaid.{axis}") for axis in "xyz"]
+    values = list(blocks)
     if form.lean == 2:
         slot += values.pop(0) * special("ntid.x")
     values[0] = values[0] * special("ntid.y") + special("tid.y")
@@ -32,11 +50,15 @@ def _by_axes(a: Arguments, form: Form) -> Assignment:
     at, left = origin(a.call), _narrow(threads.loop.size)
     for digit, value in zip((threads.first, threads.second, threads.third), values, strict=False):
         at, left = advance_narrowly(at, digit.step, value), left - value * _narrow(digit.rows)
+        if form.joined:  # the grid fits the larger task
+            inside &= value.below(_narrow(digit.base))
     return inside, slot.to("int64", signed=False), at, left
 
 
-def _by_division(machine: Machine, a: Arguments) -> Assignment:
-    block, size, thread = (special(f"{n}.x").to("int64", False) for n in ("ctaid", "ntid", "tid"))
+def _by_division(machine: Machine, a: Arguments, blocks: Blocks) -> Assignment:
+    block, size, thread = (
+        n.to("int64", False) for n in (blocks[0], special("ntid.x"), special("tid.x"))
+    )
     threads, number = a.threads, block * size + thread
     rest, slot = divide(machine, number, threads.columns, threads.columns_reciprocal)
     at, left = origin(a.call), threads.loop.size
@@ -48,8 +70,12 @@ def _by_division(machine: Machine, a: Arguments) -> Assignment:
     return number < threads.total, slot, at, left
 
 
-def assign(machine: Machine, a: Arguments, variant: Variant, form: Form) -> Assignment:
+def assign(
+    machine: Machine, a: Arguments, blocks: Blocks, variant: Variant, form: Form
+) -> Assignment:
     """Whether the thread has work, its place in a row, its first token, and how many it takes."""
-    inside, slot, at, left = _by_axes(a, form) if form.lean else _by_division(machine, a)
+    inside, slot, at, left = (
+        _by_axes(a, blocks, form) if form.lean else _by_division(machine, a, blocks)
+    )
     most = a.threads.rows.to(left.dtype)
     return inside, slot, needed(at, variant), _narrow(where(left < most, left, most))

@@ -16,7 +16,7 @@ import numpy as np
 from .. import loading, store
 from ..errors import BackendError
 from ..plan import Variant, unflatten
-from .arguments import Arguments, Form
+from .arguments import Arguments, Both, Form
 
 INSTALL = 'install fastpe with its "cuda13" or "cuda12" extra, to match the NVIDIA driver'
 #: What turns our source into a cubin, as pip names it.
@@ -58,7 +58,7 @@ def _row_stack() -> Iterator[None]:
 
 
 def _without_unread_parameters(ptx: str) -> str:
-    """Most kernels read about a fifth of their 84 words, and a small launch waits for each line."""
+    """Most kernels read about a fifth of their words, and a small launch waits for each line."""
     read = sorted(set(re.findall(r"\[(\w+_param_(\d+))\b", ptx)), key=lambda found: int(found[1]))
     declared = ",\n".join(f"\t.param .u64 {name}" for name, _ in read)
     return re.sub(r"(\.entry \w+\()[^)]*", lambda found: f"{found[1]}\n{declared}\n", ptx)
@@ -78,7 +78,7 @@ def _compile(variant: Variant, form: Form, architecture: int) -> bytes:
             gpu = primitives.Gpu(architecture, aligned=form.align != 1)
             module = pullback if variant.combine == "pullback" else kernel
             function = module.build(variant, form, gpu)
-            signature = (numba.typeof(unflatten(Arguments, np.int64)),)
+            signature = (numba.typeof(unflatten(Both if form.joined else Arguments, np.int64)),)
             ptx, _ = cuda.compile_ptx(function, signature, cc=divmod(architecture, 10))
         # Numba's name for it spells out every argument, in 600 characters that profilers show.
         ptx = ptx.rstrip("\0").replace(Image(ptx, b"").entry, function.__name__)

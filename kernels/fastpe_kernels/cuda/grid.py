@@ -6,7 +6,7 @@ import math
 from typing import NamedTuple
 
 from ..plan import ITEMSIZE, Axis, Cursor, Plan, Word, reciprocal
-from ..replay.tape import least
+from ..replay.tape import greatest, least
 from . import arguments
 from .arguments import Digit, Form, ThreadMap
 
@@ -76,9 +76,8 @@ def _lean_shape(threads: ThreadMap) -> tuple[int, Shape] | None:
     return None if sparse or (shape.y | shape.z) > _MOST_BLOCKS else (count, shape)
 
 
-def deal(plan: Plan, align: int, multiprocessors: int) -> tuple[Form, ThreadMap, Shape]:
-    variant, row, loop = plan.variant, plan.row, _loop_axis(plan)
-    form = Form(align, reuses=loop.shared and loop.size > 1 and variant.combine != "pullback")
+def _thread_map(plan: Plan, form: Form, loop: Axis, multiprocessors: int) -> ThreadMap:
+    variant, row = plan.variant, plan.row
     encoded = row.width // arguments.lanes(variant, form)
     columns = encoded + row.copied // arguments.copy_lanes(variant, form)
     others = [axis for axis in plan.axes if axis is not loop]
@@ -94,10 +93,46 @@ def deal(plan: Plan, align: int, multiprocessors: int) -> tuple[Form, ThreadMap,
         for axis in sorted([runs, *others], key=lambda axis: (axis.size == 1, abs(axis.step.out)))
     ]
     total = columns * runs.size * around
-    threads = ThreadMap(total, columns, reciprocal(columns), encoded, rows, loop, *digits)
-    adjacent = row.coordinate_step in (0, ITEMSIZE.get(str(variant.positions)))
-    lean = _lean_shape(threads) if align == 16 and adjacent else None
-    if lean is None:
-        return form, threads, Shape(-(-total // BLOCK_THREADS), 1, 1, BLOCK_THREADS, 1)
-    single = rows == 1
-    return Form(align, form.reuses and not single, lean[0], single), threads, lean[1]
+    return ThreadMap(total, columns, reciprocal(columns), encoded, rows, loop, *digits)
+
+
+class Deal(NamedTuple):
+    form: Form
+    threads: list[ThreadMap]
+    shape: Shape
+    #: `Both.split`.
+    split: Word = 0
+
+
+def _side_by_side(form: Form, threads: list[ThreadMap], shapes: list[Shape]) -> Deal:
+    """The grids meet along the axis where they differ, so that few blocks are idle."""
+    if len(shapes) == 1:
+        return Deal(form, threads, *shapes)
+    first, second = shapes
+    axis = next((k for k in (2, 1) if first[k] != second[k]), 0)
+    if first[axis] + second[axis] > _MOST_BLOCKS:
+        axis = 0
+    sizes = list(map(greatest, first, second))
+    sizes[axis] = first[axis] + second[axis]
+    return Deal(form._replace(joined="xyz"[axis]), threads, Shape(*sizes), first[axis])
+
+
+def deal(plans: list[Plan], align: int, multiprocessors: int) -> Deal:
+    """For one plan, or two of one variant."""
+    variant, loops = plans[0].variant, list(map(_loop_axis, plans))
+    reuses = loops[0].shared and loops[0].size > 1 and variant.combine != "pullback"
+    if reuses:  # a single head of keys goes the way of its queries
+        loops = [loop if loop.shared else p.axes[-1] for p, loop in zip(plans, loops, strict=True)]
+    form = Form(align, reuses)
+    threads = [
+        _thread_map(p, form, loop, multiprocessors) for p, loop in zip(plans, loops, strict=True)
+    ]
+    adjacent = plans[0].row.coordinate_step in (0, ITEMSIZE.get(str(variant.positions)))
+    if align == 16 and adjacent and all(each.columns == threads[0].columns for each in threads):
+        leans = list(filter(None, map(_lean_shape, threads)))
+        if len(leans) == len(plans):
+            single = all(each.rows == 1 for each in threads)
+            form = Form(align, reuses and not single, leans[0][0], single)
+            return _side_by_side(form, threads, [shape for _, shape in leans])
+    shapes = [Shape(-(-each.total // BLOCK_THREADS), 1, 1, BLOCK_THREADS, 1) for each in threads]
+    return _side_by_side(form, threads, shapes)

@@ -19,7 +19,7 @@ from numpy import int32
 from ..dsl.machine import Part
 from ..plan import Variant
 from . import arguments, assignment, primitives
-from .arguments import Arguments, Form
+from .arguments import Arguments, Both, Form
 from .rows import RowSteps
 
 
@@ -30,13 +30,15 @@ def build(variant: Variant, form: Form, gpu: primitives.Gpu) -> Part:
     # With no loop around it, the compiler cannot lift a shared encoding above the loads of x.
     single, one_group = form.single, form.reuses and form.align == 16
 
-    assign = gpu.part(lambda a: assignment.assign(gpu, a, variant, form))
+    choose_task = gpu.part(lambda given: assignment.task(given, form))
+    assign = gpu.part(lambda a, blocks: assignment.assign(gpu, a, blocks, variant, form))
     load_frequencies, enter = gpu.part(steps.hold), gpu.part(steps.enter)
     combine_group, combine_row = steps.combiner(group), steps.combiner(1)
     copy_group, copy_row = steps.copier(group), steps.copier(1)
 
-    def fastpe_kernel(a: Arguments) -> None:
-        has_work, slot, row, rows_left = assign(a)
+    def fastpe_kernel(given: Arguments | Both) -> None:
+        a, blocks = choose_task(given)
+        has_work, slot, row, rows_left = assign(a, blocks)
         if not has_work:
             return
         if single:

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from ..launch import Launch
+from collections.abc import Sequence
+
+from ..launch import Launch, Task
 from ..plan import ITEMSIZE, Call, Cursor, Plan, Tables, Word
 from . import compiler, constants, driver, grid
 from .arguments import Arguments
@@ -26,6 +28,7 @@ def _alignment(plan: Plan, call: Call) -> int:
         starts[name] += [getattr(axis.step, name) for axis in (*plan.axes, *plan.outer)]
     starts["source"].append(row.source_row_step)
     starts["table"].append(row.table_row_step)
+    starts["phase"].append(row.phase_row_step)
     within = {"out": row.out_step, "source": row.source_step, "table": row.table_step}
     within |= {"positions": row.coordinate_step, "phase": row.phase_step}
     dtypes = {"out": variant.dtype, "source": variant.dtype} | variant._asdict()
@@ -34,14 +37,12 @@ def _alignment(plan: Plan, call: Call) -> int:
         if dtype and not _multiples([*starts[name], within.get(name, 0)], ITEMSIZE[dtype]):
             return 1
 
-    columns = [row.encoded_from, row.copied, row.copied_from]
-    columns.append(row.width * (2 if variant.pairing == "pairs" else 1))
-    columns += [block.first * variant.span for block in plan.waves.blocks] if plan.waves else []
+    columns = [row.copied, *plan.boundaries]
     bulk = starts["source"] + [count * variant.itemsize for count in columns]
     if variant.combine != "pullback":
         bulk += starts["out"]
-    if variant.encoding == "table":
-        bulk += starts["table"]
+    if variant.reads_rows:
+        bulk += starts["table"] + starts["phase"]
     return 16 if plan.dense and _multiples(bulk, 16) else 0
 
 
@@ -56,7 +57,7 @@ def _arithmetic(plan: Plan, architecture: int) -> Plan:
         and (variant.encoding == "weights" or variant.coordinates > 1)
         and variant.positions in ("float32", "float16", "bfloat16")
         and variant.compute == "float32"
-        and variant.combine != "pullback"
+        and variant.combine in ("add", "write")
     )
     return plan._replace(variant=plan.variant._replace(split=split))
 
@@ -69,21 +70,28 @@ def _lay_out(plan: Plan, device: int) -> tuple[Tables, constants.Constant | None
         starts[name] = len(content)
         content += values.tobytes() + bytes(-values.nbytes % 16)
     constant = constants.resident(device, content)
-    return Tables(**{name: constant.address + at for name, at in starts.items()}), constant
+    tables = Tables(**{name: constant.address + at for name, at in starts.items()})
+    return tables if plan.rates is None else tables._replace(rates=plan.rates), constant
 
 
-def prepare(plan: Plan, call: Call, device: int, stream: object) -> Launch:
+def prepare(tasks: Sequence[Task], device: int, stream: object) -> Launch:
     about = driver.describe(device)
-    plan = _arithmetic(plan, about.architecture)
-    tables, constant = _lay_out(plan, device)
-    form, threads, shape = grid.deal(plan, _alignment(plan, call), about.multiprocessors)
-    image = compiler.image(plan.variant, form, about.architecture, about.driver_version // 1000)
+    plans = [_arithmetic(each.plan, about.architecture) for each in tasks]
+    calls, laid_out = [each.call for each in tasks], [_lay_out(each, device) for each in plans]
+    aligns = set(map(_alignment, plans, calls))
+    form, threads, shape, split = grid.deal(
+        plans, 1 if 1 in aligns else min(aligns), about.multiprocessors
+    )
+    image = compiler.image(plans[0].variant, form, about.architecture, about.driver_version // 1000)
     start = driver.launcher(device, image)
+    used = list({id(each): each for _, each in laid_out if each is not None}.values())
 
     def run(packed: bytes, stream: int, *shape: int) -> None:
-        if constant is not None:
+        for constant in used:
             constant.use(stream)
         constants.release_unused(device, stream)
         start(packed, stream, *shape)
 
-    return Launch(run, Arguments(call, plan.row, tables, threads), (stream, *shape), image.words)
+    rows, tables = [each.row for each in plans], [each for each, _ in laid_out]
+    words = (*map(Arguments, calls, rows, tables, threads), split)  # laid out as `Both` is, for two
+    return Launch(run, words, (stream, *shape), image.words)

@@ -32,7 +32,7 @@ def build(variant: Variant, form: Form, gpu: primitives.Gpu) -> Part:
             sums = tuple(combine.pull([gradient], slope, columns, sums))
         return sums
 
-    assign = gpu.part(lambda a: assignment.assign(gpu, a, variant, form))
+    assign = gpu.part(lambda a: assignment.assign(gpu, *assignment.task(a, form), variant, form))
     finish = gpu.part(combine.finish_pull)
 
     def fastpe_pullback(a: Arguments) -> None:

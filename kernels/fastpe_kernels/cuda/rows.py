@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from ..dsl.machine import Machine, Part
-from ..dsl.values import Value, constant
+from ..dsl.values import Value, constant, where
 from ..parts.combine import Combine
 from ..parts.encoder import Columns, Encoder
 from ..parts.tokens import Token, Tokens, advance, needed
@@ -60,7 +60,7 @@ class RowSteps:
         def combine_rows(a: Arguments, at: Cursor, held: Registers) -> Cursor:
             a, combine, column = self._known(a), self.combine, constant(0, "int64")
             *cursors, following = self._cursors(a, at, count)
-            rows = [combine.rows(a, each) for each in cursors]
+            rows = [combine.rows(a, each, held.block) for each in cursors]
             fetched = [combine.fetch(a, each, column) for each in rows]
             if held.token is None:
                 tokens = [self.tokens.locate(a, each, held.block) for each in cursors]
@@ -78,6 +78,8 @@ class RowSteps:
 
         def copy_rows(a: Arguments, at: Cursor, column: Value) -> Cursor:
             *cursors, following = self._cursors(a, at, count)
+            if self.variant.rotates:
+                column += where(column < a.row.encoded_from, 0, 2 * a.row.width)
             rows = [copy.rows(a, each) for each in cursors]
             fetched = [copy.fetch_copy(a, each, column) for each in rows]
             for each, values in zip(rows, fetched, strict=True):

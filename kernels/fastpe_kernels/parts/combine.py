@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from ..dsl.machine import Machine
 from ..dsl.values import Value, fma, unzipped, where, zipped
-from ..plan import Cursor, Parameters, Variant
+from ..plan import Block, Cursor, Parameters, Variant
 from .encoder import Columns
 from .tokens import number
 
@@ -19,6 +19,8 @@ class Rows(NamedTuple):
     source: Value
     out: Value
     scale: Value
+    #: Columns from one half to the other.
+    apart: Value
 
 
 class Combine:
@@ -27,14 +29,16 @@ class Combine:
     def __init__(self, machine: Machine, variant: Variant, lanes: int) -> None:
         self.machine, self.variant, self.lanes = machine, variant, lanes
 
-    def rows(self, a: Parameters, at: Cursor) -> Rows:
-        scale = number(a.row.scale, self.variant)
+    def rows(self, a: Parameters, at: Cursor, block: Block | None = None) -> Rows:
+        scale, apart = number(a.row.scale, self.variant), a.row.width
+        if block is not None and self.variant.rotates:  # earlier blocks have two channels a column
+            at, apart = self.moved(a, at, block.first), block.last - block.first
         if not self.variant.ids:
-            return Rows(at.source, at.out, scale)
+            return Rows(at.source, at.out, scale, apart)
         token_id = self.machine.read(at.ids, self.variant.ids, "int64")
         known = token_id.below(a.row.source_rows)  # an unknown id reads row 0 and makes it NaN
         source = at.source + where(known, token_id, 0) * a.row.source_row_step
-        return Rows(source, at.out, where(known, scale, math.nan))
+        return Rows(source, at.out, where(known, scale, math.nan), apart)
 
     def _source(self, a: Parameters, rows: Rows | Cursor, column: Value) -> Value:
         step = a.row.source_step if self.lanes == 1 else self.variant.itemsize
@@ -50,22 +54,24 @@ class Combine:
         """With that column as column 0."""
         return at._replace(source=self._source(a, at, column), out=self._out(a, at, column))
 
-    def _runs(self, a: Parameters, column: Value) -> list[tuple[Value, int]]:
+    def _runs(self, a: Parameters, rows: Rows, column: Value) -> list[tuple[Value, int]]:
         """The first column and the length of each run of a row that one step uses."""
-        if self.variant.pairing == "halves":
-            return [(column, self.lanes), (column + a.row.width, self.lanes)]
-        if self.variant.pairing is None:
-            return [(column, self.lanes)]
-        if self.lanes == 1:
-            return [(column * 2, 1), (column * 2 + 1, 1)]
-        return [(column * 2, 2 * self.lanes)]
+        variant, pairing = self.variant, self.variant.pairing
+        first = column * 2 if pairing == "pairs" else column
+        if variant.rotates or variant.combine == "write":
+            first += a.row.encoded_from
+        if pairing == "halves":
+            return [(first, self.lanes), (first + rows.apart, self.lanes)]
+        if pairing == "pairs" and self.lanes == 1:
+            return [(first, 1), (first + 1, 1)]
+        return [(first, variant.span * self.lanes)]
 
     def fetch(self, a: Parameters, rows: Rows, column: Value) -> tuple[Value, ...]:
         if self.variant.combine == "write":
             return ()
         return tuple(
             self.machine.fetch(self._source(a, rows, first), self.variant.dtype, count)
-            for first, count in self._runs(a, column)
+            for first, count in self._runs(a, rows, column)
         )
 
     def _widen(self, fetched: Sequence[Value]) -> list[Value]:
@@ -89,9 +95,8 @@ class Combine:
             results = self._arranged(_rotate(*unzipped(x[0]), *encoding))
         else:
             results = self._by_lane(_rotate, *x, *encoding)
-        start = a.row.encoded_from if variant.combine == "write" else 0
-        for (first, _), result in zip(self._runs(a, column), results, strict=True):
-            self.machine.write(self._out(a, rows, first + start), result, variant.dtype)
+        for (first, _), result in zip(self._runs(a, rows, column), results, strict=True):
+            self.machine.write(self._out(a, rows, first), result, variant.dtype)
 
     def _arranged(self, values: Sequence[Value]) -> Sequence[Value]:
         """A vector for each run, from one for each column of a pair."""
@@ -106,11 +111,10 @@ class Combine:
         return list(map(zipped, even, odd))
 
     def fetch_copy(self, a: Parameters, rows: Rows, column: Value) -> Value:
-        source = self._source(a, rows, column + a.row.copied_from)
-        return self.machine.fetch(source, self.variant.dtype, self.lanes)
+        return self.machine.fetch(self._source(a, rows, column), self.variant.dtype, self.lanes)
 
     def finish_copy(self, a: Parameters, rows: Rows, column: Value, fetched: Value) -> None:
-        self.machine.store(self._out(a, rows, column + a.row.copied_from), fetched)
+        self.machine.store(self._out(a, rows, column), fetched)
 
     def pull(
         self, fetched: Sequence[Value], slope: Value, columns: Columns, sums: Sequence[Value]

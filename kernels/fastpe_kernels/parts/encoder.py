@@ -25,8 +25,10 @@ class Columns(NamedTuple):
     rates: tuple[Word, ...] = ()
     #: The fixed-point rates of an integer position.
     fixed_rates: Word = None
-    #: Byte offsets into the token's row of a table or of coordinates.
+    #: Byte offsets into the token's row of coordinates. For a table, the first column.
     places: Word = None
+    #: Which of several integer coordinates each column takes.
+    axes: Word = None
 
 
 class Encoder:
@@ -37,7 +39,7 @@ class Encoder:
 
     def columns(self, a: Parameters, column: Value) -> Columns:
         found, variant = self._columns(a, column), self.variant
-        if variant.encoding in ("table", "integer") or variant.compute == "float64":
+        if variant.reads_rows or variant.encoding == "integer" or variant.compute == "float64":
             return found
         ahead = 0 if variant.twins else 0.25  # a lone cosine is computed as a sine
         if not variant.split:
@@ -47,14 +49,14 @@ class Encoder:
 
     def _columns(self, a: Parameters, column: Value) -> Columns:
         machine, variant, lanes, tables = self.machine, self.variant, self.lanes, a.tables
-        if variant.encoding == "table":
-            step = a.row.table_step if lanes == 1 else ITEMSIZE[str(variant.table)]
-            return Columns(places=column * step)
+        if variant.reads_rows:
+            return Columns(places=column)
         if variant.encoding == "integer":
             size = ITEMSIZE[variant.compute]
             return Columns(
                 machine.load(tables.shifts + column * size, f"int{8 * size}", lanes),
                 fixed_rates=machine.load(tables.rates + column * 8, "int64", lanes),
+                axes=self.axes(a, column),
             )
         shifts = machine.load(tables.shifts + column * 8, "float64", lanes)
         coordinates = range(variant.coordinates)
@@ -74,13 +76,19 @@ class Encoder:
                   for k in coordinates)  # fmt: skip
         return Columns(shifts, tuple(self._turns(at, str(variant.table)) for at in starts))
 
+    def axes(self, a: Parameters, column: Value) -> Value | None:
+        if self.variant.coordinates == 1:
+            return None
+        return self.machine.load(a.tables.axes + column * 4, "int32", self.lanes)
+
     def _gather(self, addresses: Value, dtype: str) -> Value:
         return vector([self.machine.read(at, dtype, "float64") for at in addresses.each()])
 
     def _turns(self, addresses: Value, dtype: str) -> Value:
         return self._gather(addresses, dtype) * _TURNS_PER_RADIAN
 
-    def fixed_phase(self, columns: Columns, position: Value) -> Value:
+    def fixed_phase(self, columns: Columns, coordinates: Sequence[Value]) -> Value:
+        position = by_axis(columns.axes, coordinates)
         # The product wraps modulo one turn, which is the range reduction.
         phase: Value = (
             leading_bits(columns.fixed_rates * position, self.variant.compute) + columns.shifts
@@ -103,7 +111,7 @@ class Encoder:
     def _near(self, columns: Columns, tokens: Sequence[Token]) -> list[phases.Near]:
         machine = self.machine
         if self.variant.encoding == "integer":
-            return [phases.from_fixed(self.fixed_phase(columns, t.position)) for t in tokens]
+            return [phases.from_fixed(self.fixed_phase(columns, t.coordinates)) for t in tokens]
         if self.variant.split:
             start, rates = columns.shifts, columns.rates
             return [phases.from_products(machine, start, t.coordinates, rates) for t in tokens]
@@ -118,23 +126,40 @@ class Encoder:
             return [[f(machine, near) for f in functions] for near in self._near(columns, tokens)]
         if variant.encoding != "integer":
             return [float64_waves(machine, self._turns_at(columns, t), count) for t in tokens]
-        fixed = (self.fixed_phase(columns, token.position) for token in tokens)
+        fixed = (self.fixed_phase(columns, token.coordinates) for token in tokens)
         return [[fixed_cosine(p - k * quarter_turn(p)) for k in range(count)] for p in fixed]
+
+    def _rows(self, a: Parameters, column: Value, token: Token) -> list[Value]:
+        variant = self.variant
+
+        def read(row: Value, dtype: str, step: Value) -> Value:
+            address = row + column * (step if self.lanes == 1 else ITEMSIZE[dtype])
+            return self.machine.read(address, dtype, variant.compute, self.lanes)
+
+        found = [read(token.row, str(variant.table), a.row.table_step)]
+        if variant.rotates:
+            sines = read(token.second_row, str(variant.phase), a.row.phase_step)
+            found.append(sines * number(a.row.scale, variant))
+        return [masked(token, amplify(a, variant, each)) for each in found]
 
     def values(self, a: Parameters, columns: Columns, *tokens: Token) -> list[list[Value]]:
         """For each token, a vector, or two for twins in the order of their columns."""
         variant = self.variant
-        if variant.encoding == "table":
-            read, dtype = self.machine.read, str(variant.table)
-            rows = [
-                read(t.row + columns.places, dtype, variant.compute, self.lanes) for t in tokens
-            ]
-            return [[masked(*each)] for each in zip(tokens, rows, strict=True)]
+        if variant.reads_rows:
+            return [self._rows(a, columns.places, token) for token in tokens]
         order = -1 if variant.twins and variant.twins.sine_first else 1
         return [
             [masked(token, amplify(a, variant, wave)) for wave in waves[::order]]
             for token, waves in zip(tokens, self._waves(columns, tokens), strict=True)
         ]
+
+
+def by_axis(axes: Word, choices: Sequence[Value]) -> Value:
+    """In each lane, the choice that its axis names."""
+    chosen, *others = choices
+    for axis, other in enumerate(others, 1):
+        chosen = where(axes.equals(axis), other, chosen)
+    return chosen
 
 
 def amplify(a: Parameters, variant: Variant, wave: Value) -> Value:

@@ -22,6 +22,7 @@ def needed(at: Cursor, variant: Variant) -> Cursor:
     unused = [
         name for name in ("ids", "positions", "mask", "offsets") if not getattr(variant, name)
     ]
+    unused += ["table", "phase"] * (variant.encoding != "given")
     unused += ["source"] * (variant.combine == "write" and not variant.copies)
     unused += ["index"] * bool(variant.positions and not variant.prefixed)
     return at._replace(**dict.fromkeys(unused, constant(0, "int64")))
@@ -43,12 +44,12 @@ def number(word: Value, variant: Variant) -> Value:
 class Token(NamedTuple):
     """What an encoding reads once per token."""
 
-    #: For waves of an integer position.
-    position: Word = None
-    #: For waves of real coordinates.
+    #: For waves: its position, or its several coordinates.
     coordinates: Word = None
     #: The address of the row that the columns pick from: of a learned table, or of coordinates.
     row: Word = None
+    #: That of a rotation's given sines.
+    second_row: Word = None
     #: False if the whole row of the encoding is `otherwise`. None if that cannot happen.
     encoded: Value | None = None
     otherwise: Word = None
@@ -88,8 +89,8 @@ class Tokens:
             )
             for k in range(variant.coordinates)
         ]
-        if variant.encoding == "real" and variant.coordinates == 1:
-            given[0] += self._offset(a, at).to("float64")
+        if variant.encoding == "real" and (variant.coordinates == 1 or variant.rotates):
+            given = [each + self._offset(a, at).to("float64") for each in given]
         return tuple(given)
 
     def _unmasked(self, a: Parameters, at: Cursor) -> Value | None:
@@ -102,18 +103,27 @@ class Tokens:
         return live
 
     def locate(self, a: Parameters, at: Cursor, block: Block | None) -> Token:
-        encoding, live = self.variant.encoding, self._unmasked(a, at)
+        variant, encoding, live = self.variant, self.variant.encoding, self._unmasked(a, at)
         zero = constant(0, self.variant.compute)
         if encoding == "integer":
-            return Token(position=self._position(a, at, block), encoded=live, otherwise=zero)
+            places = (at.positions + k * a.row.coordinate_step for k in range(variant.coordinates))
+            block = None if variant.rotates else block
+            each = tuple(self._position(a, at._replace(positions=p), block) for p in places)
+            return Token(coordinates=each, encoded=live, otherwise=zero)
+        if encoding == "given":
+            return Token(row=at.table, second_row=at.phase)
         if encoding in ("select", "adjacent"):
             return Token(row=at.positions, encoded=live, otherwise=zero)
         if encoding != "table":
             return Token(coordinates=self._coordinates(a, at), encoded=live, otherwise=zero)
         position = self._position(a, at, None)
         inside = position.below(a.row.table_rows)
-        address = a.call.table + where(inside, position, 0) * a.row.table_row_step
-        nan = constant(float("nan"), self.variant.compute)
+        index, nan = where(inside, position, 0), constant(float("nan"), variant.compute)
+        token = Token(
+            row=a.call.table + index * a.row.table_row_step, encoded=inside, otherwise=nan
+        )
+        if variant.rotates:
+            token = token._replace(second_row=a.call.phase + index * a.row.phase_row_step)
         if live is None:
-            return Token(row=address, encoded=inside, otherwise=nan)
-        return Token(row=address, encoded=inside & live, otherwise=where(live, nan, zero))
+            return token
+        return token._replace(encoded=inside & live, otherwise=where(live, nan, zero))

@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 HEADER_WORDS = 3
 REGISTERS = 2048
-MAX_OPERANDS = 128
+MAX_OPERANDS = 256
 MAX_ARGUMENTS = 32
 MAX_RANK = 64
 #: An array's address, shape and strides.

@@ -208,6 +208,10 @@ class Tape:
         operands = (Held(self, tuple.__new__), Held(self, type(value)), made)
         return Held(self, tuple.__new__(type(value), made.value), Op.CALL, operands)
 
+    def together(self, *results: Held) -> Held:
+        """Their tuple."""
+        return self._object(results)
+
     def call(self, function: Callable[..., object], *arguments: object) -> Held:
         """Call it now and at each replay. It must do no harm if a later guard then fails."""
         operands = [self._object(each) for each in (function, *arguments)]

@@ -1,0 +1,1 @@
+"""Observes the rotations in the installed transformers, and writes what fastpe knows of them."""

@@ -1,0 +1,132 @@
+"""All that is known of the installed transformers, in the form of `census.json`."""
+
+import contextlib
+import hashlib
+import re
+
+import transformers
+from transformers import CONFIG_MAPPING, PreTrainedConfig
+from transformers.models.auto.configuration_auto import model_type_to_module_name
+
+from fastpe._config import families
+from fastpe._config.families import Family, Layer, Parent
+
+from . import fit, keys, models
+
+_SHARED = ("modeling_rope_utils.py", "configuration_utils.py")
+_TEXT_KEYS = ("text_config", "thinker_config", "decoder", "decoder_config", "llm_config")
+_BY_HAND = {"vjepa2": "turns a pair's two channels by different angles, which no Rotary expresses"}
+
+
+def digest(folder: str) -> str:
+    """Of the code that the folder's records come from."""
+    own = (models.MODELS / folder).glob("[cm]o[nd][fe]*.py")
+    paths = [
+        *sorted(p for p in own if "modular" not in p.name),
+        *(models.MODELS.parent / n for n in _SHARED),
+    ]
+    return hashlib.sha256("".join(p.read_text("utf-8") for p in paths).encode()).hexdigest()[:8]
+
+
+def _unusual(record: Family | Layer | Parent) -> dict:
+    def plain(value: object) -> object:
+        if isinstance(value, Layer):
+            return _unusual(value)
+        if hasattr(value, "items"):
+            return {key: plain(each) for key, each in value.items()}
+        return list(value) if isinstance(value, tuple) else value
+
+    usual = type(record)._field_defaults
+    fields = {name: plain(value) for name, value in record._asdict().items()}
+    return {name: v for name, v in fields.items() if name not in usual or v != plain(usual[name])}
+
+
+def of_folder(folder: str) -> dict:
+    """Its families and its refusals, and which of its rotary classes those serve."""
+    found: dict = {"families": {}, "refused": {}, "served": set()}
+    for site in models.sites(folder):
+        name, served = site.config.model_type, type(site.rotary).__name__
+        try:
+            family = families.BY_HAND.get(name) or fit.family_of(site)
+        except fit.UnexplainedError as reason:
+            found["refused"][name] = str(reason)
+            continue
+        found["served"].add(served)
+        if name and name not in families.BY_HAND:
+            found["families"].setdefault(name, _unusual(family))
+    return found
+
+
+def _parent(config_class: type, known: dict) -> Parent | None:
+    key = next((key for key in _TEXT_KEYS if key in config_class.sub_configs), None)
+    with contextlib.suppress(Exception):  # some cannot be made without arguments
+        inner: PreTrainedConfig = getattr(config := config_class(), key)
+        parent = Parent(key, inner.model_type)
+        with contextlib.suppress(Exception):
+            flat = getattr(config_class(hidden_size=7680), key).hidden_size == 7680
+            vision = getattr(getattr(config, "vision_config", None), "model_type", None)
+            parent = parent._replace(flat=flat, vision=vision if flat and vision in known else None)
+        with contextlib.suppress(Exception):
+            own, usual = getattr(config_class(**{key: {"vocab_size": 10**6}}), key), type(inner)()
+            named = {*known[inner.model_type].get("defaults", ()), "head_dim"}
+            differ = {
+                k: getattr(own, k)
+                for k in sorted(named & set(keys.defaults(type(inner))))
+                if getattr(own, k) != getattr(usual, k)
+            }
+            if own.rope_parameters["rope_theta"] != usual.rope_parameters["rope_theta"]:
+                differ["rope_theta"] = own.rope_parameters["rope_theta"]
+            parent = parent._replace(defaults=differ)
+        return parent
+    return None
+
+
+def _without_a_site(found: dict) -> None:
+    """Other names of known families, configs that hold one, and models with no rotation."""
+    for name in sorted(CONFIG_MAPPING):
+        if name in found["families"] or name in families.BY_HAND:
+            continue
+        config_class = CONFIG_MAPPING[name]
+        code = "".join(
+            p.read_text("utf-8") for p in models.sources(model_type_to_module_name(name))
+        )
+        if config_class.model_type in found["families"]:
+            found["families"][name] = found["families"][config_class.model_type]
+        elif parent := _parent(config_class, found["families"]):
+            found["parents"][name] = _unusual(parent)
+        elif name in found["refused"] or any(
+            re.search("rope|rotary", k) for k in keys.defaults(config_class)
+        ):
+            continue
+        elif config_class.sub_configs and (
+            models.MENTIONS_ROTATION.search(code) or "AutoModel" in code
+        ):
+            found["refused"][name] = (
+                f"has no rotation of its own: try {' or '.join(config_class.sub_configs)}"
+            )
+        elif code:
+            found["unrotated"].append(name)
+
+
+def whole(by_folder: dict[str, dict]) -> dict:
+    found: dict = {"transformers": transformers.__version__, "families": {}, "parents": {}}
+    found |= {"refused": dict(_BY_HAND), "unrotated": []}
+    for each in by_folder.values():
+        for part in ("families", "refused"):
+            found[part] = each[part] | found[part]
+    _without_a_site(found)
+    found["refused"] = {
+        k: v
+        for k, v in found["refused"].items()
+        if k and k not in found["parents"] | found["families"]
+    }
+    classes = [
+        (name, name in each["served"])
+        for f, each in by_folder.items()
+        for name in models.rotary_classes(f)
+    ]
+    found |= {
+        "classes": len(classes),
+        "unserved": sorted(name for name, served in classes if not served),
+    }
+    return found | {"digests": {folder: digest(folder) for folder in by_folder}}

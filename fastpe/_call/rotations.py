@@ -1,0 +1,69 @@
+"""The shape rule of a rotation, and which channels its pairs are."""
+
+from __future__ import annotations
+
+import itertools
+
+from ..encodings import Rotary
+from . import shapes, values
+from .request import Arrays, Options, Problem, Shape
+
+
+def _rotated(rotary: Rotary, name: str, shape: Shape) -> tuple[int, int]:
+    """The first rotated channel, and how many there are."""
+    first = rotary.first + shape[-1] if rotary.first < 0 else rotary.first
+    room = shape[-1] - first
+    if rotary.first and (first < 0 or room <= 0):
+        raise ValueError(f"the Rotary's first is {rotary.first}, outside {name} of shape {shape}")
+    if rotary.dim is None and room % 2:
+        raise ValueError(
+            f"{name} has shape {shape}, but channels are rotated in pairs: an odd width needs "
+            f"Rotary(dim={room - 1}) or less"
+        )
+    if rotary.dim is not None and rotary.dim > room:
+        start = f" from channel {first}" if first else ""
+        raise ValueError(
+            f"the Rotary's dim is {rotary.dim}, wider than {name} of shape {shape}{start}"
+        )
+    if (rotary.dim or room) > values.MAX_WIDTH:
+        raise ValueError(
+            f"the encoding's width is {rotary.dim or room}, but at most 65536 is supported"
+        )
+    return first, rotary.dim or room
+
+
+def _per_token(given: Arrays, name: str, pairs: int) -> bool:
+    """Whether cos and sin have a row for each token, and not for each position."""
+    cos, sin, shape = given.table.shape, given.phase.shape, given.source.shape
+    if cos != sin:
+        raise ValueError(f"cos has shape {cos} and sin {sin}, but they must have one shape")
+    fits = len(cos) == len(shape) and all(
+        n == 1 or n == m for n, m in zip(cos[:-1], shape, strict=False)
+    )
+    if not (cos[0] > 0 if len(cos) == 2 else fits) or cos[-1] != pairs:
+        raise ValueError(
+            f"cos has shape {cos}, but to turn {pairs} pairs of {name} of shape {shape} it needs "
+            f"(positions, {pairs}), or {(*shape[:-1], pairs)} with 1 on any shared axes. Pass one "
+            "column a pair, and Rotary(dim=...) to turn only some channels"
+        )
+    if len(cos) > 2 and (given.positions is not None or given.offsets is not None):
+        raise ValueError(
+            "cos and sin have a row for each token, so they take no positions or offset"
+        )
+    return len(cos) > 2
+
+
+def shape_rule(options: Options, given: Arrays) -> Problem:
+    problem, name = shapes.sequence(options, given), options.name("source")
+    assert isinstance(options.encoding, Rotary)
+    first, width = _rotated(options.encoding, name, given.source.shape)
+    axes = problem.axes
+    if given.table is not None and _per_token(given, name, width // 2):
+        axes = axes._replace(table=axes.source, phase=axes.source)
+    return problem._replace(axes=axes, encoded=width, copied=problem.encoded - width, first=first)
+
+
+def runs(rotary: Rotary, problem: Problem) -> list[tuple[int, int]]:
+    """The first channel and the end of each run that is paired within itself."""
+    blocks = rotary.blocks if rotary.blocks and rotary.layout == "halves" else [problem.encoded]
+    return list(itertools.pairwise(itertools.accumulate(blocks, initial=problem.first)))

@@ -1,0 +1,1 @@
+"""Reading a Hugging Face config as the fields of a `Rotary`."""

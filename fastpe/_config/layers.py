@@ -1,0 +1,126 @@
+"""One layer type's rotation, from a config and what is known of its family."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+from fractions import Fraction
+from typing import Any
+
+from .._call import scalings, values
+from .._call.scalings import LONGEST, ORIGINAL
+from .._plan.frequencies import radians
+from .axes import SCHEMES
+from .families import Family, Json, Layer
+
+SHARE = "partial_rotary_factor"
+#: In rope parameters, beside those of the scaling.
+ROPE_KEYS = {"rope_type", "type", "rope_theta", SHARE, "mrope_section", "mrope_interleaved"}
+
+
+def _first(*candidates: Any) -> Any:
+    return next((each for each in candidates if each is not None), None)
+
+
+def keys_in(formulas: Sequence[str | float]) -> list[str]:
+    return [
+        key for each in formulas if isinstance(each, str) for key in re.findall(r"[a-z]\w*", each)
+    ]
+
+
+def _evaluate(formulas: Sequence[str | float], config: Json) -> Fraction | None:
+    """The first of them whose keys all have values."""
+    for formula in formulas:
+        if not isinstance(formula, str):
+            return Fraction(formula)
+        if all(config.get(key) is not None for key in keys_in([formula])):
+            result = Fraction(1)
+            for sign, term in re.findall(r"([*/]?)(\w+)", formula):
+                number = int(term) if term.isdigit() else values.positive(term, config[term])
+                result *= Fraction(number) ** (-1 if sign == "/" else 1)
+            return result
+    return None
+
+
+def _dim(config: Json, rope: Json, family: Family, layer: Layer, kind: object) -> int:
+    if family.guessed and config.get("rotary_dim"):
+        return values.integer("rotary_dim", config["rotary_dim"])
+    width = _evaluate(layer.width, config)
+    if width is None:
+        raise ValueError(
+            f"the config has neither {' nor '.join(layer.width)}, which would give a head's width"
+        )
+    if not layer.share or kind == "proportional":
+        return int(width)
+    return int(int(width) * float(_first(rope.get(SHARE), _evaluate(layer.share, config))))
+
+
+def _scaling(config: Json, rope: Json, family: Family, kind: str) -> dict[str, Any]:
+    keys = (*scalings.REQUIRED[kind], *scalings.OPTIONAL.get(kind, ()))
+    found, longest = {key: rope.get(key) for key in keys}, config.get(LONGEST)
+    if LONGEST in found:
+        found[LONGEST] = _first(longest, rope.get(LONGEST))
+    if ORIGINAL in found:
+        own = config.get(ORIGINAL) if "" in family.layers else None
+        found[ORIGINAL] = _first(own, rope.get(ORIGINAL), longest)
+    if kind == "yarn" and found["factor"] is None and longest:
+        found["factor"] = longest / found[ORIGINAL]
+    if kind == "proportional":
+        found[SHARE] = _first(rope.get(SHARE), config.get(SHARE))
+    if kind == "longrope" and "mscales" not in family.reads:
+        found |= {"short_mscale": None, "long_mscale": None}
+    if kind == "longrope" and "short only" in family.reads:
+        found["long_factor"] = found["short_factor"]
+    return found | {"rope_type": kind}
+
+
+def kind_of(rope: Json, family: Family) -> str:
+    kind = scalings.kind_of(rope if "alpha" in family.reads else {**rope, "alpha": None})
+    if kind == "default" and rope.get("factor", 1) != 1 and not rope.keys() & {"type", "rope_type"}:
+        raise ValueError(f"the rope parameters {dict(rope)} have a factor, but no rope_type for it")
+    several_axes = kind in ("mrope", "axial")
+    return "default" if several_axes else values.choice("rope_type", kind, scalings.REQUIRED)
+
+
+def _axes(rope: Json, family: Family) -> str | None:
+    if not family.guessed:
+        return family.axes
+    if "mrope_section" in rope:
+        return "interleaved" if rope.get("mrope_interleaved") else "sectioned"
+    return "axial" if scalings.kind_of(rope) == "axial" else None
+
+
+def fields(config: Json, rope: Json, family: Family, layer: Layer) -> dict[str, Any]:
+    """`config` has the family's defaults already, and `rope` is this layer type's."""
+    kind, interleaved = kind_of(rope, family), config.get(family.layout_key or "")
+    found: dict[str, Any] = {
+        "base": _first(rope.get("rope_theta"), float(_evaluate(layer.base, config) or 0)),
+        "layout": family.layout
+        if interleaved is None
+        else "interleaved"
+        if interleaved
+        else "halves",
+        "dim": _dim(config, rope, family, layer, kind),
+        "scaling": scalings.settle(_scaling(config, rope, family, kind)),
+    }
+    if found["dim"] % 2 and layer.share and not (family.guessed or found["scaling"]):
+        odd = found[
+            "dim"
+        ]  # transformers keeps it as the ladder's width, and turns one channel more
+        found |= {
+            "dim": odd + 1,
+            "frequencies": [found["base"] ** (-k / odd) for k in range(0, odd, 2)],
+        }
+    if scheme := _axes(rope, family):
+        found |= SCHEMES[scheme](found, rope.get("mrope_section") or family.sections or ())
+    if family.last:
+        found["first"] = -found["dim"]
+    if family.backwards:
+        if scalings.trained_length(scaling := found.pop("scaling")):
+            raise ValueError(f"no Rotary turns backwards with {kind} scaling, as this model does")
+        rates = radians(found["base"], scaling, found["dim"])
+        found |= {
+            "frequencies": [-each for each in rates],
+            "amplitude": scalings.amplitude(scaling),
+        }
+    return found

@@ -1,0 +1,57 @@
+"""The gradients of queries and keys that were rotated together, in one launch as well."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+from .._call import operations
+from .._call.names import Array
+from .._call.request import Pair, Request
+from .._run.execute import execute_pair
+from . import autograd, internals
+from .autograd import Context, Settings
+from .schemas import call_pair_operator
+from .state import holds_values, needs_gradient
+
+
+def can_join(pair: Pair) -> bool:
+    """Whether nothing is asked for but the results, and perhaps the gradients of q and k."""
+    if internals.transforms_active() or internals.forward_level() >= 0:
+        return False
+    return not any(isinstance(a, Tensor) and needs_gradient(a) for a in pair.queries.arrays[1:])
+
+
+class _Both(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Context, settings: Settings, keys: Tensor, *arrays: Array) -> Array:
+        request, ctx.settings = settings.request(arrays), settings
+        ctx.set_materialize_grads(False)
+        ctx.save_for_backward(*arrays[1:])
+        if all(each is None or holds_values(each) for each in (keys, *arrays)):
+            results = execute_pair(operations.paired(request, keys))
+        else:
+            with internals.below_autograd():
+                results = call_pair_operator(request, keys)
+        _, of_keys, of_queries, *_ = ctx.needs_input_grad
+        if not (of_queries and of_keys):
+            ctx.mark_non_differentiable(results[of_queries])
+        return results
+
+    @staticmethod
+    def backward(ctx: Context, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
+        request: Request = ctx.settings.request((gradients[0], *ctx.saved_tensors))
+        undone = request.having(backwards=not request.options.backwards, backend=None)
+        of_queries, of_keys = gradients
+        if of_queries is None or of_keys is None:
+            of_queries, of_keys = (
+                each if each is None else autograd.run(undone.having(source=each))
+                for each in gradients
+            )
+        else:
+            of_queries, of_keys = call_pair_operator(undone, of_keys)
+        return None, of_keys, of_queries, *[None] * len(ctx.saved_tensors)
+
+
+#: `(settings, keys, *the queries' arrays)`, for a pair that `can_join`.
+apply = internals.bare_apply(_Both)

@@ -1,0 +1,1 @@
+"""fastpe inside a transformers model."""
