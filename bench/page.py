@@ -1,4 +1,4 @@
-"""Writes the README's table, and the tables and chart of docs/performance.md, from bench/results."""
+"""Writes the tables of the README and docs/performance.md, and their chart, from bench/results."""
 
 import re
 from pathlib import Path
@@ -7,7 +7,7 @@ from fastpe._benchmark import report
 
 ROOT = Path(__file__).resolve().parents[1]
 PAGE, README = ROOT / "docs" / "performance.md", ROOT / "README.md"
-YARDSTICKS = ("copy", "fill")
+YARDSTICKS = ("copy", "fill", "plain rotary")
 CHARTED = ("add", "embed", "encode", "gaussian", "nerf", "rotary")
 _HUGE = ", torch in huge pages"
 #: The README's rows, with the label of each one's case on the CPU and on a GPU.

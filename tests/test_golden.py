@@ -28,10 +28,10 @@ def _variables(name):
         scaled = [each / (each.take([-1], axis) + 1e-6) for axis, each in enumerate(sums, 1)]
         given |= {"yx": 2 * np.pi * np.stack(scaled, -1), "H": 6, "W": 8}
         out = out.transpose(0, 2, 3, 1)
-    elif name in ("dit_2d", "mae_2d", "video_3d"):
-        side = args.get("side") or (args.get("grid_size") or args["spatial_size"])[0]
-        given |= {"T": args.get("temporal_size"), "H": side, "W": side}
-    if name == "video_3d" or case["family"] == "relative":
+    elif name.startswith(("dit_2d", "mae_2d", "video_3d")):
+        sizes = args.get("grid_size") or args.get("spatial_size", [args.get("side")] * 2)[::-1]
+        given |= {"T": args.get("temporal_size"), "H": sizes[0], "W": sizes[1]}
+    if name.startswith("video_3d") or case["family"] == "relative":
         out = out.reshape(-1, out.shape[-1])
     if "input_ids" in given:
         given["mask"] = given["input_ids"] != args["padding_idx"]

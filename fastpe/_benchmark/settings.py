@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from typing import Any, NamedTuple
 
 
@@ -64,6 +65,10 @@ def _cpu() -> list[Setting]:
     add("rotary", (1, 32, 4096, 128), targets={"torch": 10, "torch.compile": 5})
     add("rotary", (1, 32, 4096, 128), out=True, targets={"copy": 1 / 1.25})
     add("rotary", (1, 32, 4096, 128), "bfloat16", out=True, targets={"copy": 1 / 1.5})
+    for operation, dtype in itertools.product(
+        ("rotary-axes", "rotary-given"), ("float32", "bfloat16")
+    ):
+        add(operation, (1, 32, 4096, 128), dtype, out=True, targets={"plain rotary": 1 / 1.15})
     for out in (False, True):
         add("rotary-transposed", (1, 512, 32, 128), "bfloat16", out=out, targets={"copy": 1 / 1.5})
     add("embed", (32, 512, 768), huge_pages=True)
@@ -91,6 +96,8 @@ def _cpu() -> list[Setting]:
         ("new-length-token", (1, 2, 64), 3),
     ):
         add(operation, shape, targets={"torch": 1 / slack})
+    add("rotary-qk-token", (1, 32, 1, 128), targets={"two calls": 1 / 0.6})
+    add("rotary-dynamic-token", (1, 32, 1, 128), targets={"torch": 1})
     add("compiled-token", (1, 4, 512), targets={"torch.compile": 1 / 2})
     return settings
 
@@ -118,6 +125,9 @@ def _cuda() -> list[Setting]:
     rows += [
         ("nerf", (4194304, 3, 10), "float32", True, (("fill", 0.85),)),
         ("rotary", (4, 32, 8192, 128), "bfloat16", False, tie),
+        ("rotary-axes", (4, 32, 8192, 128), "bfloat16", True, (("plain rotary", 1 / 1.15),)),
+        ("rotary-given", (4, 32, 8192, 128), "bfloat16", True, (("plain rotary", 1 / 1.15),)),
+        ("rotary-qk-token", (1, 32, 1, 128), "bfloat16", False, (("two calls", 1 / 0.6),)),
         ("gaussian", (1048576, 3, 256), "float32", False, ()),
         ("train-gaussian", (1048576, 3, 256), "float32", False, ()),
         ("add-channels-first", (64, 4096, 256), "float32", False, ()),

@@ -21,6 +21,7 @@ def _same_bits_without_communication(mesh):
     torch.manual_seed(0)
     x, table, ids = torch.rand(3, 7, 8), torch.rand(20, 8), torch.randint(9, (3, 7))
     dynamic = fastpe.Rotary(scaling={"type": "dynamic", "factor": 2, "max_position_embeddings": 4})
+    axial = fastpe.Rotary.axial([4, 4])
     for function, whole in (
         (lambda x: fastpe.add_positional(x, offset=2**35), x),
         (fastpe.add_positional, x[:1, :1]),  # leaves one rank with nothing
@@ -31,6 +32,10 @@ def _same_bits_without_communication(mesh):
         (lambda x: fastpe.add_positional(x, fastpe.Grid((2, 3), prefix=1), mask=ids > 2), x),
         (lambda x: fastpe.concat_positional(x, 4, offset=torch.tensor([5])), x),
         (lambda x: fastpe.apply_rotary(x, dynamic, offset=3), x),
+        (lambda x: fastpe.apply_rotary(x, axial, coordinates=torch.stack([ids, -ids], -1)), x),
+        (lambda x: fastpe.apply_rotary(x, cos=table[:, :4], sin=table[:, 4:], offset=2), x),
+        (lambda x: fastpe.apply_rotary(x, cos=table[None, :7, :4], sin=table[None, :7, 4:]), x),
+        (lambda x: fastpe.apply_rotary_qk(x, -x, offset=3)[1], x),
         (lambda x: fastpe.fourier_features(x, table), x),
         (lambda x: fastpe.nerf_features(x, 2), x),
         (lambda ids: fastpe.embed(ids, table), ids),
@@ -52,7 +57,8 @@ def _same_bits_without_communication(mesh):
 
 
 def _gradients(mesh):
-    for name, axis in (("add-real", 1), ("add-table", 1), ("rotate-real", 2), ("fourier", 0)):
+    axes = {"add-real": 1, "add-table": 1, "rotate-real": 2, "fourier": 0}
+    for name, axis in (axes | {"rotate-by-rows": 2, "rotate-by-tokens": 2}).items():
         function, inputs = calls()[name]
         whole = leaves(inputs)
         expected = torch.autograd.grad(function(*whole).square().sum(), whole)

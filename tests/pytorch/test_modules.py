@@ -143,3 +143,41 @@ def test_modules_built_on_the_meta_device_load_afterwards():
 def test_bad_arguments(make, error, message):
     with pytest.raises(error, match=message):
         make()
+
+
+@pytest.mark.parametrize(
+    "where",
+    [
+        {},
+        {"offset": torch.tensor([3, 5])},
+        {"positions": torch.arange(12).reshape(2, 6) ** 2},
+        {"coordinates": torch.arange(12).reshape(6, 2)},
+        {"cos": torch.rand(9, 4), "sin": torch.rand(9, 4), "offset": 2},
+        {"cos": torch.rand(2, 1, 6, 4), "sin": torch.rand(2, 1, 6, 4)},
+    ],
+)
+def test_a_shorter_q_may_take_the_last_positions_of_k(where):
+    k, rotary = (
+        torch.rand(2, 3, 6, 8),
+        fastpe.Rotary.axial([4, 4]) if "coordinates" in where else None,
+    )
+    module, expected = (
+        fastpe.nn.RotaryEmbedding(rotary, align="end"),
+        fastpe.apply_rotary(k, rotary, **where),
+    )
+    for length in (2, 6):
+        got = module(k[:, :, -length:], k, **where)
+        assert torch.equal(got[0], expected[:, :, -length:]) and torch.equal(got[1], expected)
+    with pytest.raises(ValueError, match="no longer than k"):
+        module(k, k[:, :, :2])
+
+
+@pytest.mark.parametrize("needs", [(True, True), (True, False), (False, True)])
+def test_the_gradients_of_q_and_k_apart(needs):
+    given = [torch.rand(1, 2, 3, 8, requires_grad=each) for each in needs]
+    for _ in range(2):  # recorded, then replayed
+        for x, result in zip(given, fastpe.nn.RotaryEmbedding()(*given), strict=True):
+            assert result.requires_grad == x.requires_grad
+            if x.requires_grad:
+                (got,) = torch.autograd.grad(result.square().sum(), x, retain_graph=True)
+                torch.testing.assert_close(got, 2 * x)

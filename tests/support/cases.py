@@ -52,6 +52,10 @@ def cases(dtype, width=32, batch=5, length=37, seed=0):
     ids, weight, offsets = rng.integers(0, 11, tokens), values(11, width), rng.integers(0, 9, batch)
     points, weights = values(*tokens, 3), 20 * values((width + 1) // 2, 3, dtype="f8")
     blocks = (width - width // 2, width // 2) if width > 1 else None
+    cells, (cos, sin) = rng.integers(-50, 50, (*tokens, 3)), values(2, 51, even // 2)
+    of_axes = Rotary(axes=[2])
+    if width > 16:
+        of_axes = Rotary(axes=[0, 1, 2] * 4, blocks=(8, 16), first=4, amplitude=0.5)
     return {
         "add": case("add_positional", x, offset=-7, scale=0.5),
         "add-sequence-first": case("add_positional", x, "musicgen", seq_axis=0),
@@ -85,6 +89,10 @@ def cases(dtype, width=32, batch=5, length=37, seed=0):
         ),
         "rotate-part": case(
             "apply_rotary", x, Rotary(dim=16 if width > 16 else 2, scaling=YARN), positions=reals
+        ),
+        "rotate-axes": case("apply_rotary", heads, of_axes, coordinates=cells, offset=offsets),
+        "rotate-given": case(
+            "apply_rotary", heads, Rotary(dim=even), cos=cos, sin=sin, positions=abs(integers)
         ),
         "fourier": case(
             "fourier_features", points, weights, dim=width, phase=values(len(weights), dtype="f4")

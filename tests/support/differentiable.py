@@ -26,6 +26,8 @@ def calls(device="cpu", dtype=torch.float64):
     x, heads, points = values(2, 3, 4), values(2, 2, 3, 6), values(2, 3, 2)
     mask, ids, offsets = given([[0, 1, 1], [1, 1, 0]]), given([[0, 2, 2], [4, 0, 1]]), given([1, 0])
     paired, scaled = Rotary(layout="interleaved", dim=4), Rotary(scaling=YARN)
+    of_axes = Rotary(frequencies=[1, -0.3, 0], axes=[1, 0, 1], blocks=[4, 2], first=1)
+    last = Rotary(layout="interleaved", first=-4, amplitude=0.5)
     half, flat, square = Sinusoidal(amplitude=0.5, start=3), Grid((1, 2), prefix=1), Grid((2, 3))
     f = fastpe
     return {
@@ -61,6 +63,26 @@ def calls(device="cpu", dtype=torch.float64):
         "rotate-pairs": (
             lambda x, p: f.apply_rotary(x, paired, positions=p),
             [heads, values(2, 3)],
+        ),
+        "rotate-axes": (
+            lambda x, p: f.apply_rotary(x, of_axes, coordinates=p, offset=offsets),
+            [values(2, 2, 3, 8), points],
+        ),
+        "rotate-by-rows": (
+            lambda x, c, s: f.apply_rotary(x, last, cos=c, sin=s, positions=ids),
+            [heads, values(5, 2), values(5, 2)],
+        ),
+        "rotate-by-tokens": (
+            lambda x, c, s: f.apply_rotary(x, cos=c, sin=s),
+            [heads, values(1, 2, 3, 3), values(1, 2, 3, 3)],
+        ),
+        "rotate-both": (
+            lambda q, k: torch.cat(f.apply_rotary_qk(q, k, scaled, positions=ids), dim=1),
+            [heads, values(2, 1, 3, 6)],
+        ),
+        "rotate-both-real": (
+            lambda q, k, p: torch.cat(f.apply_rotary_qk(q, k, scaled, positions=p), dim=1),
+            [heads, values(2, 1, 3, 6), values(3)],
         ),
         "fourier": (
             lambda p, w, s: f.fourier_features(p, w, phase=s, dim=5, amplitude=0.5),

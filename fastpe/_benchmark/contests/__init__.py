@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from ..settings import Setting
-from . import features, sequences, tokens
+from . import features, rotations, sequences, tokens
 from .contest import Contest
 
 
@@ -23,6 +23,7 @@ class Entry(NamedTuple):
 MAX_ELEMENTS = 2**34
 
 _BATCH, _LONGER, _TOKEN, _POINTS = (32, 512, 768), (32, 1024, 768), (1, 1, 512), (262144, 3)
+_HEADS = (1, 32, 4096, 128)
 
 OPERATIONS = {
     "add": Entry(sequences.add, _BATCH, any_rank=True),
@@ -35,8 +36,10 @@ OPERATIONS = {
     "concat": Entry(sequences.concat, _BATCH),
     "embed": Entry(sequences.embed, _BATCH),
     "encode": Entry(sequences.encode, (32768, 1024)),
-    "rotary": Entry(sequences.rotary, (1, 32, 4096, 128)),
-    "rotary-transposed": Entry(sequences.rotary_transposed, (1, 512, 32, 128)),
+    "rotary": Entry(rotations.rotary, _HEADS),
+    "rotary-axes": Entry(rotations.of_axes, _HEADS),
+    "rotary-given": Entry(rotations.given, _HEADS),
+    "rotary-transposed": Entry(rotations.rotary_transposed, (1, 512, 32, 128)),
     "gaussian": Entry(features.gaussian, (*_POINTS, 256)),
     "nerf": Entry(features.nerf, (*_POINTS, 10)),
     "train-add": Entry(sequences.train_add, _BATCH),
@@ -55,6 +58,8 @@ OPERATIONS = {
     "gradient-token": Entry(tokens.with_gradient, _TOKEN),
     "rotary-token": Entry(tokens.rotary, (1, 32, 1, 128)),
     "rotary-positions-token": Entry(tokens.rotary_positions, (1, 32, 1, 128)),
+    "rotary-qk-token": Entry(tokens.rotary_pair, (1, 32, 1, 128)),
+    "rotary-dynamic-token": Entry(tokens.rotary_dynamic, (1, 32, 1, 128)),
     "new-length-token": Entry(tokens.new_length, (1, 2, 64)),
     "compiled-token": Entry(tokens.in_compiled, (1, 4, 512)),
 }

@@ -28,7 +28,7 @@ from .contest import (
 _VOCABULARY = 32000
 
 
-def _onnxruntime(setting: Setting, operator: str, x: Array, *constants: Array) -> Calls:
+def onnxruntime(setting: Setting, operator: str, x: Array, *constants: Array) -> Calls:
     usable = (setting.device, setting.dtype) == ("cpu", "float32") and not setting.huge_pages
     # A model holds at most 2 GiB, and building one copies its constants several times.
     small = sum(each.nbytes for each in constants) <= 2**28
@@ -81,7 +81,7 @@ def add(setting: Setting) -> Contest:
         target = other if setting.out else None
         calls[f"fastpe ({name})"] = lambda: fastpe.add_positional(array, out=target)
         calls[name] = lambda: xp.add(array, table, out=target)
-        calls |= _onnxruntime(setting, "Add", array, table)
+        calls |= onnxruntime(setting, "Add", array, table)
         if x is None:
             x = array
             calls["copy"] = lambda: xp.copyto(other, array)
@@ -221,28 +221,3 @@ def encode(setting: Setting) -> Contest:
     calls["torch"] = lambda: peers.table(length, width, like)
     exact = fastpe.reference.encode(np.arange(first, length), width)
     return Contest(calls, length * width * like.nbytes, exact, checked)
-
-
-def _rotation(setting: Setting, x: Array) -> Contest:
-    (checked, first), spare = tail(x.shape), pytorch().empty_like(x)
-    cos, sin = peers.cos_and_sin(x.shape[-2], x.shape[-1], x)
-    out = x.new_empty(x.shape) if setting.out else None
-    # The copy keeps x's strides, so it moves one run of memory whatever they are.
-    calls = {"fastpe": lambda: fastpe.apply_rotary(x, out=out), "copy": lambda: spare.copy_(x)}
-    if not setting.out:
-        calls["torch"] = lambda: peers.rotate_half(x, cos, sin)
-        calls["torch.compile"] = compiled(peers.rotate_half, x, cos, sin)
-    if x.is_contiguous():
-        halves = (each[:, : x.shape[-1] // 2].expand(len(x), -1, -1) for each in (cos, sin))
-        calls |= _onnxruntime(setting, "RotaryEmbedding", x, *halves)
-    exact = fastpe.reference.apply_rotary(x[checked], offset=first)
-    return Contest(calls, 2 * x.nbytes, exact, checked)
-
-
-def rotary(setting: Setting) -> Contest:
-    return _rotation(setting, random(setting, *setting.shape))
-
-
-def rotary_transposed(setting: Setting) -> Contest:
-    """The shape is (batch, length, heads, width), as a projection leaves it."""
-    return _rotation(setting, random(setting, *setting.shape).transpose(1, 2))

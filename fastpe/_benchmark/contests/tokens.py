@@ -204,6 +204,41 @@ def rotary_positions(setting: Setting) -> Contest:
     return _of(calls, x, fastpe.reference.apply_rotary(x, positions=positions))
 
 
+def rotary_pair(setting: Setting) -> Contest:
+    """k has a quarter of q's heads."""
+    (batch, heads, *rest), steps = setting.shape, _offsets()
+    q, k = random(setting, *setting.shape), random(setting, batch, -(-heads // 4), *rest)
+
+    def apart() -> Array:
+        t = steps.next()
+        return (fastpe.apply_rotary(q, offset=t), fastpe.apply_rotary(k, offset=t))[0]
+
+    calls = {
+        "fastpe": lambda: fastpe.apply_rotary_qk(q, k, offset=steps.next())[0],
+        "two calls": apart,
+    }
+    return _of(calls, q, fastpe.reference.apply_rotary(q, offset=_LAST), steps)
+
+
+def rotary_dynamic(setting: Setting) -> Contest:
+    """Dynamic NTK scaling beyond its trained length, so each step has new frequencies."""
+    x, steps, width = random(setting, *setting.shape), _offsets(), setting.shape[-1]
+    rotary = fastpe.Rotary(scaling={"type": "dynamic", "factor": 2, "max_position_embeddings": 1})
+    exponents = pytorch().arange(0, width, 2, device=x.device) / -width
+
+    def by_hand() -> Array:
+        t = steps.next()
+        angles = t * (10000 * (2 * t + 1) ** (width / (width - 2))) ** exponents
+        both = pytorch().cat([angles, angles])
+        return peers.rotate_half(x, both.cos().to(x.dtype), both.sin().to(x.dtype))
+
+    calls = {
+        "fastpe": lambda: fastpe.apply_rotary(x, rotary, offset=steps.next()),
+        "torch": by_hand,
+    }
+    return _of(calls, x, fastpe.reference.apply_rotary(x, rotary, offset=_LAST), steps)
+
+
 def new_length(setting: Setting) -> Contest:
     """Each call is one token longer than the last. A length returns only after 60 rounds."""
     batch, least, width = setting.shape

@@ -1,0 +1,65 @@
+"""Contests over large rotations. A shape is (batch, heads, length, width)."""
+
+from __future__ import annotations
+
+import numpy as np
+
+import fastpe
+
+from ..._call.names import Array
+from .. import peers
+from ..settings import Setting
+from .contest import Contest, compiled, pytorch, random, tail
+from .sequences import onnxruntime
+
+
+def _rotation(setting: Setting, x: Array) -> Contest:
+    (checked, first), spare = tail(x.shape), pytorch().empty_like(x)
+    cos, sin = peers.cos_and_sin(x.shape[-2], x.shape[-1], x)
+    out = x.new_empty(x.shape) if setting.out else None
+    # The copy keeps x's strides, so it moves one run of memory whatever they are.
+    calls = {"fastpe": lambda: fastpe.apply_rotary(x, out=out), "copy": lambda: spare.copy_(x)}
+    if not setting.out:
+        calls["torch"] = lambda: peers.rotate_half(x, cos, sin)
+        calls["torch.compile"] = compiled(peers.rotate_half, x, cos, sin)
+    if x.is_contiguous():
+        halves = (each[:, : x.shape[-1] // 2].expand(len(x), -1, -1) for each in (cos, sin))
+        calls |= onnxruntime(setting, "RotaryEmbedding", x, *halves)
+    exact = fastpe.reference.apply_rotary(x[checked], offset=first)
+    return Contest(calls, 2 * x.nbytes, exact, checked)
+
+
+def rotary(setting: Setting) -> Contest:
+    return _rotation(setting, random(setting, *setting.shape))
+
+
+def rotary_transposed(setting: Setting) -> Contest:
+    """The shape is (batch, length, heads, width), as a projection leaves it."""
+    return _rotation(setting, random(setting, *setting.shape).transpose(1, 2))
+
+
+def _beside_the_plain_one(setting: Setting, rotary: fastpe.Rotary, **where: Array) -> Contest:
+    x, (checked, first) = random(setting, *setting.shape), tail(setting.shape)
+    out = x.new_empty(x.shape) if setting.out else None
+    calls = {
+        "fastpe": lambda: fastpe.apply_rotary(x, rotary, **where, out=out),
+        "plain rotary": lambda: fastpe.apply_rotary(x, out=out),
+    }
+    last = {name: each[first:] for name, each in where.items()}
+    exact = fastpe.reference.apply_rotary(x[checked], rotary, **last)
+    return Contest(calls, 2 * x.nbytes, exact, checked, ("plain rotary",))
+
+
+def of_axes(setting: Setting) -> Contest:
+    """Interleaved M-RoPE, on frames of 24 by 40 patches."""
+    *_, length, width = setting.shape
+    cells = np.stack(np.unravel_index(np.arange(length), (length, 24, 40)), axis=-1)
+    rotary = fastpe.Rotary(axes=[k % 3 for k in range(width // 2)])
+    coordinates = pytorch().from_numpy(cells).to(setting.device)
+    return _beside_the_plain_one(setting, rotary, coordinates=coordinates)
+
+
+def given(setting: Setting) -> Contest:
+    *_, length, width = setting.shape
+    cos, sin = (random(setting, length, width // 2) for _ in range(2))
+    return _beside_the_plain_one(setting, fastpe.Rotary(), cos=cos, sin=sin)
