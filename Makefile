@@ -8,7 +8,7 @@ TRANSFORMERS ?= transformers==5.27.1
 # The least releases that pyproject.toml allows.
 OLDEST := "numpy==1.26.*" numba==0.68.0 torch==2.11.0 numba-cuda==0.30.4 "transformers==5.17.*" "matplotlib==3.8.*"
 COMMA := ,
-PYTEST := pytest -q -n auto --maxprocesses 8
+PYTEST := pytest -q -n auto --maxprocesses 8 --dist loadgroup
 
 .PHONY: demo test test-fast test-latest test-oldest test-cuda12 census lint test-models bench gpu-check
 

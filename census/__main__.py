@@ -1,4 +1,4 @@
-"""Rewrites fastpe/_config/census.json. Run: make census"""
+"""Rewrites fastpe/_config/census.json and docs/models.md. Run: make census"""
 
 import json
 import textwrap
@@ -8,7 +8,7 @@ from pathlib import Path
 
 import transformers
 
-from . import models, record
+from . import models, page, record
 
 TARGET = Path(__file__).parents[1] / "fastpe" / "_config" / "census.json"
 
@@ -32,9 +32,8 @@ def main() -> None:
         found = record.whole(dict(zip(folders, pool.map(record.of_folder, folders), strict=True)))
     parts = (f"{json.dumps(key)}: {_text(value)}" for key, value in found.items())
     TARGET.write_text("{\n" + ",\n".join(parts) + "\n}\n", "utf-8")
-    print(
-        f"{found['classes'] - len(found['unserved'])} of {found['classes']} rotary classes are served"
-    )
+    page.PAGE.write_text(page.text(found), "utf-8")
+    print(f"from_config refuses {len(found['unserved'])} of {found['classes']} rotary classes")
 
 
 if __name__ == "__main__":

@@ -51,7 +51,7 @@ def called_by(layer: nn.Module) -> str | None:
 
 
 def layers(owner: nn.Module) -> list[nn.Module]:
-    """The outermost modules that rotate, but for those of a tower with a rotary module of its own."""
+    """The outermost modules that rotate, outside any tower that has its own rotary module."""
     if _functions.used_by(type(owner)):
         return [owner]
     towers = [

@@ -60,12 +60,14 @@ def _explains(
     return compare(subject, config, function, in_full) if as_given == in_full else None
 
 
-def _sections(subject: Subject) -> tuple[list[int] | None, dict]:
+def sections(subject: Subject) -> tuple[list[int] | None, dict]:
     """Its default `mrope_section`, and the arguments for a config that can be run."""
     found = getattr(subject.module(config := subject.config()), "mrope_section", None)
+    if found is None:
+        return None, {}
     found = found.get(subject.layer_type) if isinstance(found, dict) else found
     pairs = subject.ladder().pairs
-    if found is None or sum(found) == pairs:
+    if sum(found) == pairs:
         return found, {}
     fitting = [pairs // 4, pairs // 4, pairs - pairs // 4 * 2]
     return found, subject.given(**subject.rope(config) | {"mrope_section": fitting})
@@ -145,7 +147,7 @@ def _with_defaults(family: Family, config_class: type) -> Family:
 
 def scaled(subject: Subject, **scaling: object) -> dict:
     """The arguments for its config with that scaling."""
-    _, runnable = _sections(subject)
+    _, runnable = sections(subject)
     kept = ("rope_theta", layers.SHARE, "mrope_section")
     rope = subject.rope(subject.config(**runnable))
     return subject.given(**{key: rope[key] for key in kept if key in rope} | scaling)
@@ -212,10 +214,9 @@ def family_of(site: Site) -> Family:
         raise UnexplainedError(
             "does not rotate by position_ids: see the recipes, or pass cos and sin"
         )
-    sections, _ = _sections(subjects[0])
     family = Family(
         {each.layer_type: keys.layer(each) for each in subjects},
-        sections=sections,
+        sections=sections(subjects[0])[0],
         unrotated=sorted(name for name, each in by_type.items() if name and each is None),
     )
     family = _with_defaults(_switches(site, family), type(site.config))
@@ -226,8 +227,7 @@ def family_of(site: Site) -> Family:
         if (each.axes and not _takes_several_axes(subjects[0])) or (several and not each.axes):
             continue
         trials = (
-            _explains(each, s, f, **_sections(s)[1])
-            for s, f in zip(rotated, functions, strict=True)
+            _explains(each, s, f, **sections(s)[1]) for s, f in zip(rotated, functions, strict=True)
         )
         if (match := next(trials)) and all(trials):
             each = _with_defaults(each._replace(last=match.rotary.first < 0), type(site.config))

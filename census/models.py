@@ -1,4 +1,4 @@
-"""Each rotary class of transformers, in a model built on the meta device, which needs no weights."""
+"""Each rotary class of transformers, in a model built on the meta device with no weights."""
 
 import contextlib
 import importlib

@@ -10,8 +10,9 @@ from transformers.models.auto.configuration_auto import model_type_to_module_nam
 
 from fastpe._config import families
 from fastpe._config.families import Family, Layer, Parent
+from fastpe.hf import _functions, _survey
 
-from . import fit, keys, models
+from . import attention, fit, keys, models
 
 _SHARED = ("modeling_rope_utils.py", "configuration_utils.py")
 _TEXT_KEYS = ("text_config", "thinker_config", "decoder", "decoder_config", "llm_config")
@@ -41,11 +42,26 @@ def _unusual(record: Family | Layer | Parent) -> dict:
     return {name: v for name, v in fields.items() if name not in usual or v != plain(usual[name])}
 
 
+def _patched(site: models.Site) -> str:
+    """What `fastpe.hf.patch` makes of the function that its attention layers call."""
+    subject = keys.Subject(type(site.rotary), type(site.config), fit.layer_types(site)[0])
+    with contextlib.suppress(Exception):  # it cannot be built alone, or has no ladder
+        config = subject.config(**fit.sections(subject)[1])
+        found = _survey.examine(subject.module(config), attention.layers(site.owner), config)
+        called = list(filter(None, fit.apply_functions(site).values()))
+        users = (_functions.used_by(type(each)) for each in found.users)
+        names = {name for used in users for name, each in used.items() if each in called}
+        statuses = {each.status for each in found.parts if each.function in names}
+        return max(statuses, key=["exact", "fused", "left"].index)
+    return "left"
+
+
 def of_folder(folder: str) -> dict:
     """Its families and its refusals, and which of its rotary classes those serve."""
-    found: dict = {"families": {}, "refused": {}, "served": set()}
+    found: dict = {"families": {}, "refused": {}, "served": set(), "patched": {}}
     for site in models.sites(folder):
         name, served = site.config.model_type, type(site.rotary).__name__
+        found["patched"].setdefault(served, [name, _patched(site)])
         try:
             family = families.BY_HAND.get(name) or fit.family_of(site)
         except fit.UnexplainedError as reason:
@@ -110,9 +126,9 @@ def _without_a_site(found: dict) -> None:
 
 def whole(by_folder: dict[str, dict]) -> dict:
     found: dict = {"transformers": transformers.__version__, "families": {}, "parents": {}}
-    found |= {"refused": dict(_BY_HAND), "unrotated": []}
+    found |= {"refused": dict(_BY_HAND), "patched": {}, "unrotated": []}
     for each in by_folder.values():
-        for part in ("families", "refused"):
+        for part in ("families", "refused", "patched"):
             found[part] = each[part] | found[part]
     _without_a_site(found)
     found["refused"] = {

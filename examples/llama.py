@@ -1,129 +1,58 @@
-"""Run a Llama-family model with `fastpe.apply_rotary` in place of its own rotation.
+"""Put fastpe into a Llama with one line, and see its logits stop depending on where text starts.
 
-Run: python examples/llama.py
+Run: python examples/llama.py [drift.png]
 """
 
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass, replace
-from unittest.mock import patch
 
 import torch
-from torch import Tensor, nn
-from transformers import AutoTokenizer, ByT5Tokenizer, LlamaConfig, LlamaForCausalLM
-from transformers import PreTrainedTokenizerBase as Tokenizer
-from transformers.models.llama import modeling_llama
+from matplotlib.figure import Figure
+from torch import Tensor
+from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedModel
 
 import fastpe
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PROMPT = "Paris is the capital of France, and Rome is the capital of Italy. The capital of Japan is"
-NEW_TOKENS = 16
-BOUND = 1e-3  # float32 rounding through 30 layers; the model's own angles are float32 too
+SHIFTS = [2**k for k in range(4, 25, 2)]
 
 
-class PassPositions(nn.Module):
-    """Hands each layer the positions and the `Rotary`, where it expects tables of cos and sin."""
-
-    def __init__(self, rotary: fastpe.Rotary) -> None:
-        super().__init__()
-        self.rotary = rotary
-
-    def forward(self, x: Tensor, position_ids: Tensor) -> tuple[Tensor, fastpe.Rotary]:
-        return position_ids, self.rotary
-
-
-def rotate(q: Tensor, k: Tensor, positions: Tensor, rotary: fastpe.Rotary) -> tuple[Tensor, Tensor]:
-    return (
-        fastpe.apply_rotary(q, rotary, positions=positions),
-        fastpe.apply_rotary(k, rotary, positions=positions),
-    )
-
-
-@contextmanager
-def using_fastpe(model: LlamaForCausalLM, rotary: fastpe.Rotary) -> Iterator[None]:
-    """Inside the block the model has no frequencies of its own, and no other Llama may run."""
-    own, model.model.rotary_emb = model.model.rotary_emb, PassPositions(rotary)
-    try:
-        with patch.object(modeling_llama, "apply_rotary_pos_emb", rotate):
-            yield
-    finally:
-        model.model.rotary_emb = own
-
-
-def seeded() -> tuple[str, LlamaForCausalLM, Tokenizer]:
-    """A small untrained model that reads bytes, with weights large enough for order to matter."""
-    torch.manual_seed(0)
-    tokenizer = ByT5Tokenizer()
-    config = LlamaConfig(
-        vocab_size=len(tokenizer),
-        hidden_size=128,
-        intermediate_size=256,
-        num_hidden_layers=2,
-        num_attention_heads=4,
-        num_key_value_heads=2,
-        initializer_range=0.1,
-    )
-    return "a small seeded Llama", LlamaForCausalLM(config).eval(), tokenizer
-
-
-def load() -> tuple[str, LlamaForCausalLM, Tokenizer]:
-    """A name, a model and its tokenizer: the pretrained ones if they download."""
-    try:
-        model = LlamaForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
-        return MODEL, model, AutoTokenizer.from_pretrained(MODEL)
-    except OSError as error:
-        print(f"{MODEL} did not download: {error}", file=sys.stderr)
-        return seeded()
-
-
-@dataclass
-class Result:
-    tokens: list[int]
-    prefill: float  # the largest differences from the original model's logits
-    decoding: float
+def load() -> tuple[PreTrainedModel, Tensor]:
+    ids = AutoTokenizer.from_pretrained(MODEL)(PROMPT, return_tensors="pt").input_ids
+    return AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32), ids
 
 
 @torch.no_grad()
-def compare(model: LlamaForCausalLM, tokenizer: Tokenizer) -> dict[str, Result]:
-    """Greedy decoding with the model's rotation, with fastpe's, and with the wrong layout."""
-    prompt = tokenizer(PROMPT, add_special_tokens=False, return_tensors="pt")
+def drift(model: PreTrainedModel, ids: Tensor) -> list[float]:
+    """Rotation is relative, so moving every position by one amount should change no logit."""
+    positions = torch.arange(ids.shape[1])[None]
+    first, *others = (model(ids, position_ids=positions + n).logits for n in (0, *SHIFTS))
+    return [(each - first).abs().max().item() for each in others]
 
-    def run() -> tuple[list[int], Tensor, Tensor]:
-        decoded = model.generate(
-            **prompt,
-            min_new_tokens=NEW_TOKENS,
-            max_new_tokens=NEW_TOKENS,
-            do_sample=False,
-            use_cache=True,
-            pad_token_id=tokenizer.pad_token_id,
-            output_logits=True,
-            return_dict_in_generate=True,
+
+def plot(curves: dict[str, list[float]], path: str) -> None:
+    figure = Figure((6, 3.6), layout="constrained")
+    axes = figure.subplots()
+    for name, values in curves.items():
+        axes.loglog(SHIFTS, values, "o-", label=name)
+    axes.set(title=MODEL, xlabel="position of the first token", ylabel="largest change in a logit")
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.legend(frameon=False)
+    figure.savefig(path, dpi=110)
+
+
+def main(path: str = "drift.png") -> dict[str, list[float]]:
+    model, ids = load()
+    curves = {"its own rotation": drift(model, ids)}
+    print(fastpe.hf.patch(model))
+    curves["patched"] = drift(model, ids)
+    for shift, *values in zip(SHIFTS, *curves.values(), strict=True):
+        print(
+            f"{shift:>10}", *(f"{name} {v:<8.2g}" for name, v in zip(curves, values, strict=True))
         )
-        tokens = decoded.sequences[0, -NEW_TOKENS:].tolist()
-        return tokens, model(**prompt).logits, torch.stack(decoded.logits[1:])  # 0 is the prefill
-
-    tokens, *expected = run()
-    results = {"original": Result(tokens, 0.0, 0.0)}
-    right = fastpe.Rotary.from_config(model.config.to_dict())
-    for name, rotary in [("fastpe", right), ("wrong layout", replace(right, layout="interleaved"))]:
-        with using_fastpe(model, rotary):
-            tokens, *logits = run()
-        differences = ((a - b).abs().max().item() for a, b in zip(logits, expected, strict=True))
-        results[name] = Result(tokens, *differences)
-    return results
-
-
-def main() -> None:
-    model_name, model, tokenizer = load()
-    results = compare(model, tokenizer)
-    print(f"{model_name}: largest logit difference from the original (bound {BOUND:g})")
-    print(f"{'':<13} {'prefill':>8} {'decoding':>9}  continuation of {PROMPT!r}")
-    for name, result in results.items():
-        text = tokenizer.decode(result.tokens)
-        print(f"{name:<13} {result.prefill:8.2g} {result.decoding:9.2g}  {text!r}")
+    plot(curves, path)
+    return curves
 
 
 if __name__ == "__main__":
-    main()
+    main(*sys.argv[1:])

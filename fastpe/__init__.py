@@ -16,6 +16,7 @@ from .weights import gaussian_weights, positional_weights, power2_weights
 
 if _TYPE_CHECKING:
     from . import analysis as analysis
+    from . import hf as hf
     from . import nn as nn
 
 __version__ = "0.1.0"
@@ -47,7 +48,7 @@ __all__ = [
 
 
 def __getattr__(name: str) -> _ModuleType:
-    if name in ("analysis", "nn"):  # on first use, because `nn` imports torch
+    if name in ("analysis", "hf", "nn"):  # on first use, because the last two import torch
         import importlib
 
         return importlib.import_module(f"{__name__}.{name}")

@@ -10,6 +10,7 @@ from fastpe._run.backends import why_no_cuda
 from fastpe_kernels.cuda import compiler
 
 from .support import places
+from .support.cases import NAMES
 from .support.emulator import emulated
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=40)
@@ -29,6 +30,9 @@ if os.environ.get("FASTPE_TEST_UNPOOLED"):  # so that compute-sanitizer knows ea
 def pytest_itemcollected(item):
     if "run_python" in item.function.__code__.co_names:
         item.add_marker("slow")
+    name = getattr(item, "callspec", None) and item.callspec.params.get("name")
+    if name in NAMES:  # else two workers compile the same kernels at the same time
+        item.add_marker(pytest.mark.xdist_group(name))
 
 
 def pytest_runtest_setup(item):

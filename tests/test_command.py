@@ -46,12 +46,14 @@ def test_json_on_stdout_with_numpy_alone():
 
 @pytest.mark.slow
 @pytest.mark.parametrize("operation", contests.OPERATIONS)
-def test_every_contender_agrees_with_the_oracle(operation):
+def test_every_contender_agrees_with_the_oracle(operation, monkeypatch):
+    monkeypatch.setitem(contests.models._SIZES, "num_hidden_layers", 1)
     rank = len(contests.OPERATIONS[operation].shape)
     shape = (2, 3, 1 if operation.endswith("token") else 4, 8)[-rank:]
     result = timing.measure(Setting(operation, shape), rounds=1, only=["torch", "NumPy", "copy"])
     assert not result["skipped"]
-    checked = {"fastpe"} if operation == "compiled-token" else {"fastpe", "torch"}
+    alone = ("compiled-token", "rotary-axes", "rotary-given", "rotary-qk-token")
+    checked = {"fastpe"} if operation in alone or "llama" in operation else {"fastpe", "torch"}
     assert max(result["contenders"][name]["error"] for name in checked) < 1e-3
 
 

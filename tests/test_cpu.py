@@ -142,12 +142,13 @@ def test_many_python_threads_at_once(shape):
 )
 def test_the_number_of_threads(settings, prelude, expected):
     script = f"""
-        import os, numpy, fastpe
+        import os, time, numpy, fastpe
         {prelude}
         others = len(os.listdir("/proc/self/task")) - 1  # those of NumPy's BLAS
         before = dict(os.environ), os.sched_getaffinity(0)
         fastpe.add_positional({LARGE})
         assert before == (dict(os.environ), os.sched_getaffinity(0))
+        time.sleep(0.3)  # for the thread that loaded the kernel to end
         print(fastpe.get_num_threads(), len(os.listdir("/proc/self/task")) - others)
     """
     limit, running = map(int, run_python(script, **UNSET | settings).split())

@@ -44,7 +44,7 @@ def test_a_modules_docstrings(name, monkeypatch):
 
 def test_every_public_name_is_in_the_manual():
     manual = "".join(TEXTS.values())
-    names = [*fastpe.__all__, *fastpe.nn.__all__, *fastpe.analysis.__all__]
+    names = [*fastpe.__all__, *fastpe.nn.__all__, *fastpe.analysis.__all__, *fastpe.hf.__all__]
     assert [name for name in names if not re.search(rf"`[\w.]*\b{name}\b", manual)] == []
 
 

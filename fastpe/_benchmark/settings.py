@@ -78,6 +78,8 @@ def _cpu() -> list[Setting]:
     add("train-embed", (32, 512, 768), targets={"torch": 1.5})
     add("train-gaussian", (262144, 3, 256), targets={"torch": 5})
     add("train-nerf", (262144, 3, 10), targets={"torch": 5})
+    for operation in ("llama-prefill", "llama-decoding"):
+        add(operation, (1, 256), targets={"unpatched": 1})
     token = (1, 1, 512)
     add("add-token", token, targets={"torch": 1, "NumPy": 1 / 1.25})
     add("add-token", token, out=True, targets={"torch": 1 / 1.25, "NumPy": 1 / 1.5})
@@ -127,6 +129,8 @@ def _cuda() -> list[Setting]:
         ("rotary", (4, 32, 8192, 128), "bfloat16", False, tie),
         ("rotary-axes", (4, 32, 8192, 128), "bfloat16", True, (("plain rotary", 1 / 1.15),)),
         ("rotary-given", (4, 32, 8192, 128), "bfloat16", True, (("plain rotary", 1 / 1.15),)),
+        ("llama-prefill", (1, 2048), "bfloat16", False, (("unpatched", 1),)),
+        ("llama-decoding", (1, 256), "bfloat16", False, (("unpatched", 1.1),)),
         ("rotary-qk-token", (1, 32, 1, 128), "bfloat16", False, (("two calls", 1 / 0.6),)),
         ("gaussian", (1048576, 3, 256), "float32", False, ()),
         ("train-gaussian", (1048576, 3, 256), "float32", False, ()),

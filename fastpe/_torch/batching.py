@@ -57,7 +57,8 @@ def mapped(request: Request, dims: Arrays, size: int, run: Callable[[Request], T
     if "offsets" in per_token:  # one per batch row no longer says what is meant
         positions = tokens.positions(whole, request, arrays.offsets.device)
         changes |= {"positions": positions, "offsets": None, "offset": 0}
-    for name in {options.operation.carrier, "source"} & per_token:
+    waves = {"table", "phase"} if batched & {"table", "phase"} else set()  # which have one shape
+    for name in {options.operation.carrier, "source", *waves} & per_token:
         changes[name] = changes[name].expand(size, *changes[name].shape[1:])
     if not counted and "mask" in changes:
         changes["mask"] = changes["mask"].expand(size)

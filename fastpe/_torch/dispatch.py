@@ -20,7 +20,7 @@ from .._run.replay import Miss
 from . import autograd, internals, operators, portable, replay  # noqa: F401 (registers them)
 from .schemas import call_pair_operator
 from .state import holds_values, needs_gradient
-from .tokens import adopt, refuse_meta
+from .tokens import adopt, check_together, refuse_meta
 
 
 def _as_tensors(request: Request) -> Request:
@@ -84,6 +84,8 @@ def through(run: Callable[[Request], Tensor], asked: Request | Pair) -> Array:
         if out is not None:
             _check_out(out, tensors)
     requests = [_as_tensors(each) for each in each_of(asked)]
+    if isinstance(asked, Pair):
+        check_together(requests[0].arrays.source, requests[1].arrays.source)
     distributed = getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", ())
     if any(isinstance(each, distributed) for each in tensors):
         if not torch.compiler.is_dynamo_compiling():

@@ -91,6 +91,7 @@ def _pair_through(replayer: Replayer, keys: Tensor, *given: Array) -> Array:
 
 
 def _fake_pair(keys: Tensor, queries: Tensor, *rest: Array) -> tuple[Tensor, Tensor]:
+    tokens.check_together(queries, keys)
     return _fake(ROTATE, queries, *rest), _fake(ROTATE, keys, *rest)
 
 

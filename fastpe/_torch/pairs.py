@@ -40,7 +40,8 @@ class _Both(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Context, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
-        request: Request = ctx.settings.request((gradients[0], *ctx.saved_tensors))
+        saved = ctx.saved_tensors  # which a checkpoint gives only once
+        request: Request = ctx.settings.request((gradients[0], *saved))
         undone = request.having(backwards=not request.options.backwards, backend=None)
         of_queries, of_keys = gradients
         if of_queries is None or of_keys is None:
@@ -50,7 +51,7 @@ class _Both(torch.autograd.Function):
             )
         else:
             of_queries, of_keys = call_pair_operator(undone, of_keys)
-        return None, of_keys, of_queries, *[None] * len(ctx.saved_tensors)
+        return None, of_keys, of_queries, *[None] * len(saved)
 
 
 #: `(settings, keys, *the queries' arrays)`, for a pair that `can_join`.

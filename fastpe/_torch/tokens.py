@@ -49,6 +49,12 @@ def refuse_meta(request: Request) -> None:
             )
 
 
+def check_together(queries: Tensor, keys: Tensor) -> None:
+    if queries.device != keys.device:
+        meta = ": one is on the meta device and has no values" * (queries.is_meta or keys.is_meta)
+        raise ValueError(f"q is on {queries.device}, but k is on {keys.device}{meta}")
+
+
 def layouts(arrays: Arrays) -> Arrays:
     return Arrays(
         *(a if a is None else Layout(tuple(a.shape), short_name(a.dtype)) for a in arrays)

@@ -14,11 +14,22 @@ _TABLES = ("cos", "sin", "freqs_cis", "freqs_ci")
 Function = Callable[..., Any]
 
 
-def layers_of(method: object) -> Iterator[FunctionType]:
+def _layers_of(method: object) -> Iterator[FunctionType]:
     """A method and, under its decorators, the functions that it wraps."""
     while isinstance(method, FunctionType):
         yield method
         method = getattr(method, "__wrapped__", None)
+
+
+def released(cls: type) -> type:
+    """The model's own class, if this is our subclass of it."""
+    found: type = vars(cls).get("_fastpe_base", cls)
+    return found
+
+
+def key(name: str, function: Function) -> str:
+    """What identifies it in any process, given the global name that it is called by."""
+    return f"{function.__module__}.{name}"
 
 
 def methods(cls: type) -> dict[str, FunctionType]:
@@ -33,7 +44,7 @@ def used_in(function: FunctionType) -> dict[str, Function]:
 
 
 def used_by(cls: type) -> dict[str, Function]:
-    layers = (layer for method in methods(cls).values() for layer in layers_of(method))
+    layers = (layer for method in methods(released(cls)).values() for layer in _layers_of(method))
     return {name: each for layer in layers for name, each in used_in(layer).items()}
 
 

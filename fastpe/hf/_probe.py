@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 import contextlib
-import copy
 import dataclasses
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,14 +14,19 @@ from torch import Tensor, nn
 
 from .. import reference
 from .._call import scalings
+from .._call.names import LAYOUTS
 from .._call.shapes import follows_length
 from ..encodings import Rotary
-from ._functions import Function, parameters
+from ._functions import Function, parameters, released
 
 #: No two of these sizes are alike, so that a wrong arrangement of axes cannot broadcast.
 _BATCH, _HEADS, _TOKENS, _SPARE_CHANNELS = 2, 11, 7, 6
 #: Far positions show the slow pairs, and near ones the fast.
-_FARTHEST = 2**17
+_NEAR, _FARTHEST = 64, 2**17
+
+
+def _on_host(value: object) -> object:
+    return value.detach().to("cpu", copy=True) if isinstance(value, Tensor) else value
 
 
 class Source(NamedTuple):
@@ -30,20 +34,39 @@ class Source(NamedTuple):
 
     module: nn.Module
     layer_type: str | None = None
+    config: object = None
 
-    def tables(self, positions: Tensor) -> tuple[Tensor, ...]:
+    def tables(self, positions: Tensor, dtype: torch.dtype = torch.float32) -> tuple[Tensor, ...]:
         """From a copy on the host, since dynamic scaling changes the module."""
-        config = getattr(self.module, "config", None)
-        module = copy.deepcopy(self.module, {id(config): config}).cpu()
+        module = object.__new__(released(type(self.module)))
+        for name, value in vars(self.module).items():
+            vars(module)[name] = (
+                _on_host(value)
+                if not isinstance(value, dict)
+                else {k: _on_host(v) for k, v in value.items()}
+            )
         more = () if self.layer_type is None else (self.layer_type,)
-        found = type(module).forward(module, torch.zeros(1, device="cpu"), positions, *more)
+        x = torch.zeros(1, dtype=dtype, device="cpu")
+        for each in (positions * 0, positions):  # the first makes it forget an earlier long input
+            found = type(module).forward(module, x, each, *more)
         return found if isinstance(found, tuple) else (found,)
+
+    def axes(self) -> int:
+        """How many coordinates it takes along a first axis of `position_ids`, as M-RoPE does."""
+        for count in (3, 4, 2):
+            with contextlib.suppress(Exception):
+                if self.tables(given_positions(coordinates(count, _NEAR), "nbs"))[0].shape[:-1] == (
+                    _BATCH,
+                    _TOKENS,
+                ):
+                    return count
+        return 1
 
     @property
     def precision(self) -> float:
         """Of its angles. Casting a model rounds its frequencies too."""
-        dtypes = {torch.float32, *(b.dtype for b in self.module.buffers() if b.is_floating_point())}
-        return max(torch.finfo(each).eps for each in dtypes)
+        rounded = (torch.finfo(b.dtype).eps for b in self.module.buffers() if b.is_floating_point())
+        return max([2.0**-20, *rounded])
 
 
 class Arrangement(NamedTuple):
@@ -67,6 +90,24 @@ class Match(NamedTuple):
     partial: bool = False
     #: Whether `unsqueeze_dim=2` means `(B, S, H, D)`.
     movable_heads: bool = False
+    #: For the model's own tables: the name in `COLUMNS` of those that hold one value a pair.
+    columns: str | None = None
+
+
+COLUMNS = ("all", "first half", "even")
+
+
+def per_token(table: Tensor, match: Match, order: str) -> Tensor:
+    """A model's cos or sin, as `apply_rotary` takes it for inputs whose axes are in that order."""
+    if match.columns != "all":
+        table = table[..., ::2] if match.columns == "even" else table[..., : table.shape[-1] // 2]
+    return (table if table.ndim == len(order) else table[None]).unsqueeze(order.index("h"))
+
+
+def cos_and_sin(names: tuple[str, ...], tables: Sequence[Tensor]) -> Sequence[Tensor]:
+    if len(tables) == 1:
+        return torch.view_as_real(tables[0]).unbind(-1)
+    return tables if names[0] == "cos" else tables[::-1]
 
 
 def _arranged(array: np.ndarray, has: str, wanted: str) -> np.ndarray:
@@ -108,33 +149,52 @@ def run(
     first, *others = results if isinstance(results, tuple) else (results,)
     if first.shape != given.shape or not all(torch.equal(first, each) for each in others):
         raise ValueError("it treats its inputs differently, or not as a rotation does")
-    found = first.detach().double().numpy()
-    return _arranged(found, order, "bhs") if "b" in order else found.swapaxes(0, 1)[None]
+    return _as_bhs(first.detach().double().numpy(), order)
+
+
+def _as_bhs(array: np.ndarray, order: str) -> np.ndarray:
+    return _arranged(array, order, "bhs") if "b" in order else array.swapaxes(0, 1)[None]
 
 
 def unzip(x: np.ndarray) -> np.ndarray:
     return np.concatenate([x[..., ::2], x[..., 1::2]], axis=-1)
 
 
-def _agrees(source: Source, function: Function, match: Match, reach: int, **more: Any) -> bool:
+def _by_its_tables(
+    function: Function, match: Match, x: np.ndarray, tables: tuple[Tensor, ...]
+) -> np.ndarray:
+    order = match.arrangement.inputs
+    cos, sin = (
+        per_token(each, match, order) for each in cos_and_sin(parameters(function).tables, tables)
+    )
+    turned = reference.apply_rotary(_arranged(x, "bhs", order), match.rotary, cos=cos, sin=sin)
+    return _as_bhs(turned, order)
+
+
+def _agrees(
+    source: Source, function: Function, match: Match, count: int, reach: int, **more: Any
+) -> bool:
     (form, order), rotary = match.arrangement, match.rotary
     assert rotary.dim is not None
-    where = coordinates(max(rotary.axes or [0]) + 1, reach, _BATCH if "b" in form else 1)
+    where = coordinates(count, reach, _BATCH if "b" in form else 1)
     x, positions = (
         inputs(rotary.dim + _SPARE_CHANNELS * match.partial),
         given_positions(where, form),
     )
     try:
-        theirs = run(function, x, order, source.tables(positions), position_ids=positions, **more)
+        tables = source.tables(positions)
+        theirs = run(function, x, order, tables, position_ids=positions, **more)
+        own = _by_its_tables(function, match, x, tables) if match.columns else None
     except Exception:  # whatever a model's code raises, this is not how to call it
         return False
-    fixed = rotary.at_length(reach)
-    ours, nearby = (
-        reference.apply_rotary(
-            x, fixed, **{"coordinates": at} if rotary.axes else {"positions": at[..., 0]}
+    if own is None:
+        name, at = ("coordinates", where) if rotary.axes else ("positions", where[..., 0])
+        ours, nearby = (
+            reference.apply_rotary(x, rotary.at_length(reach), **{name: at * factor})
+            for factor in (1, 1 + source.precision)
         )
-        for at in (where, where * (1 + 8 * source.precision))
-    )
+    else:
+        ours = nearby = own
     allowed = 2e-5 + source.precision + 2 * abs(nearby - ours).max(axis=1, keepdims=True)
     if match.unzips:
         ours, allowed = unzip(ours), unzip(allowed)
@@ -146,24 +206,64 @@ def _reaches(source: Source, rotary: Rotary) -> Iterator[int]:
         trained = scalings.trained_length(rotary.scaling) or 0
         yield from (trained, 3 * trained)
         return
-    with contextlib.suppress(Exception):  # a module that looks up a table has a last row
-        for buffer in source.module.buffers():
-            if buffer.ndim == 2:
-                yield len(buffer)
-                return
-    yield _FARTHEST
+    rows = [len(each) for each in source.module.buffers() if each.ndim == 2]  # of a stored table
+    yield from (min([reach, *rows]) for reach in (_NEAR, _FARTHEST))
 
 
-@torch.no_grad()
 def find(source: Source, function: Function, rotary: Rotary) -> Match | None:
     """How to call them so that they are that rotation, if there is a way."""
+    return _search(source, function, rotary, max(rotary.axes or [0]) + 1, None)
 
+
+def find_pairing(source: Source, function: Function) -> Match | None:
+    """The same for a rotation by the module's own cos and sin, whatever those are."""
+    shapes = [source.axes()] if source.axes() > 1 else [1, 2, 3]
+    for count, layout, columns in itertools.product(shapes, LAYOUTS, COLUMNS):
+        forms = dict.fromkeys(
+            each.positions for each in (_SEVERAL_AXES if count > 1 else _ONE_AXIS)
+        )
+        for form in forms:
+            with contextlib.suppress(Exception):
+                width = source.tables(given_positions(coordinates(count, _NEAR), form))[0].shape[-1]
+                rotary = Rotary(layout=layout, dim=width * (1 + (columns == "all")))
+                if match := _search(source, function, rotary, count, columns):
+                    return match
+                break
+    return None
+
+
+def promotes(source: Source, function: Function, match: Match) -> tuple[bool, bool]:
+    """Whether a narrow q comes back in float32: beside hidden states in float32, and narrow ones."""
+    count, (form, order) = (
+        source.axes() if match.columns else max(match.rotary.axes or [0]) + 1,
+        match.arrangement,
+    )
+    positions = given_positions(coordinates(max(count, 1 + ("n" in form)), _NEAR), form)
+    names, x = parameters(function), _arranged(inputs(match.rotary.dim or 0), "bhs", order)
+    more = dict.fromkeys(names.required, positions)
+    narrow = [torch.from_numpy(x.copy()).bfloat16()] * len(names.inputs)
+    results = (
+        function(*narrow, *source.tables(positions, each), **more)
+        for each in (torch.float32, torch.bfloat16)
+    )
+    wide, thin = ((r[0] if isinstance(r, tuple) else r).dtype == torch.float32 for r in results)
+    return wide, thin
+
+
+def _search(
+    source: Source, function: Function, rotary: Rotary, count: int, columns: str | None
+) -> Match | None:
     def holds(match: Match, **more: Any) -> bool:
-        return all(_agrees(source, function, match, n, **more) for n in _reaches(source, rotary))
+        reaches = _reaches(source, rotary)
+        return all(_agrees(source, function, match, count, reach, **more) for reach in reaches)
 
-    arrangements = _SEVERAL_AXES if rotary.axes else _ONE_AXIS
+    arrangements = _SEVERAL_AXES if count > 1 else _ONE_AXIS
     unzipping = (False, True) if rotary.layout == "interleaved" else (False,)
-    tries = itertools.starmap(Match, itertools.product(arrangements, [rotary], unzipping))
+    tries = (
+        Match(each, rotary, unzips, columns=columns)
+        for each in arrangements
+        for unzips in unzipping
+    )
     if (match := next(filter(holds, tries), None)) is None:
         return None
     if match.arrangement.inputs == "bhs" and "unsqueeze_dim" in parameters(function).others:

@@ -75,7 +75,7 @@ def test_configs(config, expected):
     ("config", "message"),
     [
         ({"head_dim": 8, "rope_scaling": {"type": "ntk-by-parts"}}, "'ntk-by-parts'"),
-        ({"rope_theta": 1e4}, "neither head_dim"),
+        ({"rope_theta": 1e4}, "neither .* head_dim"),
         ({"head_dim": 8, "rope_parameters": {"a": {}, "b": {"rope_theta": 5}}}, r"\['a', 'b'\]"),
         ({"head_dim": 8, "rope_scaling": {"factor": 4.0}}, "no rope_type"),
         ({"model_type": "llama", "rope_pct": 0.25}, "rope_pct"),

@@ -1,43 +1,51 @@
-"""`apply_rotary` in place of Llama's rotation, through prefill and cached decoding."""
+"""`fastpe.hf.patch` on a pretrained Llama: generation, training and far positions."""
 
+import copy
+
+import peft
 import pytest
+import torch
+
+import fastpe
+from examples import llama
 
 pytestmark = pytest.mark.models
 
 
 @pytest.fixture(scope="module")
-def example():
-    from examples import llama
-
-    return llama
-
-
-@pytest.fixture(scope="module", params=["pretrained", "seeded"])
-def results(example, request):
-    name, model, tokenizer = example.load() if request.param == "pretrained" else example.seeded()
-    if request.param == "pretrained" and name != example.MODEL:
-        pytest.skip(f"{example.MODEL} did not download, so only the seeded model is tested")
-    return example.compare(model, tokenizer)
+def both():
+    plain, ids = llama.load()
+    patched = copy.deepcopy(plain)
+    fastpe.hf.patch(patched)
+    return patched, plain, ids
 
 
-def test_same_logits_and_greedy_text(example, results):
-    assert results["fastpe"].prefill <= example.BOUND
-    assert results["fastpe"].decoding <= example.BOUND
-    assert results["fastpe"].tokens == results["original"].tokens
+def test_the_same_tokens_and_logits(both):
+    *models, ids = both
+    how = {"min_new_tokens": 16, "max_new_tokens": 16, "do_sample": False, "output_logits": True}
+    ours, theirs = (each.generate(ids, **how, return_dict_in_generate=True) for each in models)
+    assert torch.equal(ours.sequences, theirs.sequences)
+    torch.testing.assert_close(ours.logits, theirs.logits, rtol=0, atol=1e-3)
 
 
-def test_the_wrong_layout_fails(example, results):
-    assert results["wrong layout"].prefill > 100 * example.BOUND
-    assert results["wrong layout"].decoding > 100 * example.BOUND
-    assert results["wrong layout"].tokens != results["original"].tokens
+def test_three_lora_steps_have_the_same_losses(both):
+    *models, ids = both
+
+    def losses(model):
+        torch.manual_seed(0)
+        adapter = peft.LoraConfig(target_modules=["q_proj", "k_proj"])
+        model = peft.get_peft_model(copy.deepcopy(model), adapter)
+        optimiser = torch.optim.SGD([p for p in model.parameters() if p.requires_grad], 0.3)
+        for _ in range(3):
+            optimiser.zero_grad()
+            (loss := model(ids, labels=ids).loss).backward()
+            optimiser.step()
+            yield loss.item()
+
+    ours, theirs = (list(losses(each)) for each in models)
+    assert ours == pytest.approx(theirs, abs=1e-4) and ours[2] < ours[0] - 0.01
 
 
-def test_says_so_when_the_model_does_not_download(example, monkeypatch, capsys):
-    def offline(*args, **kwargs):
-        raise OSError("no network")
-
-    monkeypatch.setattr(example.LlamaForCausalLM, "from_pretrained", offline)
-    example.main()
-    printed = capsys.readouterr()
-    assert printed.out.startswith("a small seeded Llama")
-    assert "did not download" in printed.err
+def test_only_the_patched_logits_stay_still(tmp_path):
+    own, patched = llama.main(tmp_path / "drift.png").values()
+    assert max(patched) < 1e-3 < 0.1 < own[-1]

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from ..settings import Setting
-from . import features, rotations, sequences, tokens
+from . import features, models, rotations, sequences, tokens
 from .contest import Contest
 
 
@@ -46,6 +46,8 @@ OPERATIONS = {
     "train-embed": Entry(sequences.train_embed, _BATCH),
     "train-gaussian": Entry(features.train_gaussian, (*_POINTS, 256)),
     "train-nerf": Entry(features.train_nerf, (*_POINTS, 10)),
+    "llama-prefill": Entry(models.prefill, (1, 256)),
+    "llama-decoding": Entry(models.decoding, (1, 256)),
     "add-token": Entry(tokens.add, _TOKEN),
     "learned-token": Entry(tokens.learned, _TOKEN),
     "learned-module-token": Entry(tokens.learned_module, _TOKEN),

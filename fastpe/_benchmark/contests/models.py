@@ -1,0 +1,53 @@
+"""A whole language model, patched and not. A shape is (batch, length)."""
+
+from __future__ import annotations
+
+import copy
+import importlib
+from collections.abc import Callable
+
+import fastpe
+
+from ..._call.names import Array
+from ..settings import Setting
+from .contest import Contest, installed, pytorch, values
+
+#: Those of SmolLM2-135M. The weights are random, which changes no time.
+_SIZES = {"vocab_size": 49152, "hidden_size": 576, "intermediate_size": 1536}
+_SIZES |= {"num_hidden_layers": 30, "num_attention_heads": 9, "num_key_value_heads": 3}
+
+
+def _contest(setting: Setting, prepare: Callable[[Array, Array], Callable[[], Array]]) -> Contest:
+    torch = pytorch()
+    if not installed("transformers"):
+        raise ImportError("this benchmark needs transformers: pip install transformers")
+    transformers = importlib.import_module("transformers")
+    plain = transformers.AutoModelForCausalLM.from_config(
+        transformers.LlamaConfig(**_SIZES), dtype=getattr(torch, setting.dtype)
+    )
+    plain = plain.to(setting.device).eval().requires_grad_(False)
+    patched = copy.deepcopy(plain, {id(each): each for each in plain.parameters()})
+    fastpe.hf.patch(patched)
+    ids = torch.randint(_SIZES["vocab_size"], setting.shape, device=setting.device)
+    calls = {"fastpe": prepare(patched, ids), "unpatched": prepare(plain, ids)}
+    moved = sum(each.nbytes for each in plain.parameters())
+    return Contest(calls, moved, values(calls["unpatched"]()), method="events")
+
+
+def prefill(setting: Setting) -> Contest:
+    return _contest(setting, lambda model, ids: lambda: model(ids, logits_to_keep=1).logits)
+
+
+def decoding(setting: Setting) -> Contest:
+    """One token, after a cache of that length."""
+
+    def prepare(model: Array, ids: Array) -> Callable[[], Array]:
+        cache = model(ids, logits_to_keep=1).past_key_values
+
+        def step() -> Array:
+            cache.crop(-1)
+            return model(ids[:, -1:], past_key_values=cache).logits
+
+        return step
+
+    return _contest(setting, prepare)

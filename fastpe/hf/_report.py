@@ -1,0 +1,58 @@
+"""What `patch` did."""
+
+from __future__ import annotations
+
+import collections
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+from ..encodings import Rotary
+
+Status = Literal["exact", "fused", "left"]
+_WORDS = {
+    "exact": "replaced, with exact angles",
+    "fused": "fused with the model's own cos and sin",
+    "left": "left alone",
+}
+
+
+class Part(NamedTuple):
+    """A rotary module, for one layer type, with one of the functions that apply it."""
+
+    module: str
+    layer_type: str | None
+    function: str | None
+    status: Status
+    #: Why it is not exact.
+    reason: str = ""
+    rotary: Rotary | None = None
+
+
+@dataclass(frozen=True)
+class Report:
+    """`exact`, `fused` and `left` are the `parts` of each status. Print it for a summary."""
+
+    parts: tuple[Part, ...]
+
+    @property
+    def exact(self) -> tuple[Part, ...]:
+        return tuple(each for each in self.parts if each.status == "exact")
+
+    @property
+    def fused(self) -> tuple[Part, ...]:
+        return tuple(each for each in self.parts if each.status == "fused")
+
+    @property
+    def left(self) -> tuple[Part, ...]:
+        return tuple(each for each in self.parts if each.status == "left")
+
+    def __str__(self) -> str:
+        alike = collections.defaultdict(list)
+        for part in self.parts:
+            alike[part._replace(module="")].append(part.module)
+        return "\n".join(
+            f"{first}{f' and {len(rest)} more' * bool(rest)}"
+            f"{''.join(f', {each}' for each in (part.layer_type, part.function) if each)}: "
+            f"{_WORDS[part.status]}{f', since {part.reason}' * bool(part.reason)}"
+            for part, (first, *rest) in alike.items()
+        )

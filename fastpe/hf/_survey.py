@@ -1,0 +1,134 @@
+"""Finding a model's rotary modules, and proving what each can be replaced by. It changes nothing."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import inspect
+import re
+import warnings
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import torch
+from torch import nn
+
+from .._call.names import LAYOUTS
+from ..encodings import Rotary
+from . import _functions, _probe
+from ._functions import Function
+from ._probe import Source
+from ._report import Part
+from ._stand_ins import Way, Ways
+
+_ROTARY = re.compile(r"(Rotary|Ro[pP][eE])\w*Emb|Rotary$")
+
+
+class Finding(NamedTuple):
+    module: nn.Module
+    #: The modules that call the functions which apply it.
+    users: list[nn.Module]
+    ways: dict[str | None, Ways]
+    parts: list[Part]
+
+
+def _frequencies(module: nn.Module) -> dict[str, torch.Tensor]:
+    """By layer type, or under ""."""
+    named = module.named_buffers(recurse=False)
+    found = {
+        name.removesuffix("inv_freq").rstrip("_"): b
+        for name, b in named
+        if name.endswith("inv_freq")
+    }
+    return {name: each for name, each in found.items() if not name.endswith(("original", "long"))}
+
+
+def _candidates(source: Source) -> Iterator[Rotary]:
+    """What the config says, and then the plain ladder that the module's buffer looks like."""
+    with contextlib.suppress(TypeError, ValueError), warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # a guess is about to be checked
+        yield Rotary.from_config(source.config, layer_type=source.layer_type)
+    with contextlib.suppress(ArithmeticError, LookupError, ValueError, RuntimeError):
+        rates = _frequencies(source.module)[source.layer_type or ""]
+        base = float(rates[-1]) ** (-len(rates) / (len(rates) - 1))
+        yield Rotary(float(f"{base:.5g}"), dim=2 * len(rates))
+
+
+def _exactly(source: Source, function: Function) -> _probe.Match | None:
+    for rotary in _candidates(source):
+        if rotary.axes or source.axes() == 1:  # else it would be right for text alone
+            for layout in sorted(LAYOUTS, key=rotary.layout.__ne__):
+                if match := _probe.find(
+                    source, function, dataclasses.replace(rotary, layout=layout)
+                ):
+                    return match
+    return None
+
+
+def _study(source: Source, name: str, function: Function) -> tuple[Way | None, Part]:
+    part = Part(
+        "", source.layer_type, name, "left", "it is no rotation of pairs that the probe knows"
+    )
+    if not (0 < len(_functions.parameters(function).inputs) <= 2):
+        return None, part
+    learns = bool(list(source.module.parameters()))
+    if match := None if learns else _exactly(source, function):
+        part = part._replace(status="exact", reason="", rotary=match.rotary)
+    elif match := _probe.find_pairing(source, function):
+        reason = "its frequencies are learned" if learns else "its frequencies could not be derived"
+        part = part._replace(status="fused", reason=reason, rotary=match.rotary)
+    else:
+        return None, part
+    return Way(match, *_probe.promotes(source, function, match)), part
+
+
+@torch.no_grad()
+def examine(module: nn.Module, users: list[nn.Module], config: object) -> Finding:
+    names = list(inspect.signature(_functions.released(type(module)).forward).parameters)[2:]
+    functions = {
+        _functions.key(n, f): (n, f) for u in users for n, f in _functions.used_by(type(u)).items()
+    }
+    reason = None
+    if names not in (["position_ids"], ["position_ids", "layer_type"]):
+        reason = "it does not take position_ids"
+    elif not functions:
+        reason = "no layer calls an apply function for it"
+    elif any(each.is_meta for each in module.buffers()):
+        reason = "it is on the meta device, where it cannot be checked"
+    if reason:
+        return Finding(module, [], {}, [Part("", None, None, "left", reason)])
+
+    found = Finding(module, users, {}, [])
+    for layer_type in list(_frequencies(module)) if "layer_type" in names else [None]:
+        ways = {}
+        for key, (name, function) in functions.items():
+            way, part = _study(Source(module, layer_type, config), name, function)
+            found.parts.append(part)
+            if way:
+                ways[key] = way, len(_functions.parameters(function).tables)
+        if ways:
+            found.ways[layer_type] = Ways(
+                {key: way for key, (way, _) in ways.items()}, max(n for _, n in ways.values())
+            )
+    return found
+
+
+def survey(model: nn.Module) -> list[Finding]:
+    named = dict(model.named_modules())
+    rotates = {cls: bool(_functions.used_by(cls)) for cls in set(map(type, named.values()))}
+    findings = []
+    for name, module in named.items():
+        if rotates[type(module)] or not (
+            _ROTARY.search(type(module).__name__) or _frequencies(module)
+        ):
+            continue
+        owner, users = name, list[nn.Module]()
+        while owner and not users:  # the nearest module above it that holds any
+            owner = owner.rpartition(".")[0]
+            users = [each for each in named[owner].modules() if rotates[type(each)]]
+        with torch.device("cpu"), torch.autocast("cpu", enabled=False):
+            found = examine(
+                module, users, getattr(module, "config", getattr(named[owner], "config", None))
+            )
+        findings.append(found._replace(parts=[each._replace(module=name) for each in found.parts]))
+    return findings

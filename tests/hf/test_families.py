@@ -1,0 +1,91 @@
+"""`fastpe.hf.patch` on many families: the same results, and none that depend on where text starts."""
+
+import pytest
+import torch
+from torch.testing import assert_close
+
+import fastpe
+from census import models, page
+from fastpe.hf import _stand_ins
+
+from ..support import tiny
+
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("error:fastpe.hf")]
+
+
+@pytest.fixture
+def no_tables(monkeypatch):
+    monkeypatch.setattr(_stand_ins.Call, "tables", None)
+
+
+def _results(model, *args, **kwargs):
+    """The first output, and every parameter's gradient."""
+    model.zero_grad()
+    output = model(*args, **kwargs)[0]
+    (output * torch.linspace(-1, 1, output.shape[-1])).sin().mean().backward()
+    return [output.detach(), *(p.grad.clone() for p in model.parameters() if p.grad is not None)]
+
+
+def _assert_same(got, expected):
+    for ours, theirs in zip(got, expected, strict=True):
+        assert_close(ours, theirs, rtol=0, atol=1e-4 * float(theirs.abs().max()) + 1e-7)
+
+
+@pytest.mark.parametrize("name", tiny.FAMILIES)
+def test_logits_and_gradients_match_and_a_shift_changes_nothing(name, no_tables):
+    model, ids, positions = tiny.model(name), tiny.tokens(), torch.arange(9).expand(2, 9)
+    if "mrope_section" in getattr(model.config, "rope_parameters", ()):
+        positions = torch.stack([positions, positions // 3, positions % 3])
+
+    def at(shift):
+        return _results(
+            model, ids, attention_mask=torch.ones_like(ids), position_ids=positions + shift
+        )
+
+    expected = at(0)
+    if name != "gptj":  # whose table ends long before
+        assert (at(2**24)[0] - expected[0]).abs().max() > 0.01 * expected[0].abs().max()
+    report = fastpe.hf.patch(model)
+    assert report.exact == report.parts
+    _assert_same(at(0), expected)
+    _assert_same(at(2**24), expected)
+
+
+@pytest.mark.parametrize("name", ["qwen2_vl", "qwen2_5_vl", "qwen3_vl"])
+def test_the_vision_towers_of_qwen(name, no_tables):
+    torch.manual_seed(0)
+    sizes = {"depth": 2, "num_heads": 2, "hidden_size": 32, "embed_dim": 32, "out_hidden_size": 32}
+    more = {"intermediate_size": 8, "patch_size": 2, "window_size": 8, "initializer_range": 0.3}
+    (site,) = (each for each in models.sites(name) if "Vision" in type(each.rotary).__name__)
+    model = type(site.owner)(type(site.config)(**sizes, **more, deepstack_visual_indexes=[]))
+    pixels, grid = torch.rand(8 * 6 + 4 * 2, 3 * 2 * 2 * 2), torch.tensor([[1, 8, 6], [1, 4, 2]])
+    expected = _results(model, pixels, grid)
+    assert fastpe.hf.patch(model).exact
+    _assert_same(_results(model, pixels, grid), expected)
+
+
+@pytest.mark.parametrize(
+    "rope",
+    [
+        {"rope_type": "dynamic", "factor": 2.0},
+        {
+            "rope_type": "longrope",
+            "short_factor": [1.0] * 8,
+            "long_factor": [3.0] * 8,
+            "original_max_position_embeddings": 6,
+        },
+    ],
+)
+def test_a_scaling_that_follows_the_length(rope, no_tables):
+    model = tiny.model(rope_parameters=rope, max_position_embeddings=8)
+    expected = [_results(model, tiny.tokens(length=n)) for n in (5, 20)]
+    assert fastpe.hf.patch(model).exact
+    for length, each in zip((5, 20), expected, strict=True):
+        _assert_same(_results(model, tiny.tokens(length=length)), each)
+
+
+def test_the_page_of_families_is_current_and_most_text_rotations_are_exact():
+    census = fastpe._config.families.census()
+    assert page.PAGE.read_text("utf-8") == page.text(census)
+    text = [status for name, status in census["patched"].items() if "Vision" not in name]
+    assert sum(each[-1] == "exact" for each in text) >= 0.85 * len(text)

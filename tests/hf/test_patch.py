@@ -1,0 +1,184 @@
+"""What a patched model survives, and what `patch` does with one that it cannot vouch for."""
+
+import copy
+import io
+
+import peft
+import pytest
+import torch
+from accelerate.hooks import ModelHook, add_hook_to_module
+from torch.testing import assert_close
+from transformers import AutoModelForCausalLM
+from transformers.models.llama import modeling_llama
+
+import fastpe
+
+from ..support import tiny
+
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("error:fastpe.hf")]
+IDS = tiny.tokens()
+CLOSE = {"rtol": 1e-4, "atol": 1e-4}
+
+
+def _patched(*args, **kwargs):
+    model = tiny.model(*args, **kwargs)
+    fastpe.hf.patch(model)
+    return model
+
+
+@torch.no_grad()
+def _is_exact(model):
+    near, far = (model(IDS, position_ids=torch.arange(9)[None] + n).logits for n in (0, 2**24))
+    return bool((near - far).abs().max() < 1e-4)
+
+
+def test_one_instance_alone_and_back_again():
+    model, other = tiny.model(), tiny.model()
+    before, classes = model(IDS).logits, [type(each) for each in model.modules()]
+    assert fastpe.hf.patch(model) == fastpe.hf.patch(model)
+    assert _is_exact(model) and not _is_exact(other) and not _is_exact(tiny.model())
+    for _ in range(2):
+        fastpe.hf.unpatch(model)
+        assert [type(each) for each in model.modules()] == classes
+        assert torch.equal(model(IDS).logits, before)
+
+
+def test_copies_pickles_and_saved_weights(tmp_path):
+    model, plain, file = _patched(), tiny.model(), io.BytesIO()
+    torch.save([model, plain], file)
+    loaded, loaded_plain = torch.load(io.BytesIO(file.getvalue()), weights_only=False)
+    twin = copy.deepcopy(model)
+    assert_close(model.state_dict(), plain.state_dict(), rtol=0, atol=0)
+    for name, each in (("patched", model), ("plain", plain)):
+        each.save_pretrained(tmp_path / name)
+    for path in (tmp_path / "plain").iterdir():
+        assert path.read_bytes() == (tmp_path / "patched" / path.name).read_bytes()
+    fastpe.hf.unpatch(model)
+    assert _is_exact(twin) and _is_exact(loaded) and not _is_exact(loaded_plain)
+    assert not _is_exact(AutoModelForCausalLM.from_pretrained(tmp_path / "patched"))
+
+
+@pytest.mark.parametrize("first", [True, False])
+def test_lora_before_or_after(first):
+    model = _patched() if first else tiny.model()
+    model = peft.get_peft_model(model, peft.LoraConfig(target_modules=["q_proj", "k_proj"]))
+    if not first:
+        fastpe.hf.patch(model)
+    model(IDS, labels=IDS).loss.backward()
+    assert _is_exact(model) and _is_exact(model.merge_and_unload())
+
+
+@pytest.mark.parametrize("name", ["llama", "deepseek_v3", "olmo2"])
+@pytest.mark.parametrize("how", ["float32", "autocast", "cast before", "cast after"])
+def test_the_cache_holds_the_same(name, how):
+    plain, model = tiny.model(name), tiny.model(name)
+    fastpe.hf.patch(model.bfloat16() if how == "cast before" else model)
+    with torch.autocast("cpu", enabled=how == "autocast"):
+        ours, theirs = (
+            (each.bfloat16() if how.startswith("cast") else each)(IDS).past_key_values.layers[0]
+            for each in (model, plain)
+        )
+    near = {"rtol": 0, "atol": 0.02 * theirs.keys.abs().max().item()} if how != "float32" else CLOSE
+    assert_close((ours.keys, ours.values), (theirs.keys, theirs.values), **near)
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+@pytest.mark.parametrize("derived", [False, True])
+def test_gradient_checkpointing(reentrant, derived):
+    plain, model = tiny.model().train(), tiny.model().train()
+    for each in () if derived else (model, plain):
+        each.model.rotary_emb.inv_freq[2] = 0.7
+    fastpe.hf.patch(model)
+    model.gradient_checkpointing_enable({"use_reentrant": reentrant})
+    for each in (model, plain):
+        each(IDS, labels=IDS, use_cache=False).loss.backward()
+    assert_close(*([p.grad for p in each.parameters()] for each in (model, plain)), **CLOSE)
+
+
+@pytest.mark.parametrize("how", [{}, {"num_beams": 3}, {"cache_implementation": "static"}])
+def test_generation_with_left_padding(how):
+    mask = torch.tensor([[0] * 4 + [1] * 5, [1] * 9])
+    ours, theirs = (
+        each.generate(IDS, attention_mask=mask, min_new_tokens=6, max_new_tokens=6, **how)
+        for each in (_patched(), tiny.model())
+    )
+    assert torch.equal(ours, theirs)
+
+
+@pytest.mark.parametrize("name", ["llama", "gemma3_text", "deepseek_v3"])
+def test_compile_with_a_full_graph(name):
+    graphs, model, plain = [], _patched(name), tiny.model(name)
+
+    def backend(graph, inputs):
+        graphs.append(graph.code)
+        return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
+
+    torch.compiler.reset()
+    for each in (model, plain):
+        got = torch.compile(each, fullgraph=True, backend=backend)(IDS, use_cache=False).logits
+        assert_close(got, plain(IDS).logits, **CLOSE)
+        got.sum().backward()
+    assert [code.count("fastpe.rotate_qk") for code in graphs] == [2, 0]
+    assert ".cos()" not in graphs[0]
+
+
+def test_under_accelerates_hooks():
+    model = tiny.model()
+    for each in (model.model.rotary_emb, *(layer.self_attn for layer in model.model.layers)):
+        add_hook_to_module(each, ModelHook())
+    fastpe.hf.patch(model)
+    assert _is_exact(model)
+    fastpe.hf.unpatch(model)
+    assert not _is_exact(model)
+
+
+def test_an_unknown_model_type_is_derived_and_checked():
+    model = tiny.model("helium")
+    model.config.to_dict = lambda: {"model_type": "tomorrow", "head_dim": 16}
+    assert fastpe.hf.patch(model).exact and _is_exact(model)
+
+
+@pytest.mark.parametrize("learned", [False, True])
+def test_other_frequencies_are_fused_with_the_models_own_tables(learned):
+    model = tiny.model()
+    rotary = model.model.rotary_emb
+    if learned:
+        rotary.register_parameter("gain", torch.nn.Parameter(torch.ones(())))
+    else:
+        rotary.inv_freq[-2] *= 1.01
+    expected, report = model(IDS).logits, fastpe.hf.patch(model)
+    assert report.fused == report.parts and "own cos and sin" in str(report)
+    with torch.profiler.profile() as profile:
+        assert_close(model(IDS).logits, expected, **CLOSE)
+    assert "aten::neg" not in {each.key for each in profile.key_averages()}
+
+
+def test_code_that_uses_the_tables_itself_gets_them():
+    model, seen = tiny.model(), []
+
+    def look(_layer, _args, kwargs):
+        cos, sin = kwargs["position_embeddings"]
+        seen.append(
+            [cos.shape, 2 * cos[:, 1:] - sin.mean(), torch.cat([cos, -sin]), cos.to(torch.half)]
+        )
+
+    model.model.layers[0].self_attn.register_forward_pre_hook(look, with_kwargs=True)
+    model(IDS)
+    fastpe.hf.patch(model)
+    model(IDS)
+    assert_close(*seen, rtol=0, atol=0)
+
+
+def test_what_is_no_rotation_is_left_alone(monkeypatch):
+    both = torch.nn.ModuleList([tiny.model(), tiny.model("qwen2")])
+    monkeypatch.setattr(modeling_llama, "rotate_half", lambda x: x.flip(-1))
+    expected, classes = both[0](IDS).logits, [type(each) for each in both[0].modules()]
+    with pytest.raises(ValueError, match=r"nothing in this .* can be patched.*no rotation"):
+        fastpe.hf.patch(both[0])
+    with pytest.warns(UserWarning, match=r"0\.model\.rotary_emb.*left alone"):
+        report = fastpe.hf.patch(both)
+    assert (len(report.left), len(report.exact)) == (1, 1) and _is_exact(both[1])
+    assert [type(each) for each in both[0].modules()] == classes
+    assert torch.equal(both[0](IDS).logits, expected)
+    with pytest.raises(ValueError, match="no rotary module"):
+        fastpe.hf.patch(torch.nn.Linear(2, 2))
