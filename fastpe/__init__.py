@@ -10,7 +10,7 @@ from ._run.backends import available_backends, get_num_threads, set_num_threads
 from .additive import add_positional, concat_positional, embed, encode
 from .encodings import Grid, Rotary, Sinusoidal
 from .features import fourier_features, nerf_features
-from .positions import packed_positions, padded_positions
+from .positions import packed_positions, padded_coordinates, padded_positions
 from .rotary import apply_rotary, apply_rotary_qk
 from .weights import gaussian_weights, positional_weights, power2_weights
 
@@ -39,6 +39,7 @@ __all__ = [
     "get_num_threads",
     "nerf_features",
     "packed_positions",
+    "padded_coordinates",
     "padded_positions",
     "positional_weights",
     "power2_weights",

@@ -9,6 +9,7 @@ import numpy as np
 from ._arrays import registry
 from ._arrays.dtypes import float_name, numpy_dtype
 from ._call import arguments, tracing, values
+from ._call.arguments import USUAL_AXIS
 from ._call.names import Array, ArrayLike, Backend, Like, Numbers, Preset, Result
 from ._call.request import Request
 from ._run.dispatch import entry, parsed_by
@@ -28,14 +29,16 @@ def add_positional(
     positions: ArrayLike | None = None,
     mask: ArrayLike | None = None,
     scale: float = 1.0,
-    seq_axis: int = -2,
+    seq_axis: int = USUAL_AXIS,
+    channel_axis: int = -1,
     out: ArrayLike | None = None,
     backend: Backend | None = None,
 ) -> Result:
     """`scale * x + PE` in one pass, with x's library, dtype and device.
 
     Args:
-        x: `(..., S, D)`: positions along `seq_axis`, channels last.
+        x: `(..., S, D)`: positions along `seq_axis`, and channels along `channel_axis`. If the
+            default `seq_axis` names the channels, the last axis is meant.
         encoding: None (the Transformer paper's), a preset's name, a `Sinusoidal`, a `Grid`, or a
             learned table of shape `(positions, D)`.
         offset: added to every position. An int, or an integer array (0-d, or one per batch row)
@@ -50,8 +53,9 @@ def add_positional(
     array([[0.   , 1.   , 0.   , 1.   ],
            [0.841, 0.54 , 0.01 , 1.   ]], dtype=float32)
     """
+    axis = None if seq_axis is USUAL_AXIS else seq_axis
     return entry()(
-        arguments.add, x, encoding, offset, positions, mask, scale, seq_axis, out, backend
+        arguments.add, x, encoding, offset, positions, mask, scale, axis, out, backend, channel_axis
     )
 
 
@@ -64,7 +68,8 @@ def concat_positional(
     offset: int | ArrayLike = 0,
     positions: ArrayLike | None = None,
     mask: ArrayLike | None = None,
-    seq_axis: int = -2,
+    seq_axis: int = USUAL_AXIS,
+    channel_axis: int = -1,
     out: ArrayLike | None = None,
     backend: Backend | None = None,
 ) -> Result:
@@ -75,8 +80,19 @@ def concat_positional(
     >>> fastpe.concat_positional(np.full((1, 2), 7.0), 2)
     array([[7., 7., 0., 1.]])
     """
+    axis = None if seq_axis is USUAL_AXIS else seq_axis
     return entry()(
-        arguments.concat, x, dim, encoding, offset, positions, mask, seq_axis, out, backend
+        arguments.concat,
+        x,
+        dim,
+        encoding,
+        offset,
+        positions,
+        mask,
+        axis,
+        out,
+        backend,
+        channel_axis,
     )
 
 

@@ -72,13 +72,20 @@ def _per_axis(name: str, given: object, count: int | None = None) -> tuple[objec
     return values.entries(name, given, "grid axis", count)
 
 
+def _numbers(name: str, given: object, count: int) -> float | tuple[float, ...]:
+    if isinstance(given, float) or not hasattr(given, "__len__"):  # torch 2.11 cannot ask a float
+        return values.finite(name, given)
+    return tuple(values.finite(name, each) for each in _per_axis(name, given, count))
+
+
 @dataclass(frozen=True, eq=False)
 class Grid(Spec):
     """An image or video grid: each axis is encoded with `axis` into its own block of channels.
 
     `order` lists the grid axes from the first block to the last. `widths` gives the blocks' widths
     in that order, and must add up to the width d; by default each is 2*ceil(d/2N), cropped to d.
-    `step` is the spacing of the coordinates, one number or one per grid axis.
+    `step` is the spacing of the coordinates, one number or one per grid axis. `extent` sets it
+    to that number over the axis's size instead. A None in `shape` is read from x.
 
     x holds the grid as its own axes, `(..., *shape, d)`, or flattened row-major along `seq_axis`
     after `prefix` class tokens, which get no encoding.
@@ -88,16 +95,18 @@ class Grid(Spec):
     (1, 197, 768)
     """
 
-    shape: Sequence[int]
+    shape: Sequence[int | None]
     axis: Sinusoidal | Preset = "vaswani"  # becomes Sinusoidal(); torch.compile can trace a string
     _: KW_ONLY
     order: Sequence[int] | None = None
     widths: Sequence[int] | None = None
     step: float | Sequence[float] = 1.0
     prefix: int = 0
+    extent: float | Sequence[float] | None = None
 
     def __post_init__(self) -> None:
-        shape = tuple(values.integer("shape", n, 1) for n in _per_axis("shape", self.shape))
+        sizes = _per_axis("shape", self.shape)
+        shape = tuple(n if n is None else values.integer("shape", n, 1) for n in sizes)
         count, order, widths = len(shape), self.order, self.widths
         if order is not None:
             order = tuple(values.fixed("order", k) for k in _per_axis("order", order, count))
@@ -105,21 +114,37 @@ class Grid(Spec):
                 raise ValueError(f"order is {order}, but must list each of 0..{count - 1} once")
         if widths is not None:
             widths = tuple(values.fixed("widths", n, 1) for n in _per_axis("widths", widths, count))
-        step: object = self.step
-        if not isinstance(step, float) and hasattr(step, "__len__"):  # torch 2.11 cannot ask one
-            step = tuple(values.finite("step", each) for each in _per_axis("step", step, count))
-        else:
-            step = values.finite("step", step)
+        step, prefix = _numbers("step", self.step, count), values.fixed("prefix", self.prefix, 0)
+        more = {} if self.extent is None else {"extent": _numbers("extent", self.extent, count)}
+        if more and step != 1:
+            raise ValueError(f"extent sets the step of a grid of shape {shape}, so pass no step")
+        known = tuple(n for n in shape if n is not None)
+        if prefix and len(known) < count:
+            raise ValueError(
+                f"shape is {shape}, but a grid with a prefix is flattened, where x cannot tell its sizes"
+            )
         self._settle(
-            shape,
-            {"shape": (SIZE,) * count},
+            known,
+            {"shape": tuple(n if n is None else SIZE for n in shape)},
             shape=shape,
             axis=_sinusoidal("axis", self.axis),
             order=order,
             widths=widths,
             step=step,
-            prefix=values.fixed("prefix", self.prefix, 0),
+            prefix=prefix,
+            **more,
         )
+
+    @property
+    def _steps(self) -> tuple[float, ...]:
+        """For each axis of a grid that has all its sizes."""
+        given = self.step if self.extent is None else self.extent
+        each = given if isinstance(given, tuple) else (given,) * len(self.shape)
+        return each if self.extent is None else tuple(e / n for e, n in zip(each, self._sizes))  # noqa: B905
+
+    def _sized(self, shape: Sequence[int]) -> Grid:
+        how = {"order": self.order, "widths": self.widths, "step": self.step, "extent": self.extent}
+        return Grid(shape, self.axis, **how)  # type: ignore[arg-type]
 
 
 def _rotated_width(dim: object, implied: dict[str, int]) -> int | None:

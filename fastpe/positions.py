@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import sys
 from collections.abc import Callable
 from types import ModuleType
@@ -14,7 +15,7 @@ from ._call import tracing, values
 from ._call.names import Array
 from ._call.shapes import is_integer
 
-__all__ = ["packed_positions", "padded_positions"]
+__all__ = ["packed_positions", "padded_coordinates", "padded_positions"]
 
 
 def _checked(name: str, array: Array, allow_bool: bool) -> Array:
@@ -55,6 +56,35 @@ def padded_positions(mask: Array) -> Array:
     if mask.ndim == 0:
         raise ValueError("mask has shape (), but needs a last axis of tokens")
     return _compute(lambda xp, m: ((m != 0).cumsum(-1, dtype=xp.int64) - 1) * (m != 0), mask)
+
+
+def padded_coordinates(mask: Array, *, extent: float | None = 2 * math.pi) -> Array:
+    """DETR's coordinates, `(B, *grid, N)`, from a `(B, *grid)` mask that is true on real pixels.
+
+    They are the mask's running sums along each grid axis, scaled to end at `extent`, as float32.
+    With `extent=None` they are left as int64 sums.
+
+    >>> fastpe.padded_coordinates([[1, 1, 0]], extent=4)[..., 0]
+    array([[2., 4., 4.]], dtype=float32)
+    """
+    if tracing.is_proxy(mask):
+        return tracing.defer(padded_coordinates, mask=mask, extent=extent)
+    if _is_compiled_numpy(mask):
+        mask = sys.modules["torch"].from_numpy(np.asarray(mask))
+        return padded_coordinates(mask, extent=extent).numpy()
+    mask = _checked("mask", mask, allow_bool=True)
+    end = None if extent is None else values.finite("extent", extent)
+    if mask.ndim < 2:
+        raise ValueError(f"mask has shape {tuple(mask.shape)}, but needs a batch axis and a grid's")
+
+    def along(xp: ModuleType, live: Array, axis: int) -> Array:
+        sums = live.cumsum(axis, dtype=xp.int64 if end is None else xp.float32)
+        last = sums[(slice(None),) * axis + (slice(-1, None),)]
+        return sums if end is None else sums / (last + (last == 0)) * end
+
+    return _compute(
+        lambda xp, m: xp.stack([along(xp, m != 0, axis) for axis in range(1, m.ndim)], -1), mask
+    )
 
 
 def _readable_now(array: Array) -> bool:

@@ -15,12 +15,13 @@ import numpy as np
 from ._arrays.dtypes import float_name, numpy_dtype
 from ._arrays.registry import host_values
 from ._call import arguments, oracle, shapes, values
+from ._call.arguments import USUAL_AXIS
 from ._call.names import ArrayLike, ColumnLayout, Convention
 from ._call.request import Arrays, Layout, Request
 from ._run import indices
 from .additive import Encoding
 from .encodings import Rotary
-from .positions import packed_positions, padded_positions
+from .positions import packed_positions, padded_coordinates, padded_positions
 from .weights import gaussian_weights, positional_weights, power2_weights
 
 __all__ = [
@@ -34,6 +35,7 @@ __all__ = [
     "gaussian_weights",
     "nerf_features",
     "packed_positions",
+    "padded_coordinates",
     "padded_positions",
     "positional_weights",
     "power2_weights",
@@ -62,10 +64,14 @@ def add_positional(
     positions: ArrayLike | None = None,
     mask: ArrayLike | None = None,
     scale: float = 1.0,
-    seq_axis: int = -2,
+    seq_axis: int = USUAL_AXIS,
+    channel_axis: int = -1,
 ) -> np.ndarray:
     """`fastpe.add_positional` in float64."""
-    return _evaluate(arguments.add(x, encoding, offset, positions, mask, scale, seq_axis))
+    axis = None if seq_axis is USUAL_AXIS else seq_axis
+    return _evaluate(
+        arguments.add(x, encoding, offset, positions, mask, scale, axis, channel_axis=channel_axis)
+    )
 
 
 def concat_positional(
@@ -76,10 +82,14 @@ def concat_positional(
     offset: int | ArrayLike = 0,
     positions: ArrayLike | None = None,
     mask: ArrayLike | None = None,
-    seq_axis: int = -2,
+    seq_axis: int = USUAL_AXIS,
+    channel_axis: int = -1,
 ) -> np.ndarray:
     """`fastpe.concat_positional` in float64."""
-    return _evaluate(arguments.concat(x, dim, encoding, offset, positions, mask, seq_axis))
+    axis = None if seq_axis is USUAL_AXIS else seq_axis
+    return _evaluate(
+        arguments.concat(x, dim, encoding, offset, positions, mask, axis, channel_axis=channel_axis)
+    )
 
 
 def embed(

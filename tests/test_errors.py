@@ -101,7 +101,11 @@ def test_a_bad_call(name, args, kwargs, error, message):
         (lambda: Grid((4, 4), order=(0, 0)), ValueError, "each of 0..1 once"),
         (lambda: Grid((4, 4), step=(1, 2, 3)), ValueError, "2 entries"),
         (lambda: Rotary(dim=5), ValueError, "must be even"),
-        (lambda: Rotary(scaling={"rope_type": "ntk-by-parts"}), ValueError, "'ntk-by-parts'.*'yarn'"),
+        (
+            lambda: Rotary(scaling={"rope_type": "ntk-by-parts"}),
+            ValueError,
+            "'ntk-by-parts'.*'yarn'",
+        ),
         (
             lambda: Rotary(scaling={"rope_type": "llama3", "factor": 8}),
             ValueError,

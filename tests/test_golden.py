@@ -24,10 +24,7 @@ def _variables(name):
     case, given = CASES[name], dict(np.load(FOLDER / CASES[name]["file"]))
     out, args = given.pop("out"), case["args"]
     if name == "detr":
-        sums = [given["mask"].cumsum(axis) for axis in (1, 2)]
-        scaled = [each / (each.take([-1], axis) + 1e-6) for axis, each in enumerate(sums, 1)]
-        given |= {"yx": 2 * np.pi * np.stack(scaled, -1), "H": 6, "W": 8}
-        out = out.transpose(0, 2, 3, 1)
+        given["x"] = np.zeros_like(out)
     elif name.startswith(("dit_2d", "mae_2d", "video_3d")):
         sizes = args.get("grid_size") or args.get("spatial_size", [args.get("side")] * 2)[::-1]
         given |= {"T": args.get("temporal_size"), "H": sizes[0], "W": sizes[1]}

@@ -25,6 +25,9 @@ class Setting(NamedTuple):
         )
 
 
+_CHANNELS_FIRST = (("image", (16, 256, 64, 64)), ("audio", (16, 384, 1500)))
+
+
 def _cpu() -> list[Setting]:
     settings = []
 
@@ -51,6 +54,10 @@ def _cpu() -> list[Setting]:
     add("add", (10, 32768, 1024), out=True)
     add("add", (1, 327680, 1024), out=True)
     add("add-channels-first", (8, 4096, 256))
+    for operation, shape in _CHANNELS_FIRST:
+        add(operation, shape, out=True, targets={"copy": 1 / 1.2})
+    for shape in ((16, 256, 25, 34), (1, 256, 128, 128)):
+        add("image", shape, out=True)
     for operation in ("padded", "packed", "learned", "grid"):
         add(operation, (32, 1024, 768), out=True, targets={"copy": 1 / 1.25})
     add("concat", (32, 512, 768))
@@ -135,6 +142,7 @@ def _cuda() -> list[Setting]:
         ("gaussian", (1048576, 3, 256), "float32", False, ()),
         ("train-gaussian", (1048576, 3, 256), "float32", False, ()),
         ("add-channels-first", (64, 4096, 256), "float32", False, ()),
+        *((name, shape, "float32", True, (("copy", 0.9),)) for name, shape in _CHANNELS_FIRST),
         ("add", (1, 512, 512), "float32", False, (("torch", 1),)),
         ("add", (8, 512, 512), "float32", False, tie),
         ("add-token", (1, 1, 512), "float32", False, (("torch", 1),)),

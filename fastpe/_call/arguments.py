@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import numpy as np
 
 from .._spec import LEARNED, Fourier, Nerf, Spec
@@ -53,25 +55,42 @@ def _split_offset(offset: object) -> tuple[int, Array]:
     return 0, offset
 
 
+class _Usual(int):
+    """The default of `seq_axis`, as against a -2 that the caller wrote. It is parsed as None."""
+
+
+USUAL_AXIS: int = _Usual(-2)
+
+
+def _axes(seq_axis: object, channel_axis: object) -> dict[str, Any]:
+    axis = -2 if seq_axis is None else values.integer("seq_axis", seq_axis)
+    channels = values.fixed("channel_axis", channel_axis)
+    return {
+        "axis": axis,
+        "channel_axis": channels,
+        "usual_axis": seq_axis is None and channels != -1,
+    }
+
+
 def add(
     x: Array, encoding: object, offset: object, positions: Array, mask: Array, scale: object,
-    seq_axis: object, out: Array = None, backend: object = None,
+    seq_axis: object, out: Array = None, backend: object = None, channel_axis: object = -1,
 ) -> Request:  # fmt: skip
     spec, table = split_encoding(encoding)
-    scale, axis = values.factor("scale", scale), values.integer("seq_axis", seq_axis)
+    scale, axes = values.factor("scale", scale), _axes(seq_axis, channel_axis)
     start, offsets = _split_offset(offset)
-    options = Options(operations.ADD, spec, scale, axis=axis, backend=_backend(backend))
+    options = Options(operations.ADD, spec, scale, backend=_backend(backend), **axes)
     return Request(options, Arrays(x, table, positions, mask=mask, offsets=offsets), start, out)
 
 
 def concat(
     x: Array, dim: object, encoding: object, offset: object, positions: Array, mask: Array,
-    seq_axis: object, out: Array = None, backend: object = None,
+    seq_axis: object, out: Array = None, backend: object = None, channel_axis: object = -1,
 ) -> Request:  # fmt: skip
     spec, table = split_encoding(encoding)
-    width, axis = values.width("dim", dim), values.integer("seq_axis", seq_axis)
+    width, axes = values.width("dim", dim), _axes(seq_axis, channel_axis)
     start, offsets = _split_offset(offset)
-    options = Options(operations.CONCAT, spec, axis=axis, width=width, backend=_backend(backend))
+    options = Options(operations.CONCAT, spec, width=width, backend=_backend(backend), **axes)
     return Request(options, Arrays(x, table, positions, mask=mask, offsets=offsets), start, out)
 
 

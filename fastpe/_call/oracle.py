@@ -10,6 +10,7 @@ from . import scalings
 from .names import Array
 from .request import Problem, Request
 from .shapes import spread
+from .views import plain
 
 
 def _columns(angles: np.ndarray, layout: str, cos_first: bool) -> np.ndarray:
@@ -61,14 +62,14 @@ def _encoding(problem: Problem, request: Request) -> np.ndarray:
     live = np.asarray(True if mask is None else mask != 0)
     if isinstance(encoding, Cells):
         pe = _grid(
-            _positions(problem, request) * encoding.grid.step, problem.encoded, encoding.grid
+            _positions(problem, request) * encoding.grid._steps, problem.encoded, encoding.grid
         )
     elif isinstance(encoding, Grid):
         cell = _index(problem) - encoding.prefix
         live = live & (cell >= 0)
         if request.arrays.positions is None:
-            indices = np.unravel_index(np.maximum(cell, 0), tuple(encoding.shape))
-            coordinates = np.stack(indices, axis=-1) * np.array(encoding.step)
+            indices = np.unravel_index(np.maximum(cell, 0), encoding._sizes)
+            coordinates = np.stack(indices, axis=-1) * np.array(encoding._steps)
         else:
             coordinates = _positions(problem, request)
         pe = _grid(coordinates, problem.encoded, encoding)
@@ -180,4 +181,4 @@ def evaluate(problem: Problem, request: Request) -> np.ndarray:
     """The result of a checked request on NumPy arrays."""
     formula = request.options.operation.formula
     assert formula is not None, "a gradient runs where its data is, whatever backend was asked for"
-    return formula(problem, request)
+    return np.moveaxis(formula(problem, plain(problem, request)), -1, problem.channel_axis)

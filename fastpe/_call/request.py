@@ -54,6 +54,8 @@ class Problem(NamedTuple):
     coordinates: int | None = None
     #: The first rotated channel.
     first: int = 0
+    #: Of the source and the result, or -1. Everything else here has the channels last.
+    channel_axis: int = -1
 
 
 class Derivative(enum.Enum):
@@ -108,6 +110,9 @@ class Options(NamedTuple):
     #: A row of the embedding matrix that gets no gradient.
     padding_idx: int | None = None
     backend: Backend | None = None
+    channel_axis: int = -1
+    #: Whether the caller left `seq_axis` to its default, which gives way to `channel_axis`.
+    usual_axis: bool = False
 
     def leader(self, arrays: Arrays) -> str:
         """The input whose library and device the result takes."""

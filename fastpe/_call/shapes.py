@@ -10,7 +10,7 @@ from collections.abc import Sequence
 
 from .._spec import Cells, Fourier, Learned, Nerf, Spec
 from ..encodings import Grid, Rotary, Sinusoidal
-from . import scalings, values
+from . import scalings, values, views
 from .names import FLOATS, Array
 from .request import Arrays, Layout, Options, Problem, Shape
 
@@ -118,6 +118,14 @@ class _Whose:
         return f"{self.name} of shape {self.shape}"
 
 
+def _holds(tokens: Shape, grid: Grid) -> bool:
+    """Whether the last token axes are the grid's own."""
+    first = len(tokens) - len(grid.shape)
+    if first < 0 or grid.prefix:
+        return False
+    return all(n is None or n == size for n, size in zip(grid.shape, tokens[first:], strict=True))
+
+
 def _counted(options: Options, tokens: Shape, rank: int, whose: _Whose) -> tuple[int, ...]:
     if options.operation.carrier == "positions":  # whose axis is not the caller's choice
         rank = len(tokens)
@@ -131,10 +139,14 @@ def _counted(options: Options, tokens: Shape, rank: int, whose: _Whose) -> tuple
     grid = options.encoding
     if not isinstance(grid, Grid):
         return counted
-    length, first = grid.prefix + math.prod(grid.shape), len(tokens) - len(grid.shape)
-    last = counted == (len(tokens) - 1,)
-    if last and first >= 0 and not grid.prefix and tokens[first:] == grid.shape:
-        return tuple(range(first, len(tokens)))
+    if counted == (len(tokens) - 1,) and _holds(tokens, grid):
+        return tuple(range(len(tokens) - len(grid.shape), len(tokens)))
+    if len(grid._sizes) < len(grid.shape):
+        raise ValueError(
+            f"a Grid of shape {grid.shape} reads its sizes from {whose}, whose last token axes must "
+            "then be the grid's own: a flattened grid needs all its sizes"
+        )
+    length = grid.prefix + math.prod(grid._sizes)
     if counted and tokens[counted[0]] == length:
         return counted
     own_axes = f", or its last token axes to be {grid.shape}" * (not grid.prefix)
@@ -185,6 +197,8 @@ def sequence(options: Options, given: Arrays) -> Problem:
     tail = (len(grid.shape),) if grid else ()
     if isinstance(options.encoding, Rotary) and options.encoding.axes is not None:
         tail = (max(options.encoding.axes) + 1,)
+    if options.channel_axis != -1:
+        whose.name += ", with its channels moved last,"
     if carrier == "source" and len(shape) < 2:
         raise ValueError(
             f"{whose.name} has shape {shape}, but needs at least two axes: positions, channels"
@@ -263,6 +277,30 @@ def gradient_of_points(options: Options, given: Arrays) -> Problem:
     return features(options, given)._replace(shape=given.positions.shape)
 
 
+def _channel_axis(options: Options, shape: Shape) -> int:
+    """Counted from 0, or -1 for the last."""
+    rank = len(shape)
+    if not -rank <= options.channel_axis < rank:
+        raise ValueError(f"channel_axis is {options.channel_axis}, but x has shape {shape}")
+    return -1 if options.channel_axis % rank == rank - 1 else int(options.channel_axis % rank)
+
+
+def _seq_axis(options: Options, shape: Shape, channels: int) -> int:
+    """As an axis of x once its channels have been moved last."""
+    rank, grid = len(shape), options.encoding
+    if not -rank <= options.axis < rank or (
+        options.axis % rank == channels and not options.usual_axis
+    ):
+        raise ValueError(
+            f"seq_axis is {options.axis}, but must be an axis of x of shape {shape} other than "
+            f"channel_axis, {options.channel_axis}"
+        )
+    axis, tokens = options.axis % rank, views.channels_last(shape, channels)[:-1]
+    if axis == channels or (options.usual_axis and isinstance(grid, Grid) and _holds(tokens, grid)):
+        return rank - 2
+    return axis - (axis > channels)
+
+
 def check(options: Options, given: Arrays) -> Problem:
     """`given` holds the `Layout` of each input."""
     for field in (options.operation.carrier, options.leader(given)):
@@ -272,7 +310,13 @@ def check(options: Options, given: Arrays) -> Problem:
     for name, factor in (("scale", options.scale), ("amplitude", options.amplitude)):
         if not hasattr(factor, "shape"):  # a traced tensor is checked when its program runs
             values.check_finite(name, factor)
-    return options.operation.shape_rule(options, given)
+    axis = -1 if options.channel_axis == -1 else _channel_axis(options, given.source.shape)
+    if axis != -1:
+        options = options._replace(axis=_seq_axis(options, given.source.shape, axis))
+    problem = options.operation.shape_rule(options, views.layouts(options, given, axis))
+    if axis == -1:
+        return problem
+    return problem._replace(shape=views.channels_at(problem.shape, axis), channel_axis=axis)
 
 
 def check_offset(options: Options, problem: Problem, offset: int) -> None:

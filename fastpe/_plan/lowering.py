@@ -17,7 +17,7 @@ from fastpe_kernels.plan import (
     number,
 )
 
-from .._call import scalings
+from .._call import scalings, views
 from .._call.request import Arrays, Layout, Options, Problem
 from .._call.shapes import grid_of, is_integer, reads_rows
 from .._spec import Fourier, Learned, Nerf
@@ -106,6 +106,8 @@ def _axes(problem: Problem, given: Arrays, out: Layout, counts: bool) -> tuple[A
 
 
 def plan(options: Options, problem: Problem, given: Arrays, out: Layout, target: Target) -> Plan:
+    given = views.layouts(options, given, problem.channel_axis)
+    options, out = views.options_for(problem, options), views.layout_last(out, problem.channel_axis)
     kind, encoding = _kind(options, problem, given, out.device is not None), options.encoding
     table = None if isinstance(encoding, Learned) else waves(recipe(options, problem, given, kind))
     if copies_points(options, problem):

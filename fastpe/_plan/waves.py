@@ -57,7 +57,7 @@ def _sinusoidal(encoding: Sinusoidal, width: int) -> list[_Column]:
 
 def _grid(grid: Grid, width: int, stepped: bool) -> list[_Column]:
     assert isinstance(grid.axis, Sinusoidal)
-    steps = np.broadcast_to(grid.step if stepped else 1.0, len(grid.shape)).tolist()
+    steps = grid._steps if stepped else [1.0] * len(grid.shape)
     return [
         _Column(rate * Decimal(steps[axis]), function, axis, rate * grid.axis.start)
         for axis, size in grid_blocks(grid, width)
@@ -101,8 +101,8 @@ def _nerf(nerf: Nerf, coordinates: int) -> list[_Column]:
 def _blocks(grid: Grid, columns: list[_Column]) -> tuple[Block, ...]:
     blocks, first = [], 0
     for axis, run in itertools.groupby(column.coordinate for column in columns):
-        last, size = first + len(list(run)), grid.shape[axis]
-        stride = math.prod(grid.shape[axis + 1 :])
+        last, size = first + len(list(run)), grid._sizes[axis]
+        stride = math.prod(grid._sizes[axis + 1 :])
         blocks.append(Block(first, last, axis, stride, reciprocal(stride), size, reciprocal(size)))
         first = last
     return tuple(blocks)

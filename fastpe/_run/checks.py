@@ -67,7 +67,7 @@ def _surely_inside(tape: Tape, problem: Problem, request: Request) -> bool:
         least, greatest = 0, problem.tokens[problem.counted[0]] - 1
     else:
         least, greatest = _extremes(tape, arrays.positions)
-    return first + least >= 0 and last + greatest < arrays.table.shape[0]
+    return first + least >= 0 and last + greatest < arrays.table.shape[-2]
 
 
 def check_pair(tape: Tape, queries: Request, keys: Request) -> None:

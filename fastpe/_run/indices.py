@@ -78,5 +78,5 @@ def check(problem: Problem, request: Request) -> None:
         ids = host_values(arrays.ids)
         _check_rows("id", int(ids.min()), int(ids.max()), "weight", arrays.source.shape[0])
     if looks_up(request.options, problem, arrays):
-        rows, name = arrays.table.shape[0], "the learned table" if arrays.phase is None else "cos"
+        rows, name = arrays.table.shape[-2], "the learned table" if arrays.phase is None else "cos"
         _check_rows("position", *position_range(problem, request), name, rows)

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from .._arrays.dtypes import short_name
-from .._call import shapes
+from .._call import shapes, views
 from .._call.names import Array
 from .._call.request import Arrays, Layout, Operation, Options, Request
 from .._run.execute import execute, execute_ready
@@ -78,7 +78,10 @@ def _site(ctx: Context, arrays: tuple[Array, ...]) -> Site:
     layouts = Arrays(*(each and _layout(*each) for each in described))
     # A backend that was forced applies to the call itself, and derivatives run where the data is.
     request = settings.request(arrays).having(backend=None)
-    return Site(request, shapes.check(request.options, layouts), layouts, run)
+    problem = shapes.check(request.options, layouts)
+    layouts = views.layouts(request.options, layouts, problem.channel_axis)
+    plain = problem._replace(shape=views.channels_last(problem.shape, problem.channel_axis))
+    return Site(views.plain(problem, request), plain, layouts, run)
 
 
 def _backward(ctx: Context, gradient: Tensor | None) -> tuple[Tensor | None, ...]:
@@ -87,7 +90,12 @@ def _backward(ctx: Context, gradient: Tensor | None) -> tuple[Tensor | None, ...
         site = _site(ctx, ctx.saved_tensors)
         pull = derivatives.rule(site.request.options.operation).pull
         with torch.autocast("cuda" if gradient.is_cuda else "cpu", enabled=False):
-            found = pull(site, gradient, _wanted(ctx.needs_input_grad))
+            axis = site.problem.channel_axis
+            found = pull(site, views.last(gradient, axis), _wanted(ctx.needs_input_grad))
+        if "source" in found:
+            found["source"] = views.back(found["source"], axis)
+        if "table" in found:
+            found["table"] = found["table"].reshape(Arrays(*ctx.call[1]).table[0])
     gradients = None, *map(found.get, Arrays._fields)  # the engine casts each to its input's dtype
     return gradients[: len(ctx.needs_input_grad)]
 
@@ -101,7 +109,9 @@ def _jvp(ctx: Context, _settings: None, *given: Tensor | None) -> Tensor:
     tangents = Arrays(*(t if t is not None and t.is_floating_point() else None for t in given))
     on_gpu = any(each is not None and each.is_cuda for each in primals)
     with internals.forward_mode(True), torch.autocast("cuda" if on_gpu else "cpu", enabled=False):
-        return derivatives.push(_site(ctx, primals), tangents)
+        site = _site(ctx, primals)
+        pushed = derivatives.push(site, views.arrays(site.problem, site.request.options, tangents))
+        return views.back(pushed, site.problem.channel_axis).contiguous()
 
 
 class _Replayed(torch.autograd.Function):

@@ -8,7 +8,7 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from .._call import shapes
+from .._call import shapes, views
 from .._call.names import Array
 from .._call.request import Arrays, Request
 from . import tokens
@@ -31,6 +31,18 @@ def mapped(request: Request, dims: Arrays, size: int, run: Callable[[Request], T
         )
     )
     problem = shapes.check(options, single)
+    if (
+        options.channel_axis != -1
+    ):  # as a call with the channels last, which has no default to settle
+        lead = dims.source is not None
+        source = arrays.source.movedim(
+            options.channel_axis + (lead and options.channel_axis >= 0), -1
+        )
+        last = Request(
+            views.options_for(problem, options), arrays._replace(source=source), request.offset
+        )
+        result = mapped(last, Arrays(*(each if each is None else 0 for each in dims)), size, run)
+        return result.movedim(-1, problem.channel_axis % (result.ndim - 1) + 1).contiguous()
     batched = {name for name, dim in zip(Arrays._fields, dims, strict=True) if dim is not None}
     per_token = {name for name in Arrays._fields if getattr(problem.axes, name) is not None}
     if batched - per_token or (shapes.follows_length(options.encoding) and batched != {"source"}):

@@ -87,6 +87,10 @@ def _rotate(problem: Problem, request: Request, x: Tensor, constant: _Constant) 
 
 
 def evaluate(request: Request, constant: _Constant = tokens.constant) -> Tensor:
+    return tokens.plainly(request, lambda each: _evaluate(each, constant))
+
+
+def _evaluate(request: Request, constant: _Constant) -> Tensor:
     options, arrays, problem = request.options, request.arrays, tokens.problem_of(request)
     if follows_length(options.encoding):
         raise ValueError(

@@ -39,9 +39,11 @@ _VARYING = {
     "varying_scale": "Tensor?",  # 0-d, in place of `scale`
     "sizes": "SymInt[]?",  # if given, `encoding` is the `Spec`'s template
 }
+#: These too, and are passed only for channels that are not last.
+_CHANNELS = {"channel_axis": "int?", "usual_axis": "bool?"}
 FIXED_COUNT = len(_ARGUMENTS)
 _DECLARED = [f"{kind} {name}" for name, kind in _ARGUMENTS.items()]
-_DECLARED += [f"{kind} {name}=None" for name, kind in _VARYING.items()]
+_DECLARED += [f"{kind} {name}=None" for name, kind in (_VARYING | _CHANNELS).items()]
 SCHEMA = f"({', '.join(_DECLARED)}) -> Tensor"
 #: That of `rotate_qk`: the keys, and then the arguments of the queries' rotation.
 PAIR_SCHEMA = f"(Tensor keys, {', '.join(_DECLARED)}) -> (Tensor, Tensor)"
@@ -75,7 +77,9 @@ def _encoding_arguments(encoding: _spec.Spec) -> dict[str, object]:
 
 def to_arguments(request: Request) -> dict[str, object]:
     options, arrays = request.options, request.arrays
-    encoding, scale = options.encoding, options.scale
+    encoding, scale, channels = options.encoding, options.scale, {}
+    if options.channel_axis != -1:
+        channels = {"channel_axis": options.channel_axis, "usual_axis": options.usual_axis}
     if isinstance(encoding, Rotary):
         scale = -1.0 if options.backwards else 1.0
     elif isinstance(encoding, (_spec.Fourier, _spec.Nerf)):
@@ -97,24 +101,25 @@ def to_arguments(request: Request) -> dict[str, object]:
         "order": options.order,
         "padding_idx": options.padding_idx,
         "backend": options.backend,
+        **channels,
     }
 
 
 def by_name(given: tuple[Array, ...]) -> dict[str, Array]:
-    return dict(zip((*_ARGUMENTS, *_VARYING), given, strict=False))
+    return dict(zip((*_ARGUMENTS, *_VARYING, *_CHANNELS), given, strict=False))
 
 
 def fixed(given: tuple[Array, ...]) -> tuple[Array, ...]:
     """The same call without the varying arguments, so that it can be replayed, if it has values."""
     named = by_name(given)
-    scale, sizes = named.pop("varying_scale", None), named.pop("sizes", None)
+    scale, sizes = named.get("varying_scale"), named.get("sizes")
     if (scale is not None and not holds_values(scale)) or any(map(_is_symbolic, sizes or ())):
         return given
     if scale is not None:
         named["scale"] = float(scale)
     if sizes is not None:
         named["encoding"] = _spec.parse(named["encoding"], *sizes)._text
-    return tuple(named.values())
+    return tuple(None if name in _VARYING else each for name, each in named.items())
 
 
 def arrays_in(named: dict[str, Array]) -> Arrays:
@@ -147,6 +152,8 @@ def from_arguments(operation: Operation, named: dict[str, Array]) -> Request:
         order=named["order"],
         padding_idx=named["padding_idx"],
         backend=named["backend"],
+        channel_axis=-1 if named.get("channel_axis") is None else named["channel_axis"],
+        usual_axis=bool(named.get("usual_axis")),
     )
     return Request(options, arrays_in(named), named["offset"])
 

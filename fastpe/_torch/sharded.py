@@ -58,7 +58,7 @@ def _explicit(
         changes["offsets"] = arrays.offsets.reshape(())
     grid = options.encoding
     if isinstance(grid, Grid) and any(p.is_shard(k) for p in placements for k in problem.counted):
-        step = grid.step if arrays.positions is None else 1.0
+        step = grid._steps if arrays.positions is None else 1.0
         whole = Grid(grid.shape, grid.axis, order=grid.order, widths=grid.widths, step=step)
         changes["encoding"] = Cells(whole)
         if arrays.positions is None:
@@ -73,6 +73,10 @@ def _explicit(
 
 def evaluate(request: Request, run: Callable[[Request], Tensor]) -> Tensor:
     """An ordinary tensor beside a DTensor is taken to be whole, and the same on every rank."""
+    return tokens.plainly(request, lambda each: _evaluate(each, run))
+
+
+def _evaluate(request: Request, run: Callable[[Request], Tensor]) -> Tensor:
     options, problem = request.options, tokens.problem_of(request)
     shapes.check_offset(options, problem, request.offset)
     some = next(each for each in request.arrays if isinstance(each, DTensor))

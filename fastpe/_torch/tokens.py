@@ -13,7 +13,7 @@ from torch import Tensor
 from .._arrays.dtypes import short_name
 from .._arrays.registry import library_of
 from .._arrays.torch import as_tensor, on_device
-from .._call import shapes
+from .._call import shapes, views
 from .._call.names import Array
 from .._call.request import Arrays, Layout, Problem, Request
 from .._plan import lowering
@@ -65,6 +65,17 @@ def problem_of(request: Request) -> Problem:
     return shapes.check(request.options, layouts(request.arrays))
 
 
+def plainly(request: Request, run: Callable[[Request], Tensor]) -> Tensor:
+    """`run` of the request as `views.plain` has it, with the channels put back."""
+    problem = problem_of(request)
+    result = run(views.plain(problem, request))
+    return (
+        result
+        if problem.channel_axis == -1
+        else views.back(result, problem.channel_axis).contiguous()
+    )
+
+
 def spread(problem: Problem, request: Request, field: str) -> Tensor | None:
     array = getattr(request.arrays, field)
     return None if array is None else shapes.spread(problem, field, array)
@@ -81,8 +92,8 @@ def cells(problem: Problem, request: Request, device: torch.device) -> Tensor:
     grid = request.options.encoding
     assert isinstance(grid, Grid)
     cell = (index(problem, device) - grid.prefix).clamp(min=0)
-    strides = [math.prod(grid.shape[k + 1 :]) for k in range(len(grid.shape))]
-    return torch.stack([cell // s % n for s, n in zip(strides, grid.shape, strict=True)], dim=-1)
+    strides = [math.prod(grid._sizes[k + 1 :]) for k in range(len(grid.shape))]
+    return torch.stack([cell // s % n for s, n in zip(strides, grid._sizes, strict=True)], dim=-1)
 
 
 def unmasked(problem: Problem, request: Request, device: torch.device) -> Tensor | None:

@@ -36,8 +36,13 @@ def _embed(*given: object) -> Tensor:
 
 
 class _Additive(nn.Module):
-    def __init__(self, scale: float, dropout: float, batch_first: bool) -> None:
+    channel_axis = -1  # for a pickle that has none
+
+    def __init__(
+        self, scale: float, dropout: float, batch_first: bool, channel_axis: int = -1
+    ) -> None:
         super().__init__()
+        self.channel_axis = values.integer("channel_axis", channel_axis)
         self.scale = values.finite("scale", scale)
         self.dropout = nn.Dropout(dropout)
         self.batch_first = values.flag("batch_first", batch_first)
@@ -57,13 +62,13 @@ class _Additive(nn.Module):
         mask: Tensor | None = None,
     ) -> Tensor:
         """`dropout(scale * x + PE)`. The keywords are those of `fastpe.add_positional`."""
-        axis, encoding = -2 if self.batch_first else 0, self._encoding()
-        return self._drop(
-            entry()(arguments.add, x, encoding, offset, positions, mask, self.scale, axis)
-        )
+        axis, encoding = None if self.batch_first else 0, self._encoding()
+        how = offset, positions, mask, self.scale, axis, None, None, self.channel_axis
+        return self._drop(entry()(arguments.add, x, encoding, *how))
 
     def extra_repr(self) -> str:
-        return f"scale={self.scale}, batch_first={self.batch_first}"
+        channels = f", channel_axis={self.channel_axis}" * (self.channel_axis != -1)
+        return f"scale={self.scale}, batch_first={self.batch_first}{channels}"
 
 
 class PositionalEncoding(_Additive):
@@ -83,8 +88,9 @@ class PositionalEncoding(_Additive):
         scale: float = 1.0,
         dropout: float = 0.0,
         batch_first: bool = True,
+        channel_axis: int = -1,
     ) -> None:
-        super().__init__(scale, dropout, batch_first)
+        super().__init__(scale, dropout, batch_first, channel_axis)
         self.encoding = _described(encoding)
 
     def _load_from_state_dict(self, state_dict: dict[str, Tensor], prefix: str, *rest: Any) -> None:
@@ -112,10 +118,11 @@ class LearnedPositionalEncoding(_Additive):
         scale: float = 1.0,
         dropout: float = 0.0,
         batch_first: bool = True,
+        channel_axis: int = -1,
         device: torch.device | str | int | None = None,
         dtype: torch.dtype | None = None,
     ) -> None:
-        super().__init__(scale, dropout, batch_first)
+        super().__init__(scale, dropout, batch_first, channel_axis)
         shape = values.integer("max_length", max_length, 1), values.integer("dim", dim, 1)
         self.weight = nn.Parameter(torch.empty(shape, device=device, dtype=dtype))
         self.reset_parameters()

@@ -120,6 +120,7 @@ class Call(NamedTuple):
     offsets: Word = 0
     phase: Word = 0
     index: Word = 0
+    column: Word = 0
 
 
 class Cursor(NamedTuple):
@@ -137,6 +138,7 @@ class Cursor(NamedTuple):
     index: Word = 0
     table: Word = 0
     phase: Word = 0
+    column: Word = 0  # for a kernel whose vectors lie along the tokens
 
     def of_data(self) -> Cursor:
         """With 0 for all that the encoding depends on."""
@@ -296,15 +298,27 @@ class Plan(NamedTuple):
     def dense(self) -> bool:
         """Whether the columns of every row that is read or written in bulk are adjacent."""
         row, variant = self.row, self.variant
-        reads = variant.combine != "write" or variant.copies
         tables = (variant.table, row.table_step), (variant.phase, row.phase_step)
         return bool(
             (variant.combine == "pullback" or row.out_step == variant.itemsize)
-            and (not reads or row.source_step == variant.itemsize)
+            and (not self.reads_source or row.source_step == variant.itemsize)
             and all(
                 step == ITEMSIZE[dtype] for dtype, step in tables if dtype and variant.reads_rows
             )
         )
+
+    @property
+    def reads_source(self) -> bool:
+        return self.variant.combine != "write" or self.variant.copies
+
+    @property
+    def lengthwise(self) -> bool:
+        """Whether neighbouring tokens are adjacent in place of columns, in the source and in out."""
+        _, own, *_ = self.axes
+        size, variant = self.variant.itemsize, self.variant
+        if variant.combine not in ("add", "write") or variant.ids or own.size == 1:
+            return False
+        return bool(own.step.out == size and (not self.reads_source or own.step.source == size))
 
     @property
     def boundaries(self) -> list[Word]:

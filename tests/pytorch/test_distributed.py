@@ -21,7 +21,7 @@ def _same_bits_without_communication(mesh):
     torch.manual_seed(0)
     x, table, ids = torch.rand(3, 7, 8), torch.rand(20, 8), torch.randint(9, (3, 7))
     dynamic = fastpe.Rotary(scaling={"type": "dynamic", "factor": 2, "max_position_embeddings": 4})
-    axial = fastpe.Rotary.axial([4, 4])
+    axial, any_size = fastpe.Rotary.axial([4, 4]), fastpe.Grid((None, None), extent=3)
     for function, whole in (
         (lambda x: fastpe.add_positional(x, offset=2**35), x),
         (fastpe.add_positional, x[:1, :1]),  # leaves one rank with nothing
@@ -36,6 +36,10 @@ def _same_bits_without_communication(mesh):
         (lambda x: fastpe.apply_rotary(x, cos=table[:, :4], sin=table[:, 4:], offset=2), x),
         (lambda x: fastpe.apply_rotary(x, cos=table[None, :7, :4], sin=table[None, :7, 4:]), x),
         (lambda x: fastpe.apply_rotary_qk(x, -x, offset=3)[1], x),
+        (
+            lambda x: fastpe.add_positional(x, any_size, channel_axis=2),
+            x[..., None].expand(3, 7, 8, 2),
+        ),
         (lambda x: fastpe.fourier_features(x, table), x),
         (lambda x: fastpe.nerf_features(x, 2), x),
         (lambda ids: fastpe.embed(ids, table), ids),

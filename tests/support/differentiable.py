@@ -47,6 +47,14 @@ def calls(device="cpu", dtype=torch.float64):
             lambda x, p: f.add_positional(x, flat, positions=p),
             [x, values(3, 2)],
         ),
+        "add-channels-first": (
+            lambda x, t: f.add_positional(x, t, channel_axis=1, scale=2),
+            [x, values(1, 5, 3)],
+        ),
+        "concat-channels-first": (
+            lambda x, p: f.concat_positional(x, 4, Grid((None, None)), positions=p, channel_axis=0),
+            [values(3, 2, 3), points],
+        ),
         "concat": (
             lambda x, p: f.concat_positional(x, 5, "whisper", positions=p),
             [x, values(2, 3)],

@@ -103,6 +103,20 @@ def add_channels_first(setting: Setting) -> Contest:
     return _of_add(_add_to_tensor(setting, x), x)
 
 
+def channels_first(setting: Setting) -> Contest:
+    """The shape is (batch, channels, *a grid or a length)."""
+    x, torch = random(setting, *setting.shape), pytorch()
+    grid = fastpe.Grid(x.shape[2:]) if x.ndim > 3 else None
+    exact = fastpe.reference.add_positional(x[-1:], grid, channel_axis=1)
+    pe = fastpe.add_positional(torch.zeros_like(x[:1]), grid, channel_axis=1)
+    spare = torch.empty_like(x) if setting.out else None
+    calls = beside(
+        "copy", setting, x, lambda out: fastpe.add_positional(x, grid, channel_axis=1, out=out)
+    )
+    calls["torch"] = lambda: torch.add(x, pe, out=spare)
+    return Contest(calls, 2 * x.nbytes, exact, slice(-1, None))
+
+
 def _per_token(setting: Setting, x: Array, pe: Array, **how: Array) -> Contest:
     torch = pytorch()
     spare = torch.empty_like(x) if setting.out else None

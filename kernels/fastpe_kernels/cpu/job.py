@@ -13,6 +13,8 @@ PADDING = 16
 #: Reading a table from the L2 cache costs about half as much again as moving x from the L3, so
 #: several rows share each read. Their streams also keep more of the memory system busy.
 ABREAST = 4
+#: The encodings of this many tokens are transposed at a time, from the first-level cache.
+STAGED_TOKENS = 16
 
 
 class Form(NamedTuple):
@@ -24,6 +26,8 @@ class Form(NamedTuple):
     paired: bool
     #: Write past the caches, in pieces of this many bytes. 0 for ordinary stores.
     streams: int = 0
+    #: For rows whose columns are not adjacent: a way in `tiles.py`, "staged" or "lengthwise".
+    tiled: str = ""
 
     @property
     def slots(self) -> int:
@@ -63,6 +67,21 @@ class Schedule(NamedTuple):
     scratch: Word  # and in all
 
 
+class Tiles(NamedTuple):
+    """For `Form.tiled`. The job's `Row` then describes the rows in scratch memory."""
+
+    #: Bytes from one column to the next. 0 if the kernel uses that operand where it lies.
+    source_step: Word = 0
+    out_step: Word = 0
+    #: `transpose.py`, compiled for the size of what is staged.
+    move: Word = 0
+    #: Where two areas begin in scratch memory, and the bytes in a row of each.
+    first: Word = 0
+    first_pitch: Word = 0
+    second: Word = 0
+    second_pitch: Word = 0
+
+
 class Job(NamedTuple):
     call: Call
     progress: Progress
@@ -70,6 +89,7 @@ class Job(NamedTuple):
     tables: Tables
     schedule: Schedule
     team: Team
+    tiles: Tiles
     own_outer: Axis
     own: Axis
     shared_outer: Axis

@@ -9,26 +9,25 @@
                     store(the four rows, scale * x + pe)     # or pe alone, or x turned by pe
 
 The loop over columns is in `row.py`, and the ways to get `pe` are in `encoders.py`.
+Channels-first and other strided data take the loops in `tiles.py`.
 """
 
 from __future__ import annotations
 
-from numba import cfunc
+from numba import cfunc, njit
 
+from ..dsl.machine import Part
 from ..dsl.values import Value
 from ..parts import tokens
 from ..plan import Cursor, Variant
-from . import encoders, pullback, row, vectors
+from . import encoders, pullback, row, tiles, vectors
 from .job import PROGRESS, STEPS, Form, Job
 
 _STACK_BYTES = 24 << 10  # scratch memory up to this size is not worth a malloc
 
 
-def build(variant: Variant, form: Form) -> object:
-    kind, abreast, shares, slots = variant.encoding, form.abreast, form.shares, form.slots
-    anchored, expanded = variant.anchored, kind == "weights"
-    narrow_rows = variant.reads_rows and {variant.table, variant.phase} <= {"bfloat16", None}
-    cpu = vectors.Cpu(short_nans=kind == "integer" or narrow_rows)
+def _by_rows(cpu: vectors.Cpu, variant: Variant, form: Form) -> Part:
+    abreast, shares, slots = form.abreast, form.shares, form.slots
     encoder = encoders.choose(cpu, variant, form.paired)
     if variant.combine == "pullback":
         combine = pullback.build(cpu, variant, encoder)
@@ -36,15 +35,48 @@ def build(variant: Variant, form: Form) -> object:
         combine = row.build(cpu, variant, form, encoder)
 
     @cpu.part
+    def place(a: Job, at: Cursor, token: Value, copy: Value) -> Cursor:
+        return tokens.advance(tokens.advance(at, a.own.step, token), a.shared.step.of_data(), copy)
+
+    @njit(inline="always")
+    def walk(a: Job, at: Cursor, count: int, first: int, end: int, scratch: int) -> None:
+        plan = a.schedule
+        across = plan.across if shares else 0
+        for copy in range(first, end, plan.group if across else abreast // slots):
+            for start in range(0, count, 1 if across else slots * STEPS):
+                here, left = place(a, at, start, copy), end - copy
+                length = -(-left // abreast) if across else min(count - start, STEPS)
+                for step in range(length):
+                    to_come = count - start - step
+                    rows = left if shares else (to_come + STEPS - 1) // STEPS
+                    following = place(a, here, 1 - across, abreast * across)
+                    # Prefetching reads the following ids, so every row must have one.
+                    more = left >= 2 * abreast if across else to_come % STEPS != 1
+                    later = following if more else here
+                    combine(a, here, later, min(rows, abreast), scratch)
+                    here, left = following, left - abreast * across
+
+    return walk
+
+
+def build(variant: Variant, form: Form) -> object:
+    kind, slots = variant.encoding, form.slots
+    anchored, expanded = variant.anchored, kind == "weights"
+    narrow_rows = variant.reads_rows and {variant.table, variant.phase} <= {"bfloat16", None}
+    cpu = vectors.Cpu(short_nans=kind == "integer" or narrow_rows)
+    encoder = encoders.choose(cpu, variant, form.paired)
+    walk = (
+        getattr(tiles, form.tiled)(cpu, variant, form)
+        if form.tiled
+        else _by_rows(cpu, variant, form)
+    )
+
+    @cpu.part
     def corner(a: Job, own_outer: Value, own: Value, shared_outer: Value) -> Cursor:
         at = tokens.advance(tokens.origin(a.call), a.own_outer.step, own_outer)
         return tokens.advance(
             tokens.advance(at, a.own.step, own), a.shared_outer.step, shared_outer
         )
-
-    @cpu.part
-    def place(a: Job, at: Cursor, token: Value, copy: Value) -> Cursor:
-        return tokens.advance(tokens.advance(at, a.own.step, token), a.shared.step.of_data(), copy)
 
     read, prepare = cpu.part(lambda job: cpu.record(job, Job)), cpu.part(encoder.prepare)
     allocate, release = cpu.part(vectors.allocate), cpu.part(vectors.release)
@@ -57,7 +89,6 @@ def build(variant: Variant, form: Form) -> object:
     def work(job: int) -> None:
         a = read(job)
         plan = a.schedule
-        across = plan.across if shares else 0
         # Torch's threads start on the share that torch gives them, which their caches may hold.
         dealt = ask(a.team.size) if a.team.size else 0
         chunk = ask(a.team.number) if dealt else count_up(job + PROGRESS.claimed)
@@ -80,20 +111,7 @@ def build(variant: Variant, form: Form) -> object:
                 at = corner(a, own_outer, tile * plan.tile, shared_outer)
                 count = min(plan.tile, a.own.size - tile * plan.tile)
                 end = min((group + 1) * plan.group, a.shared.size)
-                first = group * plan.group
-                for copy in range(first, end, plan.group if across else abreast // slots):
-                    for start in range(0, count, 1 if across else slots * STEPS):
-                        here, left = place(a, at, start, copy), end - copy
-                        length = -(-left // abreast) if across else min(count - start, STEPS)
-                        for step in range(length):
-                            to_come = count - start - step
-                            rows = left if shares else (to_come + STEPS - 1) // STEPS
-                            following = place(a, here, 1 - across, abreast * across)
-                            # Prefetching reads the following ids, so every row must have one.
-                            more = left >= 2 * abreast if across else to_come % STEPS != 1
-                            later = following if more else here
-                            combine(a, here, later, min(rows, abreast), scratch)
-                            here, left = following, left - abreast * across
+                walk(a, at, count, group * plan.group, end, scratch)
                 item += 1
             count_up(job + PROGRESS.finished)  # a locked instruction also drains streaming stores
             if plan.chunks <= dealt:

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 
 from ..launch import Launch, Task
 from ..plan import Call, Plan, Target, Word, flatten, pack
 from ..replay.tape import Tape, greatest, least, value_of
 from . import builtin, calibration, compiler, memory, schedule, tables, target, threads
 from .calibration import Traffic
-from .job import Job, Order, Progress, Team, Threads
+from .job import Form, Job, Order, Progress, Team, Threads
 
 #: Results smaller than this are written by the calling thread, which keeps the GIL.
 SMALL_BYTES = 128 << 10
@@ -41,18 +41,24 @@ def _crew(tape: Tape, size: Word, tensors: bool) -> tuple[Word, Threads, Team]:
 
 def _widest_stream(plan: Plan, out: Word) -> int:
     """The most bytes that a streaming store may write at once, given that it must be aligned."""
-    bits = out
-    for column in plan.boundaries:
-        bits |= column * plan.variant.itemsize
+    bits, size = out, plan.variant.itemsize
     for axis in (*plan.axes, *plan.outer):
         bits |= axis.step.out
+    if not plan.dense:  # `tiles.lengthwise` steps to a boundary by itself
+        return target.vector_bytes() * ((bits | plan.row.out_step) % size == 0)
+    for column in plan.boundaries:
+        bits |= column * size
     return next((size for size in (target.vector_bytes(), 16) if bits % size == 0), 0)
 
 
-def _traffic(plan: Plan, out: Word, kind: Hashable, order: Callable[[Traffic], Order]) -> Traffic:
+def _traffic(
+    plan: Plan, form: Form, out: Word, threaded: bool, order: Callable[[Traffic], Order]
+) -> Traffic:
     """Inside the caches, prefetching is wasted work and streaming stores lose."""
     size, variant = plan.out_bytes, plan.variant
-    if size < SMALL_BYTES or 2 * size <= memory.cache_bytes() or not plan.dense:
+    if size < SMALL_BYTES or 2 * size <= memory.cache_bytes():
+        return Traffic()
+    if not (plan.dense or form.tiled == "lengthwise"):
         return Traffic()
     if plan.target is Target.IN_PLACE or variant.combine == "pullback":
         return Traffic(ahead=calibration.PREFETCH_BYTES)  # in place, a trial would add twice
@@ -68,7 +74,7 @@ def _traffic(plan: Plan, out: Word, kind: Hashable, order: Callable[[Traffic], O
             memory.discard(value_of(out), value_of(size))
         return functools.partial(builtin.function("cpu.entry"), packed)
 
-    return calibration.choose((kind, unmapped), _widest_stream(plan, out), trial)
+    return calibration.choose((variant, form, threaded, unmapped), _widest_stream(plan, out), trial)
 
 
 def _order(tape: Tape, plan: Plan, call: Call, tensors: bool) -> Order:
@@ -89,10 +95,11 @@ def _order(tape: Tape, plan: Plan, call: Call, tensors: bool) -> Order:
         if who.parallel and count == who.size:  # else OpenMP's spare threads must find no chunk
             chunks *= greatest(1, size // (count * CHUNK_BYTES))
         walk = walk._replace(chunks=least(walk.items, chunks))
-        job = Job(call, Progress(), plan.row, waves, walk, team, *plan.axes)
+        row, walk, tiles = schedule.with_tiles(plan, form, walk)
+        job = Job(call, Progress(), row, waves, walk, team, tiles, *plan.axes)
         return Order(job, who._replace(kernel=kernel))
 
-    traffic = _traffic(plan, call.out, (variant, form, bool(who.parallel)), order)
+    traffic = _traffic(plan, form, call.out, bool(who.parallel), order)
     return order(traffic)
 
 

@@ -2,13 +2,29 @@
 
 from __future__ import annotations
 
-from ..plan import ITEMSIZE, Plan, Word
+from ..plan import ITEMSIZE, Plan, Row, Word
 from ..replay.tape import greatest, least
+from . import compiler
 from .calibration import Traffic
-from .job import ABREAST, PADDING, STEPS, Form, Schedule
+from .job import ABREAST, PADDING, STAGED_TOKENS, STEPS, Form, Schedule, Tiles
 
 #: Of the encoding, in one tile.
 TILE_BYTES = 1 << 20
+#: Strided results smaller than this go one element at a time, and so need no kernel of their own.
+TILED_BYTES = 64 << 10
+
+
+def _tiled(plan: Plan) -> str:
+    variant, row, (_, own, *_) = plan.variant, plan.row, plan.axes
+    adjacent = row._replace(out_step=variant.itemsize, source_step=variant.itemsize)
+    # A step of 0 between columns is how `Tiles` says that they are adjacent.
+    if plan.dense or variant.ids or (plan.reads_source and row.source_step == 0):
+        return ""
+    if not plan._replace(row=adjacent).dense:
+        return ""
+    if plan.out_bytes < TILED_BYTES or own.size < STAGED_TOKENS // 2:
+        return ""
+    return "lengthwise" if plan.lengthwise else "staged"
 
 
 def form(plan: Plan, small: bool) -> Form:
@@ -16,6 +32,8 @@ def form(plan: Plan, small: bool) -> Form:
     if variant.combine == "pullback":
         return Form(1, shares=False, paired=False)
     paired = variant.anchored and bool(twins)
+    if tiled := _tiled(plan):
+        return Form(1, shares=False, paired=paired, tiled=tiled)
     of_points = variant.coordinates > 1 and not variant.rotates
     if small:  # not worth a kernel for each size of batch
         return Form(1 if of_points else ABREAST, shares=True, paired=paired)
@@ -34,6 +52,52 @@ def _blocks(plan: Plan) -> int:
     return len(plan.waves.blocks) if plan.waves and plan.variant.grid else 1
 
 
+def _columns(plan: Plan) -> Word:
+    return plan.row.width * plan.variant.span + plan.row.copied
+
+
+def _tile(plan: Plan, form: Form) -> Word:
+    """Its tokens. Their runs in memory should be long, and yet stay in the second-level cache."""
+    room = TILE_BYTES // 8
+    if form.tiled == "lengthwise":  # a batch reads each channel's encoding once, from any cache
+        room = TILE_BYTES // 2 * least(plan.axes[-1].size, 4)
+    fitting = room // (_columns(plan) * ITEMSIZE[plan.variant.compute])
+    return greatest(STEPS, fitting // STEPS * STEPS)
+
+
+def _most_tiles(plan: Plan) -> Word:
+    own_outer, own, shared_outer, _ = plan.axes
+    return own_outer.size * shared_outer.size * -(-own.size // STEPS)
+
+
+def _odd_lines(size: Word) -> Word:
+    """Rows that far apart fall into different sets of the cache."""
+    return (-(-size // 64) | 1) * 64
+
+
+def with_tiles(plan: Plan, form: Form, walk: Schedule) -> tuple[Row, Schedule, Tiles]:
+    """The rows that the kernel combines, and the scratch memory that it stages them in."""
+    variant, row, size = plan.variant, plan.row, plan.variant.itemsize
+    if not form.tiled:
+        return row, walk, Tiles()
+    steps, first = (row.source_step, row.out_step), -(-walk.scratch // 64) * 64
+    if form.tiled == "lengthwise":
+        moved = ITEMSIZE[variant.compute]
+        pitches = _odd_lines(_columns(plan) * moved), _odd_lines(walk.tile * moved)
+        counts = STAGED_TOKENS, _columns(plan)
+    else:
+        reads = plan.reads_source and row.source_step != size
+        steps = row.source_step * reads, row.out_step * (row.out_step != size)
+        moved, pitches, counts = size, (_odd_lines(_columns(plan) * size),) * 2, (walk.tile,) * 2
+    second = first + pitches[0] * counts[0]
+    move = compiler.address("cpu.transpose", moved)
+    return (
+        row._replace(source_step=size, out_step=size),
+        walk._replace(scratch=second + pitches[1] * counts[1]),
+        Tiles(*steps, move, first, pitches[0], second, pitches[1]),
+    )
+
+
 def schedule(plan: Plan, form: Form, traffic: Traffic, threads: Word) -> Schedule:
     """In one chunk, whose items divide evenly among that many threads."""
     variant, (own_outer, own, shared_outer, shared) = plan.variant, plan.axes
@@ -43,22 +107,24 @@ def schedule(plan: Plan, form: Form, traffic: Traffic, threads: Word) -> Schedul
 
     group = form.abreast if form.shares else 1
     longest = greatest(ABREAST * STEPS, TILE_BYTES // row_bytes)
-    across = (
-        form.shares and shared.size > 1 and abs(shared.step.out) < abs(own.step.out)
-    )  # follow the memory's order
+    # Follow the memory's order.
+    across = form.shares and shared.size > 1 and abs(shared.step.out) < abs(own.step.out)
     if across:
         group, longest = 64 * ABREAST, STEPS
+    elif form.tiled:
+        group, longest = -(-shared.size // -(-threads // _most_tiles(plan))), _tile(plan, form)
     elif traffic.singly:
         group, longest = 1, STEPS
     # The processor's own prefetcher cannot follow rows with gaps between them, as in a transpose.
-    whole_row = (plan.row.width * variant.span + plan.row.copied) * variant.itemsize
-    hops = not across and abs(own.step.source) > whole_row
+    hops = not (across or form.tiled) and abs(own.step.source) > _columns(plan) * variant.itemsize
     groups = -(-shared.size // group)
     others = own_outer.size * shared_outer.size * groups
     tile = least(own.size, longest)
     if threads > 1:  # with no branch on sizes, each of which would be one more recording
         uneven = least(others % threads, 1) * least(greatest(8 * threads - others, 0), 1)
         tile += uneven * (-(-own.size // (threads * -(-own.size // (threads * longest)))) - tile)
+    if form.tiled:  # so that each starts on a cache line
+        tile = least(-(-tile // STEPS) * STEPS, longest)
     tiles = -(-own.size // tile)
     return Schedule(
         chunks=1,
@@ -69,7 +135,7 @@ def schedule(plan: Plan, form: Form, traffic: Traffic, threads: Word) -> Schedul
         groups=groups,
         across=int(across),
         ahead=own.step.source if hops else traffic.ahead,
-        dense=plan.dense,
+        dense=plan.dense or bool(form.tiled),
         blocks=blocks,
         pitch=row_bytes,
         slot=slot,

@@ -20,6 +20,8 @@ class Form(NamedTuple):
     single: bool = False
     #: The grid's axis along which a second task's blocks follow the first's, if it takes `Both`.
     joined: str = ""
+    #: For `lengthwise.py`: the adjacent tokens that one access moves.
+    tokens: int = 0
 
 
 def copy_lanes(variant: Variant, form: Form) -> int:
@@ -63,6 +65,8 @@ class ThreadMap(NamedTuple):
     second: Digit
     third: Digit
     last: Digit
+    #: For `Form.tokens`, the step from one token to the next. `columns` then counts their runs.
+    line: Cursor = Cursor()
 
 
 class Arguments(NamedTuple):

@@ -87,12 +87,16 @@ def _thread_map(plan: Plan, form: Form, loop: Axis, multiprocessors: int) -> Thr
     else:
         rows = _rows(plan, form, columns * around * loop.size, multiprocessors)
 
+    return _mapped(columns, encoded, rows, loop, others)
+
+
+def _mapped(columns: Word, encoded: Word, rows: int, loop: Axis, others: list[Axis]) -> ThreadMap:
     runs = Axis(-(-loop.size // rows), Cursor(*(step * rows for step in loop.step)))
     digits = [
         Digit(axis.size, reciprocal(axis.size), axis.step, rows if axis is runs else 0)
         for axis in sorted([runs, *others], key=lambda axis: (axis.size == 1, abs(axis.step.out)))
     ]
-    total = columns * runs.size * around
+    total = columns * runs.size * math.prod(axis.size for axis in others)
     return ThreadMap(total, columns, reciprocal(columns), encoded, rows, loop, *digits)
 
 
@@ -136,3 +140,14 @@ def deal(plans: list[Plan], align: int, multiprocessors: int) -> Deal:
             return _side_by_side(form, threads, [shape for _, shape in leans])
     shapes = [Shape(-(-each.total // BLOCK_THREADS), 1, 1, BLOCK_THREADS, 1) for each in threads]
     return _side_by_side(form, threads, shapes)
+
+
+def deal_lengthwise(plan: Plan, tokens: int) -> Deal:
+    """A thread takes that many tokens of one column, through several rows of the batch."""
+    (own_outer, line, shared_outer, shared), row = plan.axes, plan.row
+    channels = Axis(row.width + row.copied, Cursor(column=1))
+    threads = _mapped(
+        line.size // tokens, 0, BUSY_ROWS, shared, [channels, own_outer, shared_outer]
+    )
+    shape = Shape(-(-threads.total // BLOCK_THREADS), 1, 1, BLOCK_THREADS, 1)
+    return Deal(Form(0, reuses=True, tokens=tokens), [threads._replace(line=line.step)], shape)

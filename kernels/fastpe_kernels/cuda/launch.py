@@ -46,6 +46,16 @@ def _alignment(plan: Plan, call: Call) -> int:
     return 16 if plan.dense and _multiples(bulk, 16) else 0
 
 
+def _adjacent_tokens(plan: Plan, call: Call) -> int:
+    """`Form.tokens`: as many as every run's start and length allow, up to 16 bytes."""
+    (own_outer, line, *shared), row, size = plan.axes, plan.row, plan.variant.itemsize
+    starts = [line.size * size, call.out, row.out_step]
+    starts += [call.source, row.source_step] * plan.reads_source
+    for axis in (own_outer, *shared, *plan.outer):
+        starts += [axis.step.out, axis.step.source * plan.reads_source]
+    return next(width for width in (16, 8, 4, 2) if _multiples(starts, width)) // size
+
+
 def _arithmetic(plan: Plan, architecture: int) -> Plan:
     """The choices that change bits, which therefore must not depend on sizes or strides."""
     variant, twins = plan.variant, plan.waves and plan.waves.twins
@@ -79,9 +89,11 @@ def prepare(tasks: Sequence[Task], device: int, stream: object) -> Launch:
     plans = [_arithmetic(each.plan, about.architecture) for each in tasks]
     calls, laid_out = [each.call for each in tasks], [_lay_out(each, device) for each in plans]
     aligns = set(map(_alignment, plans, calls))
-    form, threads, shape, split = grid.deal(
-        plans, 1 if 1 in aligns else min(aligns), about.multiprocessors
-    )
+    if aligns == {0} and not plans[0].dense and plans[0].lengthwise:
+        dealt = grid.deal_lengthwise(plans[0], _adjacent_tokens(plans[0], calls[0]))
+    else:
+        dealt = grid.deal(plans, 1 if 1 in aligns else min(aligns), about.multiprocessors)
+    form, threads, shape, split = dealt
     image = compiler.image(plans[0].variant, form, about.architecture, about.driver_version // 1000)
     start = driver.launcher(device, image)
     used = list({id(each): each for _, each in laid_out if each is not None}.values())

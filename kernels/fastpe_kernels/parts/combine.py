@@ -26,8 +26,9 @@ class Rows(NamedTuple):
 class Combine:
     """Combines `lanes` columns at a time: adjacent ones, or a single column at any stride."""
 
-    def __init__(self, machine: Machine, variant: Variant, lanes: int) -> None:
-        self.machine, self.variant, self.lanes = machine, variant, lanes
+    def __init__(self, machine: Machine, variant: Variant, lanes: int, tokens: int = 1) -> None:
+        """With one lane, a vector may instead hold that column of several adjacent `tokens`."""
+        self.machine, self.variant, self.lanes, self.tokens = machine, variant, lanes, tokens
 
     def rows(self, a: Parameters, at: Cursor, block: Block | None = None) -> Rows:
         scale, apart = number(a.row.scale, self.variant), a.row.width
@@ -70,7 +71,9 @@ class Combine:
         if self.variant.combine == "write":
             return ()
         return tuple(
-            self.machine.fetch(self._source(a, rows, first), self.variant.dtype, count)
+            self.machine.fetch(
+                self._source(a, rows, first), self.variant.dtype, count * self.tokens
+            )
             for first, count in self._runs(a, rows, column)
         )
 
@@ -111,7 +114,9 @@ class Combine:
         return list(map(zipped, even, odd))
 
     def fetch_copy(self, a: Parameters, rows: Rows, column: Value) -> Value:
-        return self.machine.fetch(self._source(a, rows, column), self.variant.dtype, self.lanes)
+        return self.machine.fetch(
+            self._source(a, rows, column), self.variant.dtype, self.lanes * self.tokens
+        )
 
     def finish_copy(self, a: Parameters, rows: Rows, column: Value, fetched: Value) -> None:
         self.machine.store(self._out(a, rows, column), fetched)

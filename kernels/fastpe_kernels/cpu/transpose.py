@@ -1,0 +1,51 @@
+"""A copy of a matrix between any two layouts, which turns square blocks in registers if it can."""
+
+from __future__ import annotations
+
+from numba import cfunc
+
+from ..dsl.values import Value, zipped
+from .target import vector_bytes
+from .vectors import Cpu, prefetch
+
+
+def build(size: int) -> object:
+    """For elements of that many bytes."""
+    cpu, dtype, side = Cpu(), f"int{8 * size}", min(vector_bytes() // size, 16)
+
+    @cpu.part
+    def block(source: Value, source_step: Value, out: Value, out_step: Value) -> None:
+        rows = [cpu.load(source + k * source_step, dtype, side) for k in range(side)]
+        for k in range(side):  # too many runs at once for the processor's own prefetcher
+            prefetch(source + k * source_step + 128)
+        for _ in range(side.bit_length() - 1):  # each round moves one bit of the row to the column
+            pairs = zip(rows[: side // 2], rows[side // 2 :], strict=True)
+            rows = [half for pair in pairs for half in zipped(*pair).halves()]
+        for k, row in enumerate(rows):
+            cpu.store(out + k * out_step, row)
+
+    one = cpu.part(lambda source, out: cpu.store(out, cpu.load(source, dtype)))
+
+    def move(
+        source: int, source_i: int, source_j: int, out: int, out_i: int, out_j: int, m: int, n: int
+    ) -> None:
+        """Element (i, j), of m by n, lies `source_i * i + source_j * j` bytes into the source."""
+        if abs(source_i) < abs(source_j):
+            source_i, source_j, out_i, out_j, m, n = source_j, source_i, out_j, out_i, n, m
+        if source_j == size and out_i == size and min(m, n) >= side:
+            for row in range(0, m, side):
+                i = min(row, m - side)  # the last blocks overlap their neighbours
+                for column in range(0, n, side):
+                    j = min(column, n - side)
+                    block(
+                        source + i * source_i + j * size,
+                        source_i,
+                        out + i * size + j * out_j,
+                        out_j,
+                    )
+        else:
+            for i in range(m):
+                for j in range(n):
+                    one(source + i * source_i + j * source_j, out + i * out_i + j * out_j)
+
+    return cfunc(f"void({', '.join(['int64'] * 8)})", error_model="numpy", forceinline=True)(move)

@@ -1,0 +1,81 @@
+"""The CUDA kernel for channels-first data, whose vectors lie along the positions.
+
+tokens, column = the 16 bytes of one channel that this thread owns, and its twin's
+pe = the encoding of each of those tokens in that column     # once for the batch
+for each group of batch rows, and then for each one left over:
+    store(the rows' tokens, scale * load(the same of x) + pe)
+"""
+
+from __future__ import annotations
+
+from numpy import int32
+
+from ..dsl.machine import Part
+from ..dsl.values import Value, constant, vector
+from ..parts.combine import Combine
+from ..parts.encoder import Encoder
+from ..parts.tokens import Tokens, advance
+from ..plan import Cursor, Variant
+from . import arguments, assignment, primitives
+from .arguments import Arguments, Form
+
+
+def build(variant: Variant, form: Form, gpu: primitives.Gpu) -> Part:
+    tokens, encoder = Tokens(gpu, variant), Encoder(gpu, variant, 1)
+    how, group, copies = (
+        Combine(gpu, variant, 1, form.tokens),
+        arguments.unroll(variant),
+        variant.copies,
+    )
+
+    @gpu.part
+    def assign(a: Arguments) -> tuple[Value, Cursor, Value]:
+        has_work, slot, at, count = assignment.assign(gpu, *assignment.task(a, form), variant, form)
+        return has_work, advance(at, a.threads.line, slot * form.tokens), count
+
+    @gpu.part
+    def encode(a: Arguments, at: Cursor) -> tuple[Value, ...]:
+        index = gpu.read(a.tables.rows + at.column * 4, "int32", "int64") if variant.grid else None
+        block = None if index is None else tokens.block(a, index)
+        cursors = (advance(at, a.threads.line, constant(k, "int64")) for k in range(form.tokens))
+        found = [tokens.locate(a, each, block) for each in cursors]
+        by_token = encoder.values(a, encoder.columns(a, at.column), *found)
+        return tuple(map(vector, zip(*by_token, strict=True)))
+
+    def combiner(count: int) -> Part:
+        def combine(a: Arguments, at: Cursor, encoding: tuple[Value, ...]) -> Cursor:
+            *cursors, following = (
+                advance(at, a.threads.loop.step.of_data(), k) for k in range(count + 1)
+            )
+            rows = [how.rows(a, each) for each in cursors]
+            for each, x in zip(rows, [how.fetch(a, each, at.column) for each in rows], strict=True):
+                how.finish(a, each, at.column, x, encoding)
+            return following
+
+        return gpu.part(combine)
+
+    @gpu.part
+    def copy(a: Arguments, at: Cursor) -> Cursor:
+        rows, column = how.rows(a, at), at.column - a.row.width
+        how.finish_copy(a, rows, column, how.fetch_copy(a, rows, column))
+        return advance(at, a.threads.loop.step.of_data(), 1)
+
+    combine_group, combine_row = combiner(group), combiner(1)
+
+    def fastpe_lengthwise(a: Arguments) -> None:
+        has_work, row, rows_left = assign(a)
+        if not has_work:
+            return
+        if copies:
+            if row.column >= a.row.width:
+                for _ in range(rows_left):
+                    row = copy(a, row)
+                return
+        encoding = encode(a, row)
+        while rows_left >= group:
+            row = combine_group(a, row, encoding)
+            rows_left = int32(rows_left - group)
+        for _ in range(rows_left):
+            row = combine_row(a, row, encoding)
+
+    return fastpe_lengthwise

@@ -1,0 +1,176 @@
+"""Channels-first data, grids of any size, and DETR's coordinates."""
+
+import tracemalloc
+
+import numpy as np
+import pytest
+import torch
+
+import fastpe
+from fastpe import Grid
+from fastpe_kernels import memo
+from fastpe_kernels.cpu import calibration, launch, memory, schedule
+
+from .support.cases import assert_case, assert_same_bits, cases
+from .support.emulator import emulated
+from .support.places import Emulated, NumPy
+
+ANY = Grid((None, None))
+IMAGE = np.random.default_rng(0).uniform(-1, 1, (2, 8, 3, 5)).astype("f4")
+
+
+@pytest.fixture
+def tiled(monkeypatch):
+    """Small arrays get the CPU's tiles, and several of them."""
+    monkeypatch.setattr(schedule, "TILED_BYTES", 0)
+    monkeypatch.setattr(schedule, "TILE_BYTES", 512)
+    memo.forget()
+    yield
+    memo.forget()
+
+
+def _channels_first(x):
+    return np.moveaxis(x, -1, 1).copy()
+
+
+@pytest.mark.parametrize(
+    ("name", "dtype", "width", "length"),
+    [
+        ("add", "float32", 32, 37),
+        ("add", "bfloat16", 32, 72),
+        ("add", "float16", 37, 70),
+        ("add-positions", "float32", 32, 72),
+        ("add-table", "float64", 37, 38),
+        ("add-flat-grid", "float32", 32, 37),
+        ("add-real-grid", "float32", 32, 37),
+        ("concat", "float32", 32, 72),
+    ],
+)
+def test_channels_first_has_the_bits_of_channels_last(place, tiled, name, dtype, width, length):
+    case = cases(dtype, width, length=length)[name]
+    expected, x = _channels_first(case.run(place)), _channels_first(case.args[0])
+    first = case._replace(args=(x, *case.args[1:]), kwargs=case.kwargs | {"channel_axis": 1})
+    got = first.run(place)
+    assert got.flags.c_contiguous
+    assert_same_bits(got, expected)
+    assert_case(first, got)
+    if name != "concat":
+        moved = first.map(place.put)
+        fastpe.add_positional(*moved.args, **moved.kwargs, out=moved.args[0])
+        assert_same_bits(place.get(moved.args[0]), expected)
+
+
+@pytest.mark.parametrize("name", ["add", "concat", "rotate-axes", "nerf-with-input"])
+def test_rows_staged_from_any_strides_have_the_same_bits(tiled, name):
+    case = cases("float32", length=70)[name]
+    expected = case.run(NumPy())
+
+    def turned(array):
+        return array.swapaxes(-1, -2).copy().swapaxes(-1, -2)
+
+    def gapped(array):
+        return np.repeat(array, 2, axis=-1)[..., ::2]
+
+    for source, out in ((turned, np.copy), (np.copy, turned), (gapped, turned), (turned, gapped)):
+        x, target = source(case.args[0]), out(np.full_like(expected, np.nan))
+        function = getattr(fastpe, case.name)
+        assert_same_bits(function(x, *case.args[1:], **case.kwargs, out=target), expected)
+        if x.shape == expected.shape:
+            assert_same_bits(function(x, *case.args[1:], **case.kwargs, out=x), expected)
+
+
+def test_threads_and_streaming_stores_at_an_odd_size(monkeypatch):
+    x = np.random.default_rng(0).random((16, 256, 25, 34), "f4")
+    expected = _channels_first(fastpe.add_positional(np.moveaxis(x, 1, -1).copy(), ANY))
+    monkeypatch.setattr(memory, "cache_bytes", lambda: 0)
+    monkeypatch.setattr(calibration, "choose", lambda _, widest, __: launch.Traffic(widest))
+    memo.forget()
+    out = np.empty_like(x)
+    fastpe.add_positional(x, ANY, channel_axis=1, out=out)
+    tracemalloc.start()
+    fastpe.add_positional(x, ANY, channel_axis=1, out=out)
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    memo.forget()
+    assert peak < x.nbytes / 100
+    assert_same_bits(out, expected)
+
+
+@pytest.mark.ptx
+@pytest.mark.parametrize(("grid", "load"), [((8, 8), "v4"), ((25, 34), "v2")])
+def test_a_gpu_takes_vectors_along_the_positions(grid, load):
+    with emulated(90, 132) as emulator:
+        Emulated(emulator).call(
+            fastpe.add_positional, np.zeros((4, 8, *grid), "f4"), ANY, channel_axis=1
+        )
+        (launched,) = emulator.launches
+    assert "fastpe_lengthwise" in launched.ptx and f"st.global.{load}" in launched.ptx
+
+
+@pytest.mark.parametrize(
+    ("channels", "given", "moved"),
+    [
+        (1, {}, 1),
+        (-2, {}, 2),
+        (0, {}, 1),
+        (1, {"seq_axis": -1}, 2),
+        (2, {"seq_axis": 0}, 0),
+        (3, {}, 2),
+    ],
+)
+def test_seq_axis_names_an_axis_of_x_as_given(channels, given, moved):
+    expected = fastpe.add_positional(np.moveaxis(IMAGE, channels, -1), seq_axis=moved)
+    got = fastpe.add_positional(IMAGE, channel_axis=channels, **given)
+    assert_same_bits(got, np.moveaxis(expected, -1, channels))
+
+
+def test_one_module_serves_every_resolution():
+    module = fastpe.nn.PositionalEncoding(Grid((None, None), extent=16), channel_axis=1)
+    compiled = torch.compile(module, fullgraph=True, dynamic=True, backend="aot_eager")
+    sizes = {2: torch.export.Dim("height"), 3: torch.export.Dim("width")}
+    exported = torch.export.export(
+        module, (torch.rand(2, 8, 3, 5),), dynamic_shapes=(sizes,)
+    ).module()
+    for height, width in ((3, 5), (7, 4), (20, 24)):
+        x = torch.rand(2, 8, height, width)
+        fixed = Grid((height, width), step=(16 / height, 16 / width))
+        expected = fastpe.add_positional(x.movedim(1, -1), fixed).movedim(-1, 1)
+        with torch.compiler.set_stance("default" if height == 3 else "fail_on_recompile"):
+            assert all(torch.equal(each(x), expected) for each in (module, compiled, exported))
+
+
+def test_a_table_as_a_checkpoint_stores_it(place):
+    x, table = IMAGE[0], IMAGE[1, :, 0]
+    expected = place.call(fastpe.add_positional, x, table, offset=2)
+    assert_same_bits(place.call(fastpe.add_positional, x, table[None, None], offset=2), expected)
+
+
+@pytest.mark.parametrize("make", [np.asarray, torch.tensor])
+def test_padded_coordinates(make):
+    mask = make([[[1, 1, 0], [1, 1, 0], [1, 1, 0], [0, 0, 0]]])
+    sums = np.asarray(fastpe.padded_coordinates(mask, extent=None))
+    assert sums[0, :, 0, 0].tolist() == [1, 2, 3, 3] and sums[0, 0, :, 1].tolist() == [1, 2, 2]
+    scaled = np.asarray(fastpe.padded_coordinates(mask))
+    np.testing.assert_allclose(scaled, sums * 2 * np.pi / (3, 2), rtol=2e-7)
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (
+            lambda: fastpe.add_positional(IMAGE, channel_axis=2, seq_axis=-2),
+            r"\(2, 8, 3, 5\) other than",
+        ),
+        (lambda: fastpe.add_positional(IMAGE, channel_axis=4), r"\(2, 8, 3, 5\)"),
+        (lambda: fastpe.add_positional(IMAGE[0, 0], ANY), r"\(3, 5\).*flattened"),
+        (lambda: fastpe.add_positional(IMAGE, Grid((None, 4))), r"\(None, 4\).*flattened"),
+        (lambda: fastpe.add_positional(IMAGE, Grid((4, 4)), channel_axis=1), "moved last"),
+        (lambda: fastpe.add_positional(IMAGE, IMAGE[:, :, 0]), r"\(2, 8, 5\).*matrix"),
+        (lambda: Grid((None, 2), prefix=1), r"\(None, 2\).*flattened"),
+        (lambda: Grid((3, 2), extent=16, step=2), r"\(3, 2\).*no step"),
+        (lambda: fastpe.padded_coordinates([1, 0]), r"\(2,\)"),
+    ],
+)
+def test_bad_input(call, message):
+    with pytest.raises(ValueError, match=message):
+        call()
