@@ -10,7 +10,7 @@ OLDEST := "numpy==1.26.*" numba==0.68.0 torch==2.11.0 numba-cuda==0.30.4 "transf
 COMMA := ,
 PYTEST := pytest -q -n auto --maxprocesses 8 --dist loadgroup
 
-.PHONY: demo test test-fast test-latest test-oldest test-cuda12 census lint test-models bench gpu-check
+.PHONY: demo test test-fast test-latest test-oldest test-cuda12 test-arm test-windows census lint test-models bench gpu-check
 
 demo: .venv/.core
 	$(BIN)/python examples/demo.py
@@ -37,6 +37,12 @@ test-oldest:
 
 test-cuda12:
 	$(call separately,cuda12,-e ".[cuda12]" pytest-xdist hypothesis ml_dtypes,tests/cuda/test_execution.py)
+
+# Under emulation. Each result must meet the contract, and have the bits that this machine gives.
+test-arm test-windows: test-%: .venv/.test
+	$(BIN)/python -m tests.platforms.check > .venv/native.txt
+	bash tests/platforms/$*.sh > .venv/$*.txt
+	diff .venv/native.txt .venv/$*.txt
 
 # After a new release of transformers.
 census: .venv/.test

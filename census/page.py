@@ -21,8 +21,9 @@ def text(census: dict) -> str:
     ]
     about = (
         f"Each rotary class of transformers {census['transformers']}, by the `model_type` of its "
-        "config. `make census` writes this page, by running the probe of [`patch`](transformers.md) "
-        "on each class with the apply function that its attention layers call."
+        "config. `make census` writes this page, by running the probe of "
+        "[`patch`](transformers.md) on each class with the apply function that its attention "
+        "layers call."
     )
     head = ["| `patch` | `from_config` | classes | families |", "|---|---|---|---|"]
     return "\n".join(["# Model families", "", textwrap.fill(about, 100), "", *head, *rows, ""])

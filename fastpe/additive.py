@@ -47,7 +47,7 @@ def add_positional(
             with 1 on shared axes, or `(B, S)` if x has four axes.
         mask: shaped like `positions`. A token whose entry is false or 0 gets no encoding.
         out: where to write: x itself, or an array that overlaps no input.
-        backend: "cpu", "cuda" or "reference". By default, the kernel for where x lives.
+        backend: "cpu", "cuda", "portable" or "reference". By default, the kernel for where x lives.
 
     >>> fastpe.add_positional(np.zeros((2, 4), np.float32)).round(3)
     array([[0.   , 1.   , 0.   , 1.   ],
@@ -202,7 +202,7 @@ def _encode(
         positions = np.asarray(positions)
         if registry.is_tensor(like) and sys.modules["torch"].compiler.is_compiling():
             positions = sys.modules["torch"].as_tensor(positions, device=like.device)
-        else:
+        elif not registry.is_jax(like):  # which would narrow them
             positions = registry.compute(lambda _, __, given: given, like, positions)
     return arguments.encode(positions, dim, encoding, mask, name, out, backend)
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
+from typing import Any
 
 from ._call import scalings, values
 from ._call.names import LAYOUTS, ColumnLayout, Preset
@@ -121,7 +122,8 @@ class Grid(Spec):
         known = tuple(n for n in shape if n is not None)
         if prefix and len(known) < count:
             raise ValueError(
-                f"shape is {shape}, but a grid with a prefix is flattened, where x cannot tell its sizes"
+                f"shape is {shape}, but a grid with a prefix is flattened, where x cannot "
+                "tell its sizes"
             )
         self._settle(
             known,
@@ -138,7 +140,7 @@ class Grid(Spec):
     @property
     def _steps(self) -> tuple[float, ...]:
         """For each axis of a grid that has all its sizes."""
-        given = self.step if self.extent is None else self.extent
+        given: Any = self.step if self.extent is None else self.extent
         each = given if isinstance(given, tuple) else (given,) * len(self.shape)
         return each if self.extent is None else tuple(e / n for e, n in zip(each, self._sizes))  # noqa: B905
 

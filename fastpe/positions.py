@@ -35,6 +35,11 @@ def _is_compiled_numpy(array: Array) -> bool:
     return compiling and isinstance(array, (np.ndarray, list, tuple))
 
 
+def _whole(xp: ModuleType) -> object:
+    """int64, or for JAX the widest that it has enabled."""
+    return int if xp.__name__ == "jax.numpy" else xp.int64
+
+
 def _compute(function: Callable[..., Array], array: Array) -> Array:
     if is_tensor(array):  # directly, so that torch.compile and torch.func see through it
         return function(sys.modules["torch"], array)
@@ -55,7 +60,7 @@ def padded_positions(mask: Array) -> Array:
     mask = _checked("mask", mask, allow_bool=True)
     if mask.ndim == 0:
         raise ValueError("mask has shape (), but needs a last axis of tokens")
-    return _compute(lambda xp, m: ((m != 0).cumsum(-1, dtype=xp.int64) - 1) * (m != 0), mask)
+    return _compute(lambda xp, m: ((m != 0).cumsum(-1, dtype=_whole(xp)) - 1) * (m != 0), mask)
 
 
 def padded_coordinates(mask: Array, *, extent: float | None = 2 * math.pi) -> Array:
@@ -78,7 +83,7 @@ def padded_coordinates(mask: Array, *, extent: float | None = 2 * math.pi) -> Ar
         raise ValueError(f"mask has shape {tuple(mask.shape)}, but needs a batch axis and a grid's")
 
     def along(xp: ModuleType, live: Array, axis: int) -> Array:
-        sums = live.cumsum(axis, dtype=xp.int64 if end is None else xp.float32)
+        sums = live.cumsum(axis, dtype=_whole(xp) if end is None else xp.float32)
         last = sums[(slice(None),) * axis + (slice(-1, None),)]
         return sums if end is None else sums / (last + (last == 0)) * end
 
@@ -127,7 +132,7 @@ def packed_positions(cu_seqlens: Array, total: int | None = None) -> Array:
         if is_tensor(ends):
             ends, tokens = ends.long().contiguous(), xp.arange(total, device=ends.device)
         else:
-            ends, tokens = ends.astype(xp.int64), xp.arange(total, dtype=xp.int64)
+            ends, tokens = ends.astype(_whole(xp)), xp.arange(total, dtype=_whole(xp))
         return tokens - ends[xp.searchsorted(ends, tokens, side="right") - 1]
 
     return _compute(count, ends)

@@ -56,21 +56,10 @@ def emulator():
         yield running
 
 
-@pytest.fixture(
-    params=[
-        "numpy",
-        "torch",
-        pytest.param("ptx", marks=pytest.mark.ptx),
-        *(pytest.param(name, marks=pytest.mark.gpu) for name in ("cupy", "torch-cuda", "numba")),
-    ]
-)
+@pytest.fixture(params=places.PLACES)
 def place(request):
-    """Every library on every backend."""
-    if request.param == "ptx":
-        return places.Emulated(request.getfixturevalue("emulator"))
-    if request.param.startswith("torch"):
-        return places.Torch(request.param.partition("-")[2] or "cpu")
-    return {"numpy": places.NumPy, "cupy": places.CuPy, "numba": places.Numba}[request.param]()
+    """Every library on every backend that has kernels."""
+    return places.place_for(request)
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])

@@ -52,7 +52,7 @@ def test_every_contender_agrees_with_the_oracle(operation, monkeypatch):
     shape = (2, 3, 1 if operation.endswith("token") else 4, 8)[-rank:]
     result = timing.measure(Setting(operation, shape), rounds=1, only=["torch", "NumPy", "copy"])
     assert not result["skipped"]
-    alone = ("compiled-token", "rotary-axes", "rotary-given", "rotary-qk-token")
+    alone = ("add-jax", "compiled-token", "rotary-axes", "rotary-given", "rotary-qk-token")
     checked = {"fastpe"} if operation in alone or "llama" in operation else {"fastpe", "torch"}
     assert max(result["contenders"][name]["error"] for name in checked) < 1e-3
 

@@ -4,11 +4,25 @@ import numpy as np
 import pytest
 
 import fastpe
+from fastpe._torch import portable
 
 from .support.cases import NAMES, assert_case, assert_same_bits, cases
-from .support.places import DTYPES
+from .support.mps import LikeMps
+from .support.places import DTYPES, PLACES, Portable, place_for
 
 every_case = pytest.mark.parametrize("name", NAMES)
+
+
+@pytest.fixture(params=[*PLACES, "portable"])
+def place(request, monkeypatch):
+    if request.param != "portable":
+        yield place_for(request)
+        return
+    if {"float64", "cpu", "reference"} & set(map(str, request.node.callspec.params.values())):
+        pytest.skip("MPS has no float64, and no other backend")
+    monkeypatch.setattr(portable, "is_wanted", lambda _: True)
+    with LikeMps():
+        yield Portable()
 
 
 def _gapped(array):
@@ -46,14 +60,14 @@ def test_agrees_with_the_oracle(place, name, dtype, width):
     got = case.run(place)
     assert got.dtype.name == dtype
     assert got.flags.c_contiguous
-    assert_case(case, got)
+    assert_case(case, got, place.portable)
 
 
 @every_case
 @pytest.mark.parametrize(("batch", "length", "width"), [(1, 70, 64), (1, 1, 32), (19, 1, 2)])
 def test_batch_of_one_and_single_tokens(place, name, batch, length, width):
     case = cases("float32", width, batch, length)[name]
-    assert_case(case, case.run(place))
+    assert_case(case, case.run(place), place.portable)
 
 
 @every_case
@@ -106,7 +120,7 @@ def test_in_place(place, name, width):
 def test_a_repeated_call_reads_its_new_arrays(place, name):
     cases("float32")[name].run(place)
     case = cases("float32", seed=1)[name]
-    assert_case(case, case.run(place))
+    assert_case(case, case.run(place), place.portable)
 
 
 @every_case

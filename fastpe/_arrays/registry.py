@@ -12,6 +12,7 @@ from fastpe_kernels import loading
 from .._call.names import Array
 from .base import Library
 from .cupy import CuPy
+from .jax import JAX
 from .numba import Numba
 from .numpy import NUMPY
 
@@ -28,6 +29,10 @@ def is_tensor(value: object) -> bool:
     return isinstance(value, _imported("torch", "Tensor"))
 
 
+def is_jax(value: object) -> bool:
+    return isinstance(value, _imported("jax", "Array"))
+
+
 @loading.once
 def _torch() -> Library:
     from .torch import TORCH
@@ -42,6 +47,8 @@ def _discover(array: Array) -> Library | None:
         return NUMPY
     if is_tensor(array):
         return _torch()
+    if is_jax(array):
+        return JAX
     # A subclass shares its base's adapter, so that both count as one library.
     if isinstance(array, base := _imported("cupy", "ndarray")):
         return LIBRARIES.setdefault(base, CuPy())  # type: ignore[arg-type]
@@ -64,7 +71,7 @@ def library_of(array: Array, name: str = "the array") -> Library:
         raise TypeError(f"{name} is a masked array, whose mask would be lost: use .filled()")
     raise TypeError(
         f"{name} is a {type(array).__module__}.{type(array).__qualname__}, but must be a NumPy or "
-        "CuPy array, a PyTorch tensor, a Numba device array or a nested list"
+        "CuPy array, a PyTorch tensor, a JAX array, a Numba device array or a nested list"
     )
 
 

@@ -67,7 +67,7 @@ def fresh(shape: Shape, dtype: torch.dtype, like: Tensor) -> Tensor:
     return tensor
 
 
-def _has_kernels(tensor: Tensor) -> bool:
+def has_kernels(tensor: Tensor) -> bool:
     return tensor.is_cpu or (tensor.is_cuda and not torch.version.hip)
 
 
@@ -103,13 +103,13 @@ class _Torch(Library):
         return layouts.dlpack_reader(array_type) if array_type in PLAIN_TYPES else None
 
     def is_ready(self, array: Tensor) -> bool:
-        return holds_values(array) and _has_kernels(array) and not array.is_neg()
+        return holds_values(array) and has_kernels(array) and not array.is_neg()
 
     def readable(self, array: Tensor) -> Tensor:
-        if not _has_kernels(array):
+        if not has_kernels(array):
             raise ValueError(
-                f"a tensor is on {array.device}, but fastpe has kernels for the CPU and for "
-                "NVIDIA GPUs only: move it with .cpu()"
+                f"a tensor is on {array.device}, but the data that it goes with is not: move one "
+                "of them"
             )
         if type(array) not in PLAIN_TYPES:
             array = array.as_subclass(Tensor)

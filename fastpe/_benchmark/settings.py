@@ -60,6 +60,8 @@ def _cpu() -> list[Setting]:
         add("image", shape, out=True)
     for operation in ("padded", "packed", "learned", "grid"):
         add(operation, (32, 1024, 768), out=True, targets={"copy": 1 / 1.25})
+    for shape in (*large[:2], (8, 512, 512)):
+        add("add-jax", shape, targets={"JAX": 1 / 1.1, "build-then-add": 2})
     add("concat", (32, 512, 768))
     add("embed", (32, 512, 768), targets={"torch": 8, "torch.compile": 4})
     add("encode", (32768, 1024), targets={"torch": 15})

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, Literal, Protocol, TypeAlias, get_args
 
 import numpy as np
 
-Backend = Literal["cpu", "cuda", "reference"]
+Backend = Literal["cpu", "cuda", "portable", "reference"]
 ColumnLayout = Literal["interleaved", "halves"]
 Convention = Literal["paper", "nerf-code", "shap-e", "nerfstudio"]
 Preset = Literal[

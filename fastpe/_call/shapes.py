@@ -143,8 +143,8 @@ def _counted(options: Options, tokens: Shape, rank: int, whose: _Whose) -> tuple
         return tuple(range(len(tokens) - len(grid.shape), len(tokens)))
     if len(grid._sizes) < len(grid.shape):
         raise ValueError(
-            f"a Grid of shape {grid.shape} reads its sizes from {whose}, whose last token axes must "
-            "then be the grid's own: a flattened grid needs all its sizes"
+            f"a Grid of shape {grid.shape} reads its sizes from {whose}, whose last token axes "
+            "must then be the grid's own: a flattened grid needs all its sizes"
         )
     length = grid.prefix + math.prod(grid._sizes)
     if counted and tokens[counted[0]] == length:

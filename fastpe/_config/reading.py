@@ -118,7 +118,7 @@ def _unread(config: Json, rope: Json, family: Family, layer: Layer) -> list[str]
 
 def _by_layer_type(config: Json, family: Family, asked: str | None, doubts: list[str]) -> Found:
     spellings = ("rope_parameters", "rope_scaling")[:: 1 if family.guessed else -1]
-    given = next(filter(None, map(config.get, spellings)), {})
+    given: object = next(filter(None, map(config.get, spellings)), {})
     if not isinstance(given, Mapping):
         raise TypeError(f"the rope parameters must be a mapping, not {given!r}")
     nested = any(isinstance(each, Mapping) for each in given.values())

@@ -38,7 +38,11 @@ def available_backends() -> tuple[Backend, ...]:
     >>> "cpu" in fastpe.available_backends()
     True
     """
-    return ("cpu", "reference") if why_no_cuda() else ("cuda", "cpu", "reference")
+    return (
+        ("cpu", "portable", "reference")
+        if why_no_cuda()
+        else ("cuda", "cpu", "portable", "reference")
+    )
 
 
 def set_num_threads(n: int) -> None:

@@ -10,7 +10,7 @@ from typing import TypeVar
 
 from fastpe_kernels import loading
 
-from .._arrays.registry import is_tensor
+from .._arrays.registry import is_jax, is_tensor
 from .._call import tracing
 from .._call.names import Array
 from .._call.request import Pair, Request, each_of
@@ -38,12 +38,23 @@ def _tensors() -> ModuleType:
     return dispatch
 
 
+@loading.once
+def _jax() -> ModuleType:
+    from . import jax
+
+    return jax
+
+
 def _serve(miss: Miss) -> Array:
     if miss.key is None and tracing.is_proxy(*miss.arguments):
         named = inspect.signature(miss.parse).bind(*miss.arguments).arguments
         return tracing.defer(_PUBLIC[miss.parse], **named)
     request = miss.request()
-    if any(is_tensor(array) for each in each_of(request) for array in each.arrays):
+    arrays = [array for each in each_of(request) for array in each.arrays]
+    if any(map(is_jax, arrays)):
+        results = tuple(map(_jax().serve, each_of(request)))
+        return results if isinstance(request, Pair) else results[0]
+    if any(map(is_tensor, arrays)):
         return _tensors().serve(miss, request)
     if miss.can_record(request):
         return miss.record(perform)

@@ -27,20 +27,20 @@ def _pair_from_fields(keys: Array, out: Array, *fields: Array) -> Pair:
     return operations.paired(_from_fields(*fields), keys, out)
 
 
-def _serve(miss: Miss) -> Array:
+def serve(miss: Miss) -> Array:
+    """For callers that know that nothing needs to see the call, such as an operator's kernel."""
     request = miss.request()
     if miss.parse in (_from_fields, _pair_from_fields) or miss.can_record(request):
         return miss.record(perform)
     return execute_pair(request) if isinstance(request, Pair) else execute(request)
 
 
-#: For callers that know that nothing needs to see the call, such as an operator's kernel.
-DIRECT = Replayer(_serve)
+_DIRECT = Replayer(serve)
 
 
 def execute_ready(options: Options, offset: int, *arrays: Array) -> Array:
     """`execute`, for the first few of `Arrays`' fields, each of which `is_ready`."""
-    return DIRECT.call(_from_fields, offset, None, *options, *arrays)
+    return _DIRECT.call(_from_fields, offset, None, *options, *arrays)
 
 
 def _fields(request: Request) -> tuple[Array, ...]:
@@ -71,10 +71,10 @@ def _as_asked(request: Request, result: Array) -> Array:
 
 
 def execute(request: Request) -> Array:
-    return _as_asked(request, DIRECT.call(_from_fields, *_fields(request)))
+    return _as_asked(request, _DIRECT.call(_from_fields, *_fields(request)))
 
 
 def execute_pair(pair: Pair) -> tuple[Array, ...]:
     _, out, *rest = _fields(pair.keys)
-    results = DIRECT.call(_pair_from_fields, rest[_OPTIONS], out, *_fields(pair.queries))
+    results = _DIRECT.call(_pair_from_fields, rest[_OPTIONS], out, *_fields(pair.queries))
     return tuple(map(_as_asked, pair, results))

@@ -44,12 +44,12 @@ def _with_its_length(tape: Tape, job: _Checked) -> _Checked:
         length = tape.ask(indices.length, problem, request)
     trained, positions = scalings.trained_length(rotary.scaling) or 0, request.arrays.positions
     if length <= trained or rotary.scaling["rope_type"] != "dynamic":
-        fixed, length = trained + (length > trained), None
+        fixed = trained + (length > trained)
     elif _is_launched(request) and (positions is None or shapes.is_integer(positions.layout.dtype)):
-        fixed = trained + 1
+        fixed, job = trained + 1, job._replace(length=length)
     else:
-        fixed, length = int(length), None
-    return job._replace(request=request.having(encoding=rotary.at_length(fixed)), length=length)
+        fixed = int(length)
+    return job._replace(request=request.having(encoding=rotary.at_length(fixed)))
 
 
 def _is_launched(request: Request) -> bool:
@@ -105,6 +105,8 @@ def _elsewhere(tape: Tape, job: _Checked, result: Held, execute: Execute) -> Non
     request, problem = job.request, job.problem
     if request.options.backend == "reference":
         tape.effect(transfer.by_reference, problem, request, result)
+    elif request.options.backend == "portable":
+        tape.effect(transfer.portably, problem, request, result)
     elif request.options.backend == "cpu":
         tape.effect(transfer.through_host, request, result, execute)
     else:

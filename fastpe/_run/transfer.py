@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import weakref
 from collections.abc import Callable
+from types import ModuleType
 
 import numpy as np
 
@@ -17,6 +18,8 @@ from .._call import oracle
 from .._call.names import Array
 from .._call.request import Arrays, Layout, Problem, Request, Shape
 from .._plan import lowering, projection
+from .._portable import operations
+from .._portable.space import Space
 from . import indices
 
 
@@ -46,6 +49,16 @@ def by_reference(problem: Problem, request: Request, out: Array) -> None:
     with np.errstate(over="ignore"):
         rounded = exact if problem.dtype == "float64" else exact.astype(np.float32)
         library_of(out).assign(out, rounded)
+
+
+def portably(problem: Problem, request: Request, out: Array) -> None:
+    """With the operations of NumPy, or of CuPy for an array on a GPU."""
+
+    def run(xp: ModuleType, out: Array, *arrays: Array) -> None:
+        space = Space(xp, xp.asarray, lambda n: xp.arange(n, dtype="int32"))
+        out[...] = operations.evaluate(space, problem, request._replace(arrays=Arrays(*arrays)))
+
+    compute(run, out, *request.arrays)
 
 
 class _Buffer:

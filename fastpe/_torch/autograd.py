@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from .._arrays.dtypes import short_name
+from .._arrays.torch import has_kernels
 from .._call import shapes, views
 from .._call.names import Array
 from .._call.request import Arrays, Layout, Operation, Options, Request
@@ -36,7 +37,7 @@ class Settings:
 
 def _forward(settings: Settings, *arrays: Array) -> Tensor:
     request = settings.request(arrays)
-    if all(each is None or holds_values(each) for each in arrays):
+    if all(each is None or (holds_values(each) and has_kernels(each)) for each in arrays):
         result: Tensor = execute(request)
         return result
     with internals.below_autograd():
@@ -167,7 +168,7 @@ def run(request: Request) -> Tensor:
     if torch.compiler.is_dynamo_compiling():
         return call_operator(request)
     tensors = [each for each in request.arrays if each is not None]
-    if not all(map(holds_values, tensors)):
+    if not all(holds_values(each) and has_kernels(each) for each in tensors):
         return differentiably(request) if internals.transforms_active() else call_operator(request)
     result: Tensor = (differentiably if any(map(needs_gradient, tensors)) else execute)(request)
     return result

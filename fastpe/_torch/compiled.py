@@ -14,8 +14,9 @@ from torch import Tensor
 from .._call.names import Array
 from .._call.operations import OPERATIONS
 from .._call.request import Arrays, Pair, Request
+from .._call.shapes import follows_length
 from .._run.execute import execute
-from . import autograd, dispatch
+from . import autograd, dispatch, portable
 from .internals import transforms_active
 from .schemas import call_operator, from_arguments, to_arguments
 from .tokens import adopt
@@ -30,10 +31,25 @@ def _transformed(name: str, **named: object) -> Tensor:
     return autograd.differentiably(from_arguments(OPERATIONS[name], named))
 
 
+@torch.compiler.allow_in_graph
+def _in_standard_operations(name: str, **named: object) -> Tensor:
+    """Dynamo cannot trace the making of rates, but the stage after it can."""
+    return portable.evaluate(from_arguments(OPERATIONS[name], named), autograd.run)
+
+
 def _operator(request: Request) -> Tensor:
+    like = request.leading_array()
+    native = like.is_cpu and request.options.backend != "portable"  # with no global to guard
+    if not native and portable.is_wanted(request) and not _reads_its_length(request):
+        return _in_standard_operations(request.options.operation.name, **to_arguments(request))
     if transforms_active():
         return _transformed(request.options.operation.name, **to_arguments(request))
     return call_operator(request)
+
+
+def _reads_its_length(request: Request) -> bool:
+    """Then the operator must stay, to read the positions as the program runs."""
+    return follows_length(request.options.encoding)
 
 
 def _on_numpy(request: Request) -> Array:

@@ -11,19 +11,22 @@ from torch import Tensor
 from fastpe_kernels import loading
 
 from .._arrays.dtypes import short_name
+from .._arrays.numpy import NUMPY
+from .._arrays.registry import find
 from .._arrays.torch import on_device
 from .._call import shapes
 from .._call.names import Array
 from .._call.request import Arrays, Layout, Pair, Request, each_of
 from .._run.execute import execute, execute_pair
 from .._run.replay import Miss
-from . import autograd, internals, operators, portable, replay  # noqa: F401 (registers them)
+from . import autograd, internals, onnx, operators, portable, replay  # noqa: F401 (registers them)
 from .schemas import call_pair_operator
 from .state import holds_values, needs_gradient
 from .tokens import adopt, check_together, refuse_meta
 
 
-def _as_tensors(request: Request) -> Request:
+def _as_tensors(request: Request, keeps_host: bool) -> Request:
+    """`keeps_host` leaves small arrays where they are, since the device may lack their dtype."""
     refuse_meta(request)
     options, like = request.options, request.leading_array()
     if not isinstance(like, Tensor):
@@ -34,18 +37,32 @@ def _as_tensors(request: Request) -> Request:
         )
     arrays = []
     for field, array in zip(Arrays._fields, request.arrays):  # noqa: B905 (dynamo)
-        if array is not None:
+        if (
+            keeps_host
+            and array is not None
+            and not isinstance(array, Tensor)
+            and find(array) is NUMPY
+        ):
+            array = NUMPY.readable(array)
+        elif array is not None:
             array = adopt(array)
             if array.layout != torch.strided or array.is_nested:
                 raise TypeError(f"{options.name(field)} is sparse or nested, but must be dense")
-            if array.device != like.device and array.is_cpu and not shapes.is_bulky(options, field):
+            small = not (keeps_host or shapes.is_bulky(options, field))
+            if array.device != like.device and array.is_cpu and small:
                 array = on_device(array, like.device)
         arrays.append(array)
     return Request(options, Arrays(*arrays), request.offset)
 
 
 def _unsharded(request: Request) -> Tensor:
-    return portable.evaluate(request) if portable.is_exporting() else autograd.run(request)
+    if onnx.is_exporting():
+        return onnx.evaluate(request)
+    return (
+        portable.evaluate(request, autograd.run)
+        if portable.is_wanted(request)
+        else autograd.run(request)
+    )
 
 
 def _check_fit(result: Tensor, out: Tensor) -> None:
@@ -83,17 +100,20 @@ def through(run: Callable[[Request], Tensor], asked: Request | Pair) -> Array:
     for out in outs:
         if out is not None:
             _check_out(out, tensors)
-    requests = [_as_tensors(each) for each in each_of(asked)]
+    distributed = getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", ())
+    is_sharded = any(isinstance(each, distributed) for each in tensors)
+    ported = portable.is_wanted(each_of(asked)[0])
+    keeps_host = ported and run is _unsharded and not (is_sharded or onnx.is_exporting())
+    requests = [_as_tensors(each, keeps_host) for each in each_of(asked)]
     if isinstance(asked, Pair):
         check_together(requests[0].arrays.source, requests[1].arrays.source)
-    distributed = getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", ())
-    if any(isinstance(each, distributed) for each in tensors):
+    if is_sharded:
         if not torch.compiler.is_dynamo_compiling():
             _load_sharded()
         import fastpe._torch.sharded as sharded
 
         results = [sharded.evaluate(each, run) for each in requests]
-    elif isinstance(asked, Pair) and _has_an_operator(run):
+    elif isinstance(asked, Pair) and not ported and _has_an_operator(run):
         results = list(call_pair_operator(requests[0], requests[1].arrays.source))
     else:
         results = [run(each) for each in requests]
@@ -105,11 +125,13 @@ def through(run: Callable[[Request], Tensor], asked: Request | Pair) -> Array:
 
 
 def _has_an_operator(run: Callable[[Request], Tensor]) -> bool:
-    return not (internals.transforms_active() or (run is _unsharded and portable.is_exporting()))
+    return not (internals.transforms_active() or (run is _unsharded and onnx.is_exporting()))
 
 
 def serve(miss: Miss, asked: Request | Pair) -> Array:
     """A request with a tensor among its inputs."""
+    if portable.is_wanted(each_of(asked)[0]):
+        return through(_unsharded, asked)
     if replay.can_record(miss, asked):
         return miss.record(replay.perform)
     if all(holds_values(each) and not needs_gradient(each) for each in _tensors(asked)):

@@ -10,11 +10,12 @@ from torch import Tensor
 
 from .._call.names import Array
 from .._call.operations import OPERATIONS, ROTATE
-from .._call.request import Operation, Pair, Request
-from .._run.execute import DIRECT
+from .._call.request import Operation, Pair, Request, each_of
+from .._call.shapes import follows_length
+from .._run import execute
 from .._run.replay import Miss, Replayer
-from . import autograd, batching, internals, pairs, portable, replay, schemas, tokens
-from .state import is_plain, needs_gradient
+from . import autograd, batching, internals, onnx, pairs, portable, replay, schemas, tokens
+from .state import is_plain, needs_gradient, traced
 
 _Kernel = Callable[..., Array]
 _library = torch.library.Library("fastpe", "DEF")
@@ -23,9 +24,18 @@ _library = torch.library.Library("fastpe", "DEF")
 def _serve(miss: Miss) -> Array:
     """At the dispatcher's autograd key. A replay from here skips the second trip through it."""
     request = miss.request()
-    if replay.can_record(miss, request):
+    if not portable.is_wanted(each_of(request)[0]) and replay.can_record(miss, request):
         return miss.record(replay.perform)
     return _unrecorded_pair(request) if isinstance(request, Pair) else _unrecorded(request)
+
+
+def _serve_below(miss: Miss) -> Array:
+    """Where inference mode enters, too."""
+    asked = miss.request()
+    if not portable.is_wanted(each_of(asked)[0]):
+        return execute.serve(miss)
+    results = tuple(portable.evaluate(each, execute.execute) for each in each_of(asked))
+    return results if isinstance(asked, Pair) else results[0]
 
 
 def _varies(request: Request) -> bool:
@@ -34,7 +44,7 @@ def _varies(request: Request) -> bool:
 
 
 def _unrecorded_pair(pair: Pair) -> Array:
-    if portable.is_exporting() or not pairs.can_join(pair):
+    if onnx.is_exporting() or portable.is_wanted(pair.queries) or not pairs.can_join(pair):
         return tuple(map(_unrecorded, pair))
     queries, keys = pair.queries, pair.keys.arrays.source
     if needs_gradient(queries.arrays.source) or needs_gradient(keys):
@@ -46,8 +56,10 @@ def _unrecorded_pair(pair: Pair) -> Array:
 
 
 def _unrecorded(request: Request) -> Tensor:
-    if portable.is_exporting():  # a program that was made earlier is being traced again
-        return portable.evaluate(request, portable.onnx_constant)
+    if onnx.is_exporting():  # a program that was made earlier is being traced again
+        return onnx.evaluate(request, onnx.node)
+    if portable.is_wanted(request) and not (follows_length(request.options.encoding) and traced()):
+        return portable.evaluate(request, autograd.run)
     if _varies(request) and request.options.operation.derivative is not None:
         return autograd.differentiably(request)
     with internals.below_autograd():
@@ -78,7 +90,7 @@ def _vmap(
 
 def _register(name: str, schema: str, run: _Kernel, fake: _Kernel, vmap: _Kernel) -> None:
     _library.define(name + schema, tags=(torch.Tag.pt2_compliant_tag,))
-    _library.impl(name, functools.partial(run, DIRECT), "CompositeExplicitAutograd")
+    _library.impl(name, functools.partial(run, _BELOW_AUTOGRAD), "CompositeExplicitAutograd")
     _library.impl(name, functools.partial(run, _WITH_AUTOGRAD), "Autograd")
     torch.library.register_fake(f"fastpe::{name}", fake, lib=_library)
     torch.library.register_vmap(f"fastpe::{name}", vmap, lib=_library)
@@ -100,7 +112,7 @@ def _vmap_pair(info: batching.Info, dims: tuple[int | None, ...], *given: Array)
     return tuple(zip(*each, strict=True))
 
 
-_WITH_AUTOGRAD = Replayer(_serve)
+_WITH_AUTOGRAD, _BELOW_AUTOGRAD = Replayer(_serve), Replayer(_serve_below)
 for _operation in OPERATIONS.values():
     _kernels = (functools.partial(each, _operation) for each in (_through, _fake, _vmap))
     _register(_operation.name, schemas.SCHEMA, *_kernels)

@@ -46,7 +46,7 @@ def _angles(way: Way, order: str, tables: list[Table], names: Parameters) -> dic
 
 def _fused(key: str, names: Parameters, given: dict[str, Any]) -> Any:
     """None if the probe does not speak for this call."""
-    tables = [given.get(name) for name in names.tables]
+    tables: list[Any] = [given.get(name) for name in names.tables]
     first = tables[0]
     if not isinstance(first, Table) or (way := first._call.ways.by_function.get(key)) is None:
         return None
@@ -65,23 +65,21 @@ def _fused(key: str, names: Parameters, given: dict[str, Any]) -> Any:
         _fits(x, way, order, first._where) for x in inputs
     ):
         return None
-    if (
-        not (inputs[0].is_cpu or inputs[0].is_cuda)
-        or (angles := _angles(way, order, tables, names)) is None
-    ):
+    if (angles := _angles(way, order, tables, names)) is None:
         return None
 
     if way.always_widens or (way.widens and first._call.x.dtype != inputs[0].dtype):
         wide = torch.float32 if way.always_widens else first._call.x.dtype
         inputs = [x.to(torch.promote_types(x.dtype, wide)) for x in inputs]
-    axis = order.index("s")
-    if len(inputs) == 2:
-        results = apply_rotary_qk(*inputs, rotary, seq_axis=axis, **angles)
-    else:
-        results = (apply_rotary(*inputs, rotary, seq_axis=axis, **angles),)  # type: ignore[assignment]
-    if way.match.unzips:
-        results = tuple(x.unflatten(-1, (-1, 2)).transpose(-1, -2).flatten(-2) for x in results)  # type: ignore[assignment]
-    return results if len(inputs) == 2 else results[0]
+    function: Function = apply_rotary_qk if len(inputs) == 2 else apply_rotary
+    found = function(*inputs, rotary, seq_axis=order.index("s"), **angles)
+    if not way.match.unzips:
+        return found
+    return (_unzipped(found[0]), _unzipped(found[1])) if len(inputs) == 2 else _unzipped(found)
+
+
+def _unzipped(x: Tensor) -> Tensor:
+    return x.unflatten(-1, (-1, 2)).transpose(-1, -2).flatten(-2)
 
 
 def in_place_of(name: str, original: Function) -> Function:

@@ -21,10 +21,9 @@ def _layers_of(method: object) -> Iterator[FunctionType]:
         method = getattr(method, "__wrapped__", None)
 
 
-def released(cls: type) -> type:
+def released(cls: type) -> Any:
     """The model's own class, if this is our subclass of it."""
-    found: type = vars(cls).get("_fastpe_base", cls)
-    return found
+    return vars(cls).get("_fastpe_base", cls)
 
 
 def key(name: str, function: Function) -> str:

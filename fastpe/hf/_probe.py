@@ -38,7 +38,7 @@ class Source(NamedTuple):
 
     def tables(self, positions: Tensor, dtype: torch.dtype = torch.float32) -> tuple[Tensor, ...]:
         """From a copy on the host, since dynamic scaling changes the module."""
-        module = object.__new__(released(type(self.module)))
+        module: Any = object.__new__(released(type(self.module)))
         for name, value in vars(self.module).items():
             vars(module)[name] = (
                 _on_host(value)
@@ -233,7 +233,7 @@ def find_pairing(source: Source, function: Function) -> Match | None:
 
 
 def promotes(source: Source, function: Function, match: Match) -> tuple[bool, bool]:
-    """Whether a narrow q comes back in float32: beside hidden states in float32, and narrow ones."""
+    """Whether a narrow q comes back in float32: beside float32 hidden states, and narrow ones."""
     count, (form, order) = (
         source.axes() if match.columns else max(match.rotary.axes or [0]) + 1,
         match.arrangement,

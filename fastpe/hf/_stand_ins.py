@@ -29,7 +29,7 @@ class Way(NamedTuple):
 class Ways(NamedTuple):
     by_function: dict[str, Way]
     #: How many tensors the module returns.
-    count: int
+    tables: int
 
 
 class Call:
@@ -139,5 +139,5 @@ def stand_ins(call: Call, positions: Tensor) -> Table | tuple[Table, ...] | None
         where = positions.movedim(0, -1) if form == "nbs" else positions
     else:
         return None
-    tables = tuple(Table(call, index, where) for index in range(call.ways.count))
+    tables = tuple(Table(call, index, where) for index in range(call.ways.tables))
     return tables if len(tables) > 1 else tables[0]

@@ -1,4 +1,4 @@
-"""Finding a model's rotary modules, and proving what each can be replaced by. It changes nothing."""
+"""Finding a model's rotary modules, and proving what can replace each. It changes nothing."""
 
 from __future__ import annotations
 

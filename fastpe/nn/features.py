@@ -17,12 +17,16 @@ from ..weights import gaussian_weights
 __all__ = ["FourierEmbedding", "NerfEncoding", "RandomFourierFeatures"]
 
 
+def _widest(device: torch.device) -> torch.dtype:
+    return torch.float32 if device.type == "mps" else torch.float64
+
+
 class FourierEmbedding(nn.Module):
     """`fastpe.fourier_features` with a matrix, or with a function `(in_dim, dim) -> matrix`.
 
-    `weights` is in the state dict. It is a float64 buffer, or a float32 parameter if `trainable`.
-    Casting the module leaves it at least that precise: in bfloat16 a frequency of 100 would be off
-    by a quarter of a radian per unit. The output has the dtype of the points.
+    `weights` is in the state dict. It is a float64 buffer (float32 on MPS), or a float32 parameter
+    if `trainable`. Casting the module leaves it at least that precise: in bfloat16 a frequency of
+    100 would be off by a quarter of a radian per unit. The output has the dtype of the points.
 
     >>> fastpe.nn.FourierEmbedding(fastpe.power2_weights, 2, 16)(torch.rand(5, 2)).shape
     torch.Size([5, 16])
@@ -58,17 +62,17 @@ class FourierEmbedding(nn.Module):
         )
         self.amplitude, self.layout, self.cos_first = amplitude, layout, cos_first
         if not matrix.is_meta:
-            self._initial = matrix.to("cpu", torch.float64, copy=True)
+            self._initial = matrix.cpu().to(torch.float64, copy=True)
         if trainable:
             dtype = torch.promote_types(torch.get_default_dtype(), torch.float32)
             self.weights = nn.Parameter(matrix.to(device, dtype, copy=True))
         else:
-            self.register_buffer("weights", matrix.to(device, torch.float64, copy=True))
+            self.register_buffer("weights", matrix.to(_widest(device)).to(device, copy=True))
 
     def reset_parameters(self) -> None:
         """Restore the matrix that it was built with, as is needed after `to_empty`."""
         if self._initial is not None:
-            self.weights.detach().copy_(self._initial)
+            self.weights.detach().copy_(self._initial.to(self.weights.dtype))
         elif not self.weights.is_meta:
             raise RuntimeError(
                 "this module does not know its first weights, because they were a meta tensor or "
@@ -79,6 +83,9 @@ class FourierEmbedding(nn.Module):
         least = torch.float32 if isinstance(self.weights, nn.Parameter) else torch.float64
 
         def keeping_precision(tensor: Tensor) -> Tensor:
+            target = fn(tensor.new_empty(0, dtype=torch.float32)).device
+            if tensor.dtype == torch.float64 and _widest(target) != torch.float64:
+                tensor = tensor.float()
             result = fn(tensor)
             if result.dtype == tensor.dtype or result.dtype.itemsize >= least.itemsize:
                 return result

@@ -313,7 +313,7 @@ class Plan(NamedTuple):
 
     @property
     def lengthwise(self) -> bool:
-        """Whether neighbouring tokens are adjacent in place of columns, in the source and in out."""
+        """Whether tokens are adjacent in place of columns, in the source and in out."""
         _, own, *_ = self.axes
         size, variant = self.variant.itemsize, self.variant
         if variant.combine not in ("add", "write") or variant.ids or own.size == 1:

@@ -1,4 +1,4 @@
-"""`fastpe.hf.patch` on many families: the same results, and none that depend on where text starts."""
+"""`fastpe.hf.patch` on many families: the same results, wherever the text starts."""
 
 import pytest
 import torch

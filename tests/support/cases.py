@@ -124,9 +124,14 @@ def assert_meets_contract(got, exact, gain=1.0, reach=100.0):
     assert (error <= allowed).all(), f"the largest error is {error.max():.3g}"
 
 
-def assert_case(case, got):
+def assert_case(case, got, portable=False):
+    if portable and case.name == "fourier_features" and got.dtype != "float64":
+        (points, weights), phase = case.args, case.kwargs.get("phase", 0)
+        terms = (abs(points.astype("f8")) @ abs(weights.astype("f8")).T + abs(phase)).max(initial=0)
+        slack = (points.shape[-1] + 3) * 6e-8 * terms  # the bound of docs/accuracy.md
+        return assert_meets_contract(got, case.exact(), 1 + slack / EPSILON["float32"])
     # A rotation adds two products, each with the encoding's error, and YaRN scales them by 1.14.
-    assert_meets_contract(got, case.exact(), 2.3 if case.name == "apply_rotary" else 1.0)
+    return assert_meets_contract(got, case.exact(), 2.3 if case.name == "apply_rotary" else 1.0)
 
 
 def assert_same_bits(got, expected):

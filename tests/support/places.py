@@ -21,7 +21,7 @@ def _span(array):
 
 
 class Place:
-    on_gpu = False
+    on_gpu = portable = False
 
     def put(self, value):
         """NumPy arrays move here with their strides and misalignment; anything else stays."""
@@ -65,6 +65,13 @@ class Torch(Place):
         if array.dtype == torch.bfloat16:
             return array.cpu().view(torch.int16).numpy().view(BFLOAT16)
         return array.cpu().numpy()
+
+
+class Portable(Torch):
+    """Tensors on a device that has no kernel, no float64, and no way to raise for a bad index."""
+
+    def __init__(self):
+        self.device, self.on_gpu, self.portable = "cpu", True, True
 
 
 class Emulated(Place):
@@ -126,3 +133,15 @@ def _download(array, address, stream):
     span = np.empty(sum(map(abs, reach)) + array.dtype.itemsize, np.uint8)
     driver.download(0, address - start, span, stream)
     return np.ndarray(array.shape, array.dtype, span, start, array.strides)
+
+
+PLACES = ["numpy", "torch", pytest.param("ptx", marks=pytest.mark.ptx)]
+PLACES += [pytest.param(name, marks=pytest.mark.gpu) for name in ("cupy", "torch-cuda", "numba")]
+
+
+def place_for(request):
+    if request.param == "ptx":
+        return Emulated(request.getfixturevalue("emulator"))
+    if request.param.startswith("torch"):
+        return Torch(request.param.partition("-")[2] or "cpu")
+    return {"numpy": NumPy, "cupy": CuPy, "numba": Numba}[request.param]()

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from ..settings import Setting
-from . import features, models, rotations, sequences, tokens
+from . import features, jax, models, rotations, sequences, tokens
 from .contest import Contest
 
 
@@ -29,6 +29,7 @@ OPERATIONS = {
     "add": Entry(sequences.add, _BATCH, any_rank=True),
     "add-after-matmul": Entry(sequences.add_after_matmul, _BATCH, any_rank=True),
     "add-channels-first": Entry(sequences.add_channels_first, _BATCH, any_rank=True),
+    "add-jax": Entry(jax.add, _BATCH, any_rank=True),
     "image": Entry(sequences.channels_first, (16, 256, 64, 64)),
     "audio": Entry(sequences.channels_first, (16, 384, 1500)),
     "padded": Entry(sequences.padded, _LONGER),

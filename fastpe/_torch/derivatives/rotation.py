@@ -8,8 +8,9 @@ import torch
 from torch import Tensor
 
 from ..._call.request import Arrays
+from ..._portable import channels
 from ...encodings import Rotary
-from .. import channels, tokens
+from .. import tokens
 from . import positions
 from .site import Rule, Site, wide
 
@@ -21,7 +22,7 @@ def _rotary(site: Site) -> Rotary:
 
 
 def _pairs(site: Site, x: Tensor) -> tuple[Tensor, Tensor]:
-    return channels.split(x.to(wide(x.dtype)), _rotary(site), site.problem)
+    return channels.split(torch, x.to(wide(x.dtype)), _rotary(site), site.problem)
 
 
 def _slopes(site: Site) -> Tensor:
@@ -68,7 +69,7 @@ def _pull(site: Site, gradient: Tensor, wanted: Collection[str]) -> dict[str, Te
 def _push(site: Site, tangents: Arrays, zero: Tensor) -> Iterator[Tensor]:
     def joined(first: Tensor, second: Tensor) -> Tensor:
         rest = first.new_zeros(()).expand(site.problem.shape)
-        return channels.join(first, second, rest, _rotary(site), site.problem)
+        return channels.join(torch, first, second, rest, _rotary(site), site.problem)
 
     if tangents.source is not None:
         yield site.run(site.request.having(source=tangents.source))

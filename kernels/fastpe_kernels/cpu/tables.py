@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+
 import numpy as np
 from numpy.typing import DTypeLike
 
@@ -9,6 +11,7 @@ from .. import memo
 from ..plan import ITEMSIZE, Plan, Tables, Waves
 from .job import PADDING, STEPS
 
+_COLUMNS_AT_ONCE = 256
 _tables = memo.cache()
 
 
@@ -25,19 +28,30 @@ def _padded(values: np.ndarray) -> np.ndarray:
     return result
 
 
+def _cosine_and_sine(phases: np.ndarray) -> np.ndarray:
+    """Of uint64 fractions of a turn, within 3e-16. Unlike NumPy's, these have the same bits on
+    every platform: Taylor's series about the nearest quarter turn, in plain float64."""
+    quarters = (phases + np.uint64(1 << 61)) >> np.uint64(62)
+    angle = (phases - (quarters << np.uint64(62))).view(np.int64) * (math.tau / 2**64)
+    square, series = angle * angle, np.zeros((2, *angle.shape))
+    for k in range(8, -1, -1):
+        series *= square
+        series += [[[(-1) ** k / math.factorial(2 * k + odd)]] for odd in (0, 1)]
+    series[1] *= angle
+    turned = np.where(quarters & np.uint64(1), [-series[1], series[0]], series)
+    return np.where(quarters & np.uint64(2), -turned, turned)
+
+
 def _step_table(waves: Waves, dtype: str, pitch: int, paired: bool) -> np.ndarray:
-    rates, sine_first = waves.rates, waves.twins and waves.twins.sine_first
-    assert rates is not None
+    assert waves.rates is not None
+    rates, steps = waves.rates[:: 1 + paired], np.arange(STEPS, dtype=np.uint64)[:, None]
     table = _aligned((STEPS, 1 if paired else 2, pitch // ITEMSIZE[dtype]), dtype)
-    exact = np.longdouble if dtype == "float64" else np.float64
-    radians_per_unit = np.arctan(exact(1)) * exact(2.0**-61)
-    for step, rows in enumerate(table[..., : rates.size]):
-        angles = (rates * np.uint64(step)).view(np.int64).astype(exact) * radians_per_unit
-        if paired:  # each sine has the sign that the even column needs
-            angles = angles[::2] if sine_first else -angles[::2]
-            rows[0, ::2], rows[0, 1::2] = np.cos(angles), np.sin(angles)
-        else:
-            rows[:] = np.cos(angles), np.sin(angles)
+    if paired and not (waves.twins and waves.twins.sine_first):
+        rates = -rates  # so that each sine has the sign that the even column needs
+    targets = table.reshape(STEPS, -1, 2).transpose(2, 0, 1) if paired else table.swapaxes(0, 1)
+    for first in range(0, len(rates), _COLUMNS_AT_ONCE):
+        some = rates[first : first + _COLUMNS_AT_ONCE]
+        targets[..., first : first + len(some)] = _cosine_and_sine(some * steps)
     return table
 
 

@@ -97,7 +97,10 @@ def _mapped(columns: Word, encoded: Word, rows: int, loop: Axis, others: list[Ax
         for axis in sorted([runs, *others], key=lambda axis: (axis.size == 1, abs(axis.step.out)))
     ]
     total = columns * runs.size * math.prod(axis.size for axis in others)
-    return ThreadMap(total, columns, reciprocal(columns), encoded, rows, loop, *digits)
+    first, second, third, last = digits
+    return ThreadMap(
+        total, columns, reciprocal(columns), encoded, rows, loop, first, second, third, last
+    )
 
 
 class Deal(NamedTuple):

@@ -8,32 +8,8 @@ from __future__ import annotations
 
 from ..dsl.machine import Machine
 from ..dsl.values import Value, copy_sign, fma
+from ..polynomials import COSINE, SINE
 from .phases import Near
-
-# sin(2 pi r) / r in powers of r**2, for |r| <= 1/4. The float32 terms were fitted one at a time to
-# make up for each other's rounding: the error is 1.3e-7, and r = 1/4 gives exactly 1.
-_SINE = {
-    "float32": (
-        6.283185005187988,
-        -41.34164047241211,
-        81.60052490234375,
-        -76.54312133789062,
-        39.503334045410156,
-    ),
-    "float64": (
-        6.283185307179586,
-        -41.341702240399755,
-        81.60524927607362,
-        -76.70585975282492,
-        42.058693925428685,
-        -15.0946416761179,
-        3.8199280942271643,
-        -0.7177337921413454,
-        0.10089695501646812,
-    ),
-}
-# cos(2 pi r) in the same powers: the error is 1.9e-7, and r = 0 and 1/4 give exactly 1 and 0.
-_COSINE = (1.0, -19.739179611206055, 64.93489837646484, -85.24356079101562, 56.24346923828125)
 
 
 def _polynomial(terms: tuple[float, ...], square: Value) -> Value:
@@ -45,16 +21,16 @@ def _polynomial(terms: tuple[float, ...], square: Value) -> Value:
 
 
 def _sine(turns: Value) -> Value:
-    return turns * _polynomial(_SINE[turns.dtype], turns * turns)
+    return turns * _polynomial(SINE[turns.dtype], turns * turns)
 
 
 def sine(machine: Machine, near: Near) -> Value:
     turns = near.turns
-    return machine.flip_signs(turns, near.flips) * _polynomial(_SINE["float32"], turns * turns)
+    return machine.flip_signs(turns, near.flips) * _polynomial(SINE["float32"], turns * turns)
 
 
 def cosine(machine: Machine, near: Near) -> Value:
-    return machine.flip_signs(_polynomial(_COSINE, near.turns * near.turns), near.flips)
+    return machine.flip_signs(_polynomial(COSINE, near.turns * near.turns), near.flips)
 
 
 def leading_bits(phase: Value, dtype: str) -> Value:

@@ -1,0 +1,50 @@
+"""A rotation's pairs as two arrays, and back."""
+
+from __future__ import annotations
+
+from types import ModuleType
+
+from .._call import rotations
+from .._call.names import Array
+from .._call.request import Problem
+from ..encodings import Rotary
+
+
+def split(xp: ModuleType, x: Array, rotary: Rotary, problem: Problem) -> tuple[Array, Array]:
+    """The first channel of each pair, and the second."""
+    runs = rotations.runs(rotary, problem)
+    if rotary.layout != "halves":
+        ((first, end),) = runs
+        return x[..., first:end:2], x[..., first + 1 : end : 2]
+    firsts = [x[..., first : (first + end) // 2] for first, end in runs]
+    seconds = [x[..., (first + end) // 2 : end] for first, end in runs]
+    return join_columns(xp, firsts), join_columns(xp, seconds)
+
+
+def join_columns(xp: ModuleType, arrays: list[Array]) -> Array:
+    """Under the name that NumPy has had longest, and that all libraries share."""
+    return xp.concatenate(arrays, axis=-1) if len(arrays) > 1 else arrays[0]
+
+
+def join(
+    xp: ModuleType, firsts: Array, seconds: Array, rest: Array, rotary: Rotary, problem: Problem
+) -> Array:
+    """The inverse, with the other channels taken from `rest`."""
+    start, end = problem.first, problem.first + problem.encoded
+    if rotary.layout == "halves":
+        pairs = [
+            slice((a - start) // 2, (b - start) // 2) for a, b in rotations.runs(rotary, problem)
+        ]
+        turned = [
+            half[..., each] if len(pairs) > 1 else half
+            for each in pairs
+            for half in (firsts, seconds)
+        ]
+    else:
+        turned = [
+            xp.reshape(xp.stack([firsts, seconds], axis=-1), (*firsts.shape[:-1], problem.encoded))
+        ]
+    before = [rest[..., :start]] if start else []
+    return join_columns(
+        xp, [*before, *turned, *([rest[..., end:]] if end < rest.shape[-1] else [])]
+    )

@@ -1,0 +1,81 @@
+"""How the encoding meets the source."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from .._call import shapes, views
+from .._call.names import Array
+from .._call.request import Arrays, Layout, Problem, Request
+from ..encodings import Rotary
+from . import channels, encoding, phases
+from .encoding import Tokens, scaled
+from .space import Space, cast, name_of
+
+
+def check(request: Request) -> Problem:
+    layouts = (a if a is None else Layout(tuple(a.shape), name_of(a)) for a in request.arrays)
+    problem = shapes.check(request.options, Arrays(*layouts))
+    shapes.check_offset(request.options, problem, request.offset)
+    return problem
+
+
+def _embedded(tokens: Tokens) -> Array:
+    space, (weight, _, _, ids, *_) = tokens.space, tokens.request.arrays
+    if space.plain_angles:
+        return cast(weight[ids], tokens.compute)
+    where = phases.of_integers(ids[..., None]).map(space.put)
+    x, frozen = (
+        encoding.rows(space, weight, where, tokens.compute),
+        tokens.request.options.padding_idx,
+    )
+    return (
+        x
+        if frozen is None
+        else space.xp.where(space.put(ids == frozen)[..., None], space.detach(x), x)
+    )
+
+
+def _add(tokens: Tokens) -> Array:
+    space, (options, arrays, *_) = tokens.space, tokens.request
+    x = space.real(arrays.source, tokens.compute) if arrays.ids is None else _embedded(tokens)
+    return cast(scaled(space, x, options.scale) + encoding.of(tokens), tokens.problem.dtype)
+
+
+def _write(tokens: Tokens) -> Array:
+    space, problem, request = tokens
+    found = cast(encoding.of(tokens), problem.dtype)
+    found = space.xp.broadcast_to(found, (*problem.tokens, problem.encoded))
+    copied = [space.put(request.leading_array())] if problem.copied else []
+    return channels.join_columns(space.xp, [*copied, found])
+
+
+def _rotate(tokens: Tokens) -> Array:
+    space, problem, (options, arrays, *_) = tokens
+    rotary, x, half = options.encoding, space.put(arrays.source), problem.encoded // 2
+    assert isinstance(rotary, Rotary)
+    if arrays.table is None:
+        both = encoding.of(tokens)
+        cosine, sine = both[..., :half], both[..., half:]
+    else:
+        factors = rotary.amplitude, -rotary.amplitude if options.backwards else rotary.amplitude
+        found = (encoding.looked_up(tokens, each) for each in (arrays.table, arrays.phase))
+        cosine, sine = (scaled(space, *each) for each in zip(found, factors, strict=True))
+    a, b = (cast(each, tokens.compute) for each in channels.split(space.xp, x, rotary, problem))
+    first, second = (
+        cast(each, problem.dtype) for each in (a * cosine - b * sine, b * cosine + a * sine)
+    )
+    return channels.join(space.xp, first, second, x, rotary, problem)
+
+
+_COMBINES = {"add": _add, "write": _write, "rotate": _rotate}
+
+
+@np.errstate(invalid="ignore", over="ignore")
+def evaluate(space: Space, problem: Problem, request: Request) -> Array:
+    """For a checked request whose scaling has its length. The result may have any strides."""
+    request = views.plain(problem, request)
+    if 0 in (problem.encoded, *problem.tokens):
+        return space.xp.broadcast_to(cast(space.count(1), problem.dtype), problem.shape)
+    result = _COMBINES[request.options.operation.combine](Tokens(space, problem, request))
+    return views.back(result, problem.channel_axis)

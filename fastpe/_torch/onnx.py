@@ -1,0 +1,59 @@
+"""Export to ONNX: the portable backend with float64 angles, since ONNX shifts no signed integer."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from .._call.request import Request
+from .._call.shapes import follows_length
+from .._portable import operations
+from .._portable.space import Space
+from . import tokens
+from .state import watched
+
+
+def is_exporting() -> bool:
+    """Whether this thread is being traced for ONNX. Its flag alone is the whole process's."""
+    return "torch.onnx" in sys.modules and torch.onnx.is_in_onnx_export() and watched()
+
+
+def node(values: np.ndarray, device: torch.device) -> Tensor:
+    """As ONNX's own node, for a program that is exported already and can gain no tensors."""
+    if values.dtype == np.float64:  # which the node's attributes cannot hold
+        fractions, exponents = np.frexp(values)
+        digits, places = (
+            node(each.astype(np.int64), device).double()
+            for each in (fractions * 2.0**53, exponents - 53)
+        )
+        return digits * torch.pow(torch.full_like(places, 2), places)
+    attributes = {"value_ints": values.ravel().tolist()}
+    flat = torch.onnx.ops.symbolic(
+        "Constant", (), attributes, dtype=torch.int64, shape=(values.size,)
+    )
+    return flat.reshape(values.shape).to(device)
+
+
+def evaluate(
+    request: Request, constant: Callable[[np.ndarray, torch.device], Tensor] = tokens.constant
+) -> Tensor:
+    if follows_length(request.options.encoding):
+        raise ValueError(
+            "dynamic scaling and longrope cannot be exported to ONNX: fix them with at_length()"
+        )
+    device = request.leading_array().device
+
+    def put(array: Tensor | np.ndarray) -> Tensor:
+        if isinstance(array, Tensor):
+            return array.to(device)
+        wide = array.astype(np.float64 if array.dtype.kind == "f" else np.int64)
+        found = constant(wide, device)
+        return found.float() if array.dtype == np.float32 else found
+
+    space = Space(torch, put, lambda n: torch.arange(n, device=device), plain_angles=True)
+    result: Tensor = operations.evaluate(space, tokens.problem_of(request), request)
+    return result.contiguous()

@@ -1,0 +1,121 @@
+"""JAX arrays and transformations, without x64."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+
+import fastpe
+
+from .support.cases import NAMES, Case, assert_case, assert_same_bits, cases
+from .support.processes import run_python
+
+pytestmark = pytest.mark.filterwarnings("error::UserWarning")  # as for a narrowed 64-bit type
+X = jnp.asarray(cases("float32")["add"].args[0])
+
+
+@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_every_call_under_jit(name, dtype):
+    case = cases(dtype, width=37)[name].map(lambda array: np.asarray(jnp.asarray(array)))
+    named = dict(enumerate(case.args)) | case.kwargs
+    arrays = {str(key): each for key, each in named.items() if isinstance(each, np.ndarray)}
+
+    def call(traced):
+        args = [traced.get(str(k), each) for k, each in enumerate(case.args)]
+        return getattr(fastpe, case.name)(
+            *args, **{k: traced.get(k, v) for k, v in case.kwargs.items()}
+        )
+
+    got = jax.jit(call)(arrays)
+    assert isinstance(got, jax.Array) and got.dtype.name == dtype
+    assert_case(case, np.asarray(got), portable=True)
+
+
+def test_far_positions_from_the_host_are_not_narrowed():
+    far = 2**39 + np.arange(37)
+    expected = fastpe.add_positional(np.asarray(X), positions=far)
+    for how in (
+        {"offset": 2**39},
+        {"positions": far},
+        {"positions": jnp.arange(37), "offset": 2**39},
+    ):
+        assert_allclose(fastpe.add_positional(X, **how), expected, rtol=0, atol=6e-7)
+
+
+def test_decoding_in_a_scan_equals_prefill():
+    def step(t, token):
+        return t + 1, fastpe.apply_rotary(
+            fastpe.add_positional(token[:, None], offset=t), offset=t
+        )[:, 0]
+
+    _, decoded = jax.lax.scan(step, 2**31 - 40, X.swapaxes(0, 1))
+    case = Case("add_positional", (np.asarray(X),), {"offset": 2**31 - 40})
+    whole = fastpe.apply_rotary(fastpe.add_positional(*case.args, **case.kwargs), **case.kwargs)
+    assert_allclose(decoded.swapaxes(0, 1), whole, rtol=0, atol=1e-6)
+
+
+def test_grad_jvp_and_vmap():
+    times, rates = jnp.array([0.0, 3.5, 999.25]), np.repeat(100.0 ** -np.arange(2), 2)
+    angles = np.asarray(times, "f8")[:, None] * rates
+    slopes = np.where([1, 0, 1, 0], np.cos(angles), -np.sin(angles)) * rates
+    _, tangent = jax.jvp(lambda t: fastpe.encode(t, 4), (times,), (jnp.ones(3),))
+    assert_allclose(tangent, slopes, atol=1e-6)
+    gradient = jax.vmap(jax.grad(lambda t: fastpe.encode(t, 4).sum()))(times)
+    assert_allclose(gradient, slopes.sum(1), atol=1e-6)
+    norm = jax.grad(lambda x: sum((each**2).sum() for each in fastpe.apply_rotary_qk(x, x[:1])))(X)
+    assert_allclose(norm[1:], 2 * X[1:], atol=1e-5)
+
+
+def test_export_with_a_symbolic_length():
+    shape = jax.ShapeDtypeStruct(jax.export.symbolic_shape("b, s, 32"), "float32")
+    exported = jax.export.export(jax.jit(lambda x: fastpe.add_positional(x, "whisper")))(shape)
+    exact = fastpe.reference.add_positional(X, "whisper")
+    assert_allclose(exported.call(X), exact, rtol=0, atol=5e-7)
+
+
+def test_an_index_outside_a_table_gives_nan():
+    got = fastpe.embed(jnp.array([0, -1, 37, 1, 2]), X[0], X[1, :4])
+    assert np.isnan(got).all(1).tolist() == [False, True, True, False, True]
+
+
+def test_the_helpers_and_other_backends():
+    mask = jnp.array([[0, 1, 1]])
+    assert jax.jit(fastpe.padded_positions)(mask).tolist() == [[0, 0, 1]]
+    assert jax.jit(fastpe.padded_coordinates)(mask).shape == (1, 3, 1)
+    assert jax.jit(lambda ends: fastpe.packed_positions(ends, 3))(
+        jnp.array([0, 1, 3])
+    ).tolist() == [0, 0, 1]
+    assert isinstance(fastpe.encode(3, 4, mask=mask[0]), jax.Array)
+    assert_same_bits(
+        np.asarray(fastpe.add_positional(X, backend="cpu")), fastpe.add_positional(np.asarray(X))
+    )
+
+
+def test_what_is_refused():
+    dynamic = fastpe.Rotary(scaling={"type": "dynamic", "factor": 2, "max_position_embeddings": 4})
+    with pytest.raises(TypeError, match="cannot be written"):
+        fastpe.add_positional(X, out=X)
+    with pytest.raises(TypeError, match="jax_enable_x64"):
+        fastpe.encode(jnp.arange(2), 2, dtype="float64")
+    with pytest.raises(ValueError, match="at_length"):
+        jax.jit(lambda t: fastpe.apply_rotary(X, dynamic, offset=t))(3)
+
+
+def test_shards_need_no_gather():
+    script = """
+        import jax, numpy, fastpe
+        from jax.sharding import Mesh, NamedSharding, PartitionSpec
+        x = numpy.random.rand(4, 6, 8).astype("f4")
+        call = lambda x: fastpe.apply_rotary(fastpe.add_positional(x, offset=5))
+        for spec in (PartitionSpec("d"), PartitionSpec(None, "d")):
+            sharded = jax.device_put(x, NamedSharding(Mesh(jax.devices(), ("d",)), spec))
+            program = jax.jit(call).lower(sharded).compile()
+            assert not any(word in program.as_text() for word in ("all-", "collective"))
+            got = program(sharded)
+            assert got.sharding.is_equivalent_to(sharded.sharding, 3)
+            assert abs(got - call(x)).max() < 1e-6
+        print(len(got.addressable_shards))
+    """
+    assert run_python(script, JAX_NUM_CPU_DEVICES=2, JAX_PLATFORMS="cpu") == "2"
