@@ -200,6 +200,8 @@ def _encode(
     _, table = arguments.split_encoding(encoding)
     if like is not None and table is None and isinstance(positions, free):
         positions = np.asarray(positions)
+        if getattr(like, "is_mps", False) and positions.dtype == np.float64:  # which it lacks
+            positions = positions.astype(np.float32)
         if registry.is_tensor(like) and sys.modules["torch"].compiler.is_compiling():
             positions = sys.modules["torch"].as_tensor(positions, device=like.device)
         elif not registry.is_jax(like):  # which would narrow them

@@ -187,7 +187,7 @@ def waves(recipe: Recipe) -> Waves:
     if found is None:
         with frequencies.precisely():
             found = _build(recipe)
-        if isinstance(recipe.encoding, Rotary):
+        if isinstance(recipe.encoding, Rotary) and recipe.kind != "select":  # whose rows are taken
             found = _paired_within(recipe.encoding, found)
         size = sum(values.nbytes for values in found.arrays("float64").values())
         memo.remember(_cache, recipe, found, size)

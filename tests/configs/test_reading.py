@@ -41,6 +41,10 @@ def test_both_spellings_of_a_config():
         ({"model_type": "llava", "text_config": {"hidden_size": 2048}}, Rotary(dim=64)),
         ({"model_type": "deepseek_v3"}, Rotary(layout="interleaved", dim=64)),
         ({"model_type": "deepseek_v3", "rope_interleave": False}, Rotary(dim=64)),
+        (
+            {"model_type": "mistral4", "rope_scaling": LINEAR},
+            Rotary(1e4, "interleaved", 64, LINEAR),
+        ),
         ({"model_type": "jetmoe"}, Rotary(dim=128)),
         ({"model_type": "zamba2", "use_mem_rope": True}, Rotary(dim=160)),
         ({"model_type": "minimax_m2", "rotary_dim": 64}, Rotary(5e6, dim=64)),
