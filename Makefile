@@ -10,7 +10,7 @@ OLDEST := "numpy==1.26.*" numba==0.68.0 torch==2.11.0 numba-cuda==0.30.4 "transf
 COMMA := ,
 PYTEST := pytest -q -n auto --maxprocesses 8 --dist loadgroup
 
-.PHONY: demo test test-fast test-latest test-oldest test-cuda12 test-arm test-windows census lint test-models bench gpu-check
+.PHONY: demo test test-all test-fast test-latest test-oldest test-cuda12 test-arm test-windows census lint test-models bench gpu-check
 
 demo: .venv/.core
 	$(BIN)/python examples/demo.py
@@ -18,8 +18,11 @@ demo: .venv/.core
 test: .venv/.test
 	$(BIN)/$(PYTEST)
 
+test-all: .venv/.test
+	$(BIN)/$(PYTEST) -m "not models"
+
 test-fast: .venv/.test
-	$(BIN)/$(PYTEST) -m "not (models or ptx or gpu or slow)"
+	$(BIN)/$(PYTEST) -m "not (models or thorough or ptx or gpu or slow)"
 
 # $(call separately,NAME,WHAT TO INSTALL,WHAT TO TEST), in an environment and a cache of its own.
 define separately

@@ -18,6 +18,7 @@ settings.load_profile("seeded")
 
 gc.set_threshold(50_000)  # Numba makes millions of objects, and each full pass also walks torch's
 
+_CORE = ("add", "add-table", "concat", "embed", "encode", "rotate", "rotate-pairs", "fourier")
 _why_no_gpu = functools.cache(why_no_cuda)
 
 
@@ -27,7 +28,27 @@ if os.environ.get("FASTPE_TEST_UNPOOLED"):  # so that compute-sanitizer knows ea
     cupy.cuda.set_allocator(None)
 
 
+def _is_thorough(item):
+    """The corners of the test matrix that cost most, each of whose sides other tests still cover."""
+    given = getattr(item, "callspec", None) and item.callspec.params
+    if not given or item.get_closest_marker("gpu"):
+        return False
+    name, on_ptx = given.get("name"), given.get("place") == "ptx"
+    if item.originalname == "test_opcheck":
+        return name not in (*_CORE, "add-channels-first", "rotate-both")
+    if item.originalname == "test_the_other_operations":
+        return given["architecture"] != 90
+    if item.path.name != "test_contract.py" or name not in NAMES or name in _CORE:
+        return False
+    rare = given.get("dtype") == "float64" or given.get("layout") == "off-by-a-byte"
+    return given.get("place") != "portable" and (
+        given.get("dtype") == "float16" or (on_ptx and rare)
+    )
+
+
 def pytest_itemcollected(item):
+    if _is_thorough(item):
+        item.add_marker("thorough")
     if "run_python" in item.function.__code__.co_names:
         item.add_marker("slow")
     name = getattr(item, "callspec", None) and item.callspec.params.get("name")

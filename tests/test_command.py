@@ -44,7 +44,7 @@ def test_json_on_stdout_with_numpy_alone():
     assert result["contenders"]["fastpe (NumPy)"]["error"] < 3e-7
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 @pytest.mark.parametrize("operation", contests.OPERATIONS)
 def test_every_contender_agrees_with_the_oracle(operation, monkeypatch):
     monkeypatch.setitem(contests.models._SIZES, "num_hidden_layers", 1)

@@ -23,9 +23,7 @@ def _variables(name):
     """What the page's line refers to, and the recorded result in our layout."""
     case, given = CASES[name], dict(np.load(FOLDER / CASES[name]["file"]))
     out, args = given.pop("out"), case["args"]
-    if name == "detr":
-        given["x"] = np.zeros_like(out)
-    elif name.startswith(("dit_2d", "mae_2d", "video_3d")):
+    if name.startswith(("dit_2d", "mae_2d", "video_3d")):
         sizes = args.get("grid_size") or args.get("spatial_size", [args.get("side")] * 2)[::-1]
         given |= {"T": args.get("temporal_size"), "H": sizes[0], "W": sizes[1]}
     if name.startswith("video_3d") or case["family"] == "relative":

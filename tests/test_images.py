@@ -1,6 +1,6 @@
 """Channels-first data, grids of any size, and DETR's coordinates."""
 
-import tracemalloc
+import sys
 
 import numpy as np
 import pytest
@@ -14,6 +14,7 @@ from fastpe_kernels.cpu import calibration, launch, memory, schedule
 from .support.cases import assert_case, assert_same_bits, cases
 from .support.emulator import emulated
 from .support.places import Emulated, NumPy
+from .support.processes import run_python
 
 ANY = Grid((None, None))
 IMAGE = np.random.default_rng(0).uniform(-1, 1, (2, 8, 3, 5)).astype("f4")
@@ -85,15 +86,27 @@ def test_threads_and_streaming_stores_at_an_odd_size(monkeypatch):
     monkeypatch.setattr(memory, "cache_bytes", lambda: 0)
     monkeypatch.setattr(calibration, "choose", lambda _, widest, __: launch.Traffic(widest))
     memo.forget()
-    out = np.empty_like(x)
-    fastpe.add_positional(x, ANY, channel_axis=1, out=out)
-    tracemalloc.start()
-    fastpe.add_positional(x, ANY, channel_axis=1, out=out)
-    _, peak = tracemalloc.get_traced_memory()
-    tracemalloc.stop()
+    got = fastpe.add_positional(x, ANY, channel_axis=1, out=np.empty_like(x))
     memo.forget()
-    assert peak < x.nbytes / 100
-    assert_same_bits(out, expected)
+    assert_same_bits(got, expected)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_no_temporary_of_the_size_of_x():
+    script = """
+        import re, numpy, fastpe
+        def peak():
+            return int(re.findall(r"VmHWM:\\s+(\\d+)", open("/proc/self/status").read())[0])
+        x = numpy.ones((1, 256, 512, 512), "f4")
+        part = x[:, :, :8]
+        fastpe.add_positional(part, fastpe.Grid((None, None)), channel_axis=1, out=part)
+        open("/proc/self/clear_refs", "w").write("5")
+        before = peak()
+        fastpe.add_positional(x, fastpe.Grid((None, None)), channel_axis=1, out=x)
+        print(peak() - before)
+    """
+    run_python(script, FASTPE_NUM_THREADS=2)  # so that the run that counts compiles nothing
+    assert int(run_python(script, FASTPE_NUM_THREADS=2)) < 4096  # KiB, of x's 262,144
 
 
 @pytest.mark.ptx

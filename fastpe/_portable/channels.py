@@ -22,8 +22,8 @@ def split(xp: ModuleType, x: Array, rotary: Rotary, problem: Problem) -> tuple[A
 
 
 def join_columns(xp: ModuleType, arrays: list[Array]) -> Array:
-    """Under the name that NumPy has had longest, and that all libraries share."""
-    return xp.concatenate(arrays, axis=-1) if len(arrays) > 1 else arrays[0]
+    concat = xp.concat if hasattr(xp, "concat") else xp.concatenate  # as NumPy 1 has it
+    return concat(arrays, axis=-1) if len(arrays) > 1 else arrays[0]
 
 
 def join(

@@ -52,9 +52,14 @@ def _blank(base: type, rotary: bool) -> nn.Module:
     return made
 
 
-@functools.cache
-def subclass(base: Any, rotary: bool) -> type:
+def subclass(base: type, rotary: bool) -> type:
     """It keeps the name, by which transformers and PEFT find layers."""
+    # Another library may have replaced the functions since, and they are what the probe has seen.
+    return _subclass(base, rotary, *_functions.used_by(base).values())
+
+
+@functools.cache
+def _subclass(base: Any, rotary: bool, *_applied: object) -> type:
     if rotary:
         own = {"forward": _rotary_forward, "_fastpe_forward": base.forward}
     else:

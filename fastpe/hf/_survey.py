@@ -48,6 +48,9 @@ def _candidates(source: Source) -> Iterator[Rotary]:
     with contextlib.suppress(TypeError, ValueError), warnings.catch_warnings():
         warnings.simplefilter("ignore")  # a guess is about to be checked
         yield Rotary.from_config(source.config, layer_type=source.layer_type)
+    kind = getattr(source.module, "rope_type", "default")
+    if (kind.get(source.layer_type) if isinstance(kind, dict) else kind) != "default":
+        return  # its scaling might begin beyond the probe's reach
     with contextlib.suppress(ArithmeticError, LookupError, ValueError, RuntimeError):
         rates = _frequencies(source.module)[source.layer_type or ""]
         base = float(rates[-1]) ** (-len(rates) / (len(rates) - 1))

@@ -3,10 +3,8 @@
 import copy
 import io
 
-import peft
 import pytest
 import torch
-from accelerate.hooks import ModelHook, add_hook_to_module
 from torch.testing import assert_close
 from transformers import AutoModelForCausalLM
 from transformers.models.llama import modeling_llama
@@ -16,6 +14,7 @@ import fastpe
 from ..support import tiny
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("error:fastpe.hf")]
+peft, hooks = map(pytest.importorskip, ("peft", "accelerate.hooks"))  # `make gpu-check` lacks them
 IDS = tiny.tokens()
 CLOSE = {"rtol": 1e-4, "atol": 1e-4}
 
@@ -125,7 +124,7 @@ def test_compile_with_a_full_graph(name):
 def test_under_accelerates_hooks():
     model = tiny.model()
     for each in (model.model.rotary_emb, *(layer.self_attn for layer in model.model.layers)):
-        add_hook_to_module(each, ModelHook())
+        hooks.add_hook_to_module(each, hooks.ModelHook())
     fastpe.hf.patch(model)
     assert _is_exact(model)
     fastpe.hf.unpatch(model)

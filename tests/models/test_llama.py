@@ -2,14 +2,13 @@
 
 import copy
 
-import peft
 import pytest
 import torch
 
 import fastpe
-from examples import llama
 
 pytestmark = pytest.mark.models
+peft, llama = map(pytest.importorskip, ("peft", "examples.llama"))
 
 
 @pytest.fixture(scope="module")

@@ -78,4 +78,5 @@ def assign(
         _by_axes(a, blocks, form) if form.lean else _by_division(machine, a, blocks)
     )
     most = a.threads.rows.to(left.dtype)
-    return inside, slot, needed(at, variant), _narrow(where(left < most, left, most))
+    first = needed(at, variant)._replace(column=at.column) if form.tokens else needed(at, variant)
+    return inside, slot, first, _narrow(where(left < most, left, most))

@@ -22,7 +22,7 @@ def needed(at: Cursor, variant: Variant) -> Cursor:
     unused = [
         name for name in ("ids", "positions", "mask", "offsets") if not getattr(variant, name)
     ]
-    unused += ["table", "phase"] * (variant.encoding != "given")
+    unused += ["column"] + ["table", "phase"] * (variant.encoding != "given")
     unused += ["source"] * (variant.combine == "write" and not variant.copies)
     unused += ["index"] * bool(variant.positions and not variant.prefixed)
     return at._replace(**dict.fromkeys(unused, constant(0, "int64")))
