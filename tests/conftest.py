@@ -29,7 +29,7 @@ if os.environ.get("FASTPE_TEST_UNPOOLED"):  # so that compute-sanitizer knows ea
 
 
 def _is_thorough(item):
-    """The corners of the test matrix that cost most, each of whose sides other tests still cover."""
+    """The corners of the test matrix that cost most. Other tests cover each of their sides."""
     given = getattr(item, "callspec", None) and item.callspec.params
     if not given or item.get_closest_marker("gpu"):
         return False
