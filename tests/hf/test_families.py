@@ -33,6 +33,8 @@ def _assert_same(got, expected):
 
 @pytest.mark.parametrize("name", tiny.FAMILIES)
 def test_logits_and_gradients_match_and_a_shift_changes_nothing(name, no_tables):
+    if name == "gptj" and not models.rotary_classes(name):
+        pytest.skip("it has no rotary module in this transformers")
     model, ids, positions = tiny.model(name), tiny.tokens(), torch.arange(9).expand(2, 9)
     if "mrope_section" in getattr(model.config, "rope_parameters", ()):
         positions = torch.stack([positions, positions // 3, positions % 3])
