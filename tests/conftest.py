@@ -19,6 +19,19 @@ settings.load_profile("seeded")
 gc.set_threshold(50_000)  # Numba makes millions of objects, and each full pass also walks torch's
 
 _CORE = ("add", "add-table", "concat", "embed", "encode", "rotate", "rotate-pairs", "fourier")
+_ON_CORE_CALLS = {
+    "test_opcheck",
+    "test_threads_and_streaming_stores_change_no_bit",
+    "test_every_operation_writes_once",
+    "test_rows_staged_from_any_strides_have_the_same_bits",
+}
+_COSTLY = {
+    "test_huge_pages_get_a_process_and_each_processor_a_file",
+    "test_what_a_type_checker_sees",
+    "test_no_temporary_of_the_size_of_x",
+    "test_compile_as_the_first_use_in_either_import_order",
+    "test_each_output_is_written_exactly_once",
+}
 _why_no_gpu = functools.cache(why_no_cuda)
 
 
@@ -30,20 +43,20 @@ if os.environ.get("FASTPE_TEST_UNPOOLED"):  # so that compute-sanitizer knows ea
 
 def _is_thorough(item):
     """The corners of the test matrix that cost most. Other tests cover each of their sides."""
-    given = getattr(item, "callspec", None) and item.callspec.params
-    if not given or item.get_closest_marker("gpu"):
+    given = item.callspec.params if hasattr(item, "callspec") else {}
+    name, test = given.get("name"), item.originalname
+    if item.get_closest_marker("gpu"):
         return False
-    name, on_ptx = given.get("name"), given.get("place") == "ptx"
-    if item.originalname == "test_opcheck":
-        return name not in (*_CORE, "add-channels-first", "rotate-both")
-    if item.originalname == "test_the_other_operations":
+    if test in _COSTLY:
+        return True
+    if test in ("test_the_other_operations", "test_the_plain_add"):
         return given["architecture"] != 90
-    if item.path.name != "test_contract.py" or name not in NAMES or name in _CORE:
+    if test in _ON_CORE_CALLS:
+        return name not in (*_CORE, "rotate-both")
+    if item.path.name not in ("test_contract.py", "test_jax.py") or name not in NAMES:
         return False
-    rare = given.get("dtype") == "float64" or given.get("layout") == "off-by-a-byte"
-    return given.get("place") != "portable" and (
-        given.get("dtype") == "float16" or (on_ptx and rare)
-    )
+    rare = given.get("dtype", "float32") != "float32" or given.get("layout") == "off-by-a-byte"
+    return rare and name not in _CORE and given.get("place") != "portable"
 
 
 def pytest_itemcollected(item):

@@ -22,7 +22,8 @@ def split(xp: ModuleType, x: Array, rotary: Rotary, problem: Problem) -> tuple[A
 
 
 def join_columns(xp: ModuleType, arrays: list[Array]) -> Array:
-    concat = xp.concat if hasattr(xp, "concat") else xp.concatenate  # as NumPy 1 has it
+    # torch's other names for it cannot take a batch of gradients, and NumPy 1 has no `concat`.
+    concat = xp.cat if hasattr(xp, "cat") else xp.concatenate
     return concat(arrays, axis=-1) if len(arrays) > 1 else arrays[0]
 
 
