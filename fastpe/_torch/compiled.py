@@ -40,16 +40,12 @@ def _in_standard_operations(name: str, **named: object) -> Tensor:
 def _operator(request: Request) -> Tensor:
     like = request.leading_array()
     native = like.is_cpu and request.options.backend != "portable"  # with no global to guard
-    if not native and portable.is_wanted(request) and not _reads_its_length(request):
+    # A scaling that follows the length keeps the operator, to read the positions as it runs.
+    if not native and portable.is_wanted(request) and not follows_length(request.options.encoding):
         return _in_standard_operations(request.options.operation.name, **to_arguments(request))
     if transforms_active():
         return _transformed(request.options.operation.name, **to_arguments(request))
     return call_operator(request)
-
-
-def _reads_its_length(request: Request) -> bool:
-    """Then the operator must stay, to read the positions as the program runs."""
-    return follows_length(request.options.encoding)
 
 
 def _on_numpy(request: Request) -> Array:

@@ -38,11 +38,6 @@ def _serve_below(miss: Miss) -> Array:
     return results if isinstance(asked, Pair) else results[0]
 
 
-def _varies(request: Request) -> bool:
-    """While a graph is traced, a tensor may have a tangent that `needs_gradient` cannot see."""
-    return any(a is not None and (needs_gradient(a) or not is_plain(a)) for a in request.arrays)
-
-
 def _unrecorded_pair(pair: Pair) -> Array:
     if onnx.is_exporting() or portable.is_wanted(pair.queries) or not pairs.can_join(pair):
         return tuple(map(_unrecorded, pair))
@@ -60,7 +55,9 @@ def _unrecorded(request: Request) -> Tensor:
         return onnx.evaluate(request, onnx.node)
     if portable.is_wanted(request) and not (follows_length(request.options.encoding) and traced()):
         return portable.evaluate(request, autograd.run)
-    if _varies(request) and request.options.operation.derivative is not None:
+    # While a graph is traced, a tensor may have a tangent that `needs_gradient` cannot see.
+    varies = any(a is not None and (needs_gradient(a) or not is_plain(a)) for a in request.arrays)
+    if varies and request.options.operation.derivative is not None:
         return autograd.differentiably(request)
     with internals.below_autograd():
         return schemas.call_operator(request)
