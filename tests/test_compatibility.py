@@ -1,9 +1,8 @@
 """Programs and files from a released fastpe keep working.
 
-The files in data/release-0.1 were written by that release. Never regenerate them: add a folder.
+Each folder data/release-* was written by that release. Never regenerate one: add a folder.
 """
 
-import inspect
 import json
 import pickle
 from pathlib import Path
@@ -13,39 +12,25 @@ import torch
 from torch.testing import assert_close
 
 import fastpe
-from fastpe import Rotary, analysis, nn
 from fastpe._cli import main
 
 from .support.differentiable import leaves, needs_jit
-from .support.release import ENCODINGS, OPERATORS, modules
+from .support.release import ENCODINGS, FollowsSizes, modules, signatures
 
-RELEASE = Path(__file__).parent / "data" / "release-0.1"
-
-
-def signatures():
-    """Each public callable's parameters as [name, kind, default]."""
-    found = {}
-    for module in (fastpe, fastpe.reference, nn, analysis):
-        for name in module.__all__:
-            found[f"{module.__name__}.{name}"] = public = getattr(module, name)
-            if module is nn:
-                found[f"fastpe.nn.{name}.forward"] = public.forward
-    found |= {
-        f"fastpe.Rotary.{name}": getattr(Rotary, name) for name in ("from_config", "at_length")
-    }
-    return {
-        name: [
-            [p.name, p.kind.name, None if p.default is p.empty else repr(p.default)]
-            for p in inspect.signature(public).parameters.values()
-        ]
-        for name, public in found.items()
-        if callable(public) and public is not fastpe.BackendError
-    }
+DATA = Path(__file__).parent / "data"
+pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
 
 
-def test_signatures_only_gain_optional_arguments():
+def each_stored(name):
+    """Runs the test on that file of every release that has it."""
+    paths = sorted(DATA.glob(f"release-*/{name}"))
+    return pytest.mark.parametrize("path", paths, ids=[path.parent.name for path in paths])
+
+
+@each_stored("signatures.json")
+def test_signatures_only_gain_optional_arguments(path):
     now = signatures()
-    for name, released in json.loads((RELEASE / "signatures.json").read_text()).items():
+    for name, released in json.loads(path.read_text()).items():
         positional = [each for each in released if each[1] != "KEYWORD_ONLY"]
         assert now[name][: len(positional)] == positional, name
         defaults = {each[0]: each[2] for each in released}
@@ -56,41 +41,63 @@ def test_signatures_only_gain_optional_arguments():
         assert all(each[1] != "POSITIONAL_ONLY" or each in released for each in now[name]), name
 
 
-def test_pickled_encodings():
-    loaded = pickle.loads((RELEASE / "encodings.pickle").read_bytes())
-    assert loaded == ENCODINGS
-    assert set(loaded) == set(ENCODINGS)
+@each_stored("encodings.pickle")
+def test_pickled_encodings(path):
+    loaded = pickle.loads(path.read_bytes())
+    assert loaded == ENCODINGS[: len(loaded)]
+    assert set(loaded) == set(ENCODINGS[: len(loaded)])
     with pytest.raises(AttributeError):
         loaded[0].base = 2.0
 
 
-@pytest.mark.parametrize("name", nn.__all__)
-def test_state_dicts(name):
-    stored, (module, inputs) = torch.load(RELEASE / "modules.pt")[name], modules()[name]
-    module.load_state_dict(stored["state"])
-    assert_close(module(*inputs), stored["output"])
+@each_stored("modules.pt")
+def test_state_dicts(path):
+    for name, stored in torch.load(path).items():
+        module, inputs = modules()[name]
+        module.load_state_dict(stored["state"])
+        assert_close(module(*inputs), stored["output"])
 
 
 @needs_jit
-@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
-def test_a_traced_program():
+@each_stored("traced.pt")
+def test_a_traced_program(path):
     module, inputs = modules()["PositionalEncoding"]
-    assert_close(torch.jit.load(RELEASE / "traced.pt")(*inputs), module(*inputs))
+    assert_close(torch.jit.load(path)(*inputs), module(*inputs))
 
 
-@pytest.mark.parametrize("name", nn.__all__)
-def test_pickled_modules(name):
-    module, output = torch.load(RELEASE / "pickled-modules.pt", weights_only=False)[name]
-    assert type(module) is getattr(nn, name)
-    assert_close(module(*modules()[name][1]), output)
-    assert repr(module) == repr(modules()[name][0])
+@each_stored("pickled-modules.pt")
+def test_pickled_modules(path):
+    for name, (module, output) in torch.load(path, weights_only=False).items():
+        fresh, inputs = modules()[name]
+        assert (type(module), repr(module)) == (type(fresh), repr(fresh))
+        assert_close(module(*inputs), output)
 
 
-def test_operator_schemas_only_gain_optional_arguments():
+@each_stored("pickled-graphs.pt")
+def test_pickled_fx_graphs(path):
+    for name, (graph, output) in torch.load(path, weights_only=False).items():
+        assert_close(graph(*modules()[name][1]), output)
+
+
+@pytest.mark.slow
+@each_stored("patched-models.pt")
+@torch.no_grad()
+def test_pickled_patched_models(path):
+    pytest.importorskip("transformers", "5.27.1", "an older one cannot open its own classes")
+    for name, (model, report, inputs, logits) in torch.load(path, weights_only=False).items():
+        assert_close(model(**inputs).logits, logits, msg=name)
+        fastpe.hf.unpatch(model)
+        if report.exact:  # The positions are so far that the model's own angles give other logits.
+            assert (model(**inputs).logits - logits).abs().max() > 1e-4, name
+        assert str(fastpe.hf.patch(model)) == str(report)
+
+
+@each_stored("schemas.txt")
+def test_operator_schemas_only_gain_optional_arguments(path):
     def described(schema):
         return [(each.name, str(each.real_type)) for each in schema.arguments]
 
-    for text in (RELEASE / "schemas.txt").read_text().splitlines():
+    for text in path.read_text().splitlines():
         released = torch._C.parse_schema(text)
         now = getattr(torch.ops.fastpe, released.name.removeprefix("fastpe::")).default._schema
         count = len(released.arguments)
@@ -98,21 +105,30 @@ def test_operator_schemas_only_gain_optional_arguments():
         assert all(each.has_default_value() for each in now.arguments[count:])
 
 
-@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
+@each_stored("operators-results.pt")
 @pytest.mark.parametrize("kind", [pytest.param("traced", marks=needs_jit), "exported"])
-def test_saved_programs_of_every_operator(kind):
+def test_saved_programs_of_every_operator(path, kind):
     if kind == "traced":
-        program = torch.jit.load(RELEASE / "operators-traced.pt")
+        program = torch.jit.load(path.with_name("operators-traced.pt"))
     else:
-        program = torch.export.load(RELEASE / "operators-exported.pt2").module()
-    assert all(f"fastpe.{name}" in program.code for name in OPERATORS)
-    stored = torch.load(RELEASE / "operators-results.pt")
+        program = torch.export.load(path.with_name("operators-exported.pt2")).module()
+    for schema in path.with_name("schemas.txt").read_text().splitlines():
+        assert schema.partition("(")[0].replace("::", ".") in program.code
+    stored = torch.load(path)
     for _ in range(2):  # recorded, then replayed
         assert_close(list(program(*stored["inputs"])), stored["outputs"], rtol=0, atol=1e-12)
     looked_up = program(*(given := leaves(stored["inputs"])))[-4]  # the call with a padding_idx
     assert_close(torch.autograd.grad(looked_up.sum(), given[-2])[0], stored["padded"])
 
 
-def test_a_benchmark_report(capsys):
-    assert main(["bench", "--show", str(RELEASE / "benchmark.json")]) == 0
+@each_stored("sizes-exported.pt2")
+def test_an_exported_program_whose_arguments_follow_its_sizes(path):
+    program = torch.export.load(path).module()
+    for x in (torch.rand(2, 3, 5, 8), torch.rand(2, 6, 11, 8)):
+        assert_close(program(x), FollowsSizes()(x))
+
+
+@each_stored("benchmark.json")
+def test_a_benchmark_report(path, capsys):
+    assert main(["bench", "--show", str(path)]) == 0
     assert "fastpe (NumPy)" in capsys.readouterr().out
