@@ -13,7 +13,7 @@ from fastpe import Rotary
 from fastpe._config import layers, reading
 from fastpe._config.axes import SCHEMES
 from fastpe._config.families import Family
-from fastpe.hf import _probe
+from fastpe.hf import _functions, _probe
 from fastpe.hf._functions import Function
 
 from . import attention, completions, keys
@@ -206,6 +206,19 @@ def _with_untold(family: Family, subjects: list[Subject]) -> Family:
     return family._replace(untold=untold)
 
 
+def _with_indexer(family: Family, site: Site, subject: Subject) -> Family:
+    """Finds the layout in the indexer, the part of a sparse attention that chooses its keys."""
+    if subject.layer_type:
+        return family  # `families.AMENDED` says which of its rotations the indexer uses.
+    indexers = {type(m) for m in site.owner.modules() if type(m).__name__.endswith("Indexer")}
+    functions = [f for each in indexers for f in _functions.used_by(each).values()]
+    for function, layout in itertools.product(functions, ("halves", "interleaved")):
+        trial = family._replace(layout=layout, layout_key=None)
+        if _explains(trial, subject, function, **sections(subject)[1]):
+            return family._replace(indexer=layout)
+    return family
+
+
 def family_of(site: Site) -> Family:
     if list(site.rotary.parameters()):
         raise UnexplainedError("learns its frequencies, so no config has them: pass cos and sin")
@@ -235,5 +248,6 @@ def family_of(site: Site) -> Family:
             each = _with_defaults(each._replace(last=match.rotary.first < 0), type(site.config))
             if '"rope_theta": theta' in inspect.getsource(type(site.owner)):
                 each = each._replace(reads=["layer bases"])
+            each = _with_indexer(each, site, rotated[0])
             return _with_untold(_departures(each, rotated[0], functions[0]), rotated)
     raise UnexplainedError("has a rotation that no Rotary expresses")

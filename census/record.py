@@ -5,7 +5,7 @@ import hashlib
 import re
 
 import transformers
-from transformers import CONFIG_MAPPING, PreTrainedConfig
+from transformers import CONFIG_MAPPING, AutoConfig, PreTrainedConfig
 from transformers.models.auto.configuration_auto import model_type_to_module_name
 
 from fastpe._config import families
@@ -16,7 +16,15 @@ from . import attention, fit, keys, models
 
 _SHARED = ("modeling_rope_utils.py", "configuration_utils.py")
 _TEXT_KEYS = ("text_config", "thinker_config", "decoder", "decoder_config", "llm_config")
-_BY_HAND = {"vjepa2": "turns a pair's two channels by different angles, which no Rotary expresses"}
+_OF_TIMM = (
+    "wraps a timm model, whose rotation, if it has one, is set in timm's code and not in the "
+    "config: see the recipes for EVA and DINOv3, or pass cos and sin"
+)
+_BY_HAND = {
+    "timm_backbone": _OF_TIMM,
+    "timm_wrapper": _OF_TIMM,
+    "vjepa2": "turns a pair's two channels by different angles, which no Rotary expresses",
+}
 
 
 def digest(folder: str) -> str:
@@ -77,11 +85,15 @@ def _parent(config_class: type, known: dict) -> Parent | None:
     key = next((key for key in _TEXT_KEYS if key in config_class.sub_configs), None)
     with contextlib.suppress(Exception):  # some cannot be made without arguments
         inner: PreTrainedConfig = getattr(config := config_class(), key)
-        parent = Parent(key, inner.model_type)
+        parent = Parent(key, inner.model_type, fixed=config_class.sub_configs[key] is type(inner))
         with contextlib.suppress(Exception):
             flat = getattr(config_class(hidden_size=7680), key).hidden_size == 7680
-            vision = getattr(getattr(config, "vision_config", None), "model_type", None)
-            parent = parent._replace(flat=flat, vision=vision if flat and vision in known else None)
+            parent = parent._replace(flat=flat)
+        with contextlib.suppress(Exception):
+            tower = type(config.vision_config)
+            loaded = config_class(vision_config={"model_type": config_class.model_type})
+            if type(loaded.vision_config) is tower:
+                parent = parent._replace(vision=tower.model_type)
         with contextlib.suppress(Exception):
             own, usual = getattr(config_class(**{key: {"vocab_size": 10**6}}), key), type(inner)()
             named = {*known[inner.model_type].get("defaults", ()), "head_dim"}
@@ -115,7 +127,9 @@ def _without_a_site(found: dict) -> None:
         ):
             continue
         elif config_class.sub_configs and (
-            models.MENTIONS_ROTATION.search(code) or "AutoModel" in code
+            models.MENTIONS_ROTATION.search(code)
+            or "AutoModel" in code
+            or AutoConfig in config_class.sub_configs.values()  # which may be any model's
         ):
             found["refused"][name] = (
                 f"has no rotation of its own: try {' or '.join(config_class.sub_configs)}"

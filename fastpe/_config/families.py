@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import json
+import re
 from collections.abc import Mapping, Sequence
 from importlib import resources
 from types import MappingProxyType
@@ -11,6 +12,7 @@ from typing import Any, NamedTuple
 
 Json = Mapping[str, Any]
 _NOTHING: Json = MappingProxyType({})
+NO_ROTATION = "has no rotary embedding"
 
 
 class Layer(NamedTuple):
@@ -50,8 +52,15 @@ class Family(NamedTuple):
     needs: Json = _NOTHING
     #: Layer types with no rotation.
     unrotated: Sequence[str] = ()
+    #: A key that, when null, makes those layers rotate too.
+    window: str | None = None
+    #: Layer types that use a rotation which `layers` has under another name.
+    same_as: Mapping[str, str] = _NOTHING
+    #: The layout in its sparse attention's indexer, which otherwise rotates as the attention does.
+    indexer: str | None = None
     #: Its code's departures: it reads "alpha", "layer bases" or longrope's "mscales", or of
-    #: longrope's factors the "short only".
+    #: longrope's factors the "short only". With "remote keys", the keys in `layers` are those of
+    #: the authors' own code, which transformers' config class ignores.
     reads: Sequence[str] = ()
     #: Old keys that its config class converts in a way not told here, with their harmless values.
     untold: Json = _NOTHING
@@ -70,8 +79,10 @@ class Parent(NamedTuple):
     model_type: str
     #: Whether older files have the language model's keys at the top instead.
     flat: bool = False
-    #: The type of its vision tower, whose older configs bear the parent's type.
+    #: The type of its vision tower, whose configs may bear the parent's type.
     vision: str | None = None
+    #: Whether the language model is of that type whatever its own config says.
+    fixed: bool = False
     #: Where they differ from those of `model_type`.
     defaults: Json = _NOTHING
 
@@ -84,13 +95,25 @@ def family_from(record: Json) -> Family:
 #: For a config with no `model_type`, or an unknown one.
 GENERIC_LAYER = Layer(
     width=("qk_rope_head_dim", "head_dim", "hidden_size/num_attention_heads"),
-    base=("rope_theta", "rotary_emb_base", 10000.0),
+    base=(
+        "rope_theta",
+        "rotary_emb_base",
+        "rope_embedding_base",  # Phi-3-small
+        "rope_freq_constant",  # OpenELM
+        10000.0,
+    ),
     share=("partial_rotary_factor", "rotary_pct", "rope_pct", "rotary_emb_fraction", 1.0),
 )
 GENERIC = Family(
     {"": GENERIC_LAYER},
     layout_key="rope_interleave",
-    aliases={"n_embd": "hidden_size", "n_head": "num_attention_heads"},
+    defaults={"alibi": False, "mla_use_nope": False},
+    aliases={
+        "n_embd": "hidden_size",
+        "n_head": "num_attention_heads",
+        "rotary_emb_interleaved": "rope_interleave",
+    },
+    needs={"alibi": False, "mla_use_nope": False},
     reads=("alpha", "mscales"),
     harmless=("rotary_dim",),
     guessed=True,
@@ -145,6 +168,51 @@ BY_HAND = {
 }
 
 
+def _mimo(width: str, base: str, default: float) -> Json:
+    share = ("partial_rotary_factor", 0.334)
+    return {"width": (width, "head_dim"), "base": (base, default), "share": share, "flat": False}
+
+
+_NOMIC_WIDTHS = (
+    "n_embd*rotary_emb_fraction/n_head",
+    "hidden_size*rotary_emb_fraction/num_attention_heads",
+    "n_embd/n_head",
+    *Layer().width,
+)
+_COMPRESSED = ("compressed_sparse_attention", "heavily_compressed_attention", "indexer")
+
+#: Fields that replace the census's. It runs only default configs, and only transformers' code.
+AMENDED: Mapping[str, Json] = {
+    "deepseek_v4": {
+        "same_as": {"sliding_attention": "main"} | dict.fromkeys(_COMPRESSED, "compress")
+    },
+    "dots3_note_text": {"same_as": {"indexer": "indexed_attention"}},
+    "exaone4": {"window": "sliding_window"},
+    "exaone_moe": {"window": "sliding_window"},
+    "llama4_text": {"unrotated": ["full_attention"], "window": "attention_chunk_size"},
+    "mimo_v2_flash": {
+        "layers": {
+            "full_attention": _mimo("head_dim", "rope_theta", 5e6),
+            "sliding_attention": _mimo("swa_head_dim", "swa_rope_theta", 1e4),
+        },
+        "reads": ["remote keys"],
+    },
+    "minimax_m3_vl_text": {"indexer": "halves"},
+    "nomic_bert": {
+        "layers": {"": {"width": _NOMIC_WIDTHS, "base": ("rotary_emb_base", "rope_theta", 1e3)}},
+        "layout_key": "rotary_emb_interleaved",
+        "harmless": ["rotary_scaling_factor"],
+        "reads": ["remote keys"],
+    },
+}
+#: Types in published files that transformers' config classes replace as they load them.
+_RENAMED = {
+    "exaone4_5_text": "exaone4",
+    "kimi_k2": "deepseek_v3",
+    "rice_vit": "llava_onevision1_5_vision",
+}
+
+
 @functools.cache
 def census() -> Json:
     found: Json = json.loads(resources.files(__package__).joinpath("census.json").read_bytes())
@@ -153,14 +221,21 @@ def census() -> Json:
 
 def look_up(model_type: str) -> Family | Parent | str | None:
     """A string is the reason why it has no `Rotary`, and None is an unknown type."""
-    known = census()
+    known, model_type = census(), _RENAMED.get(model_type, model_type)
     if model_type in BY_HAND:
         return BY_HAND[model_type]
     if model_type in known["families"]:
-        return family_from(known["families"][model_type])
+        return family_from({**known["families"][model_type], **AMENDED.get(model_type, {})})
     if model_type in known["parents"]:
         return Parent(**known["parents"][model_type])
     if model_type in known["unrotated"]:
-        return "has no rotary embedding"
+        return NO_ROTATION
     reason: str | None = known["refused"].get(model_type)
     return reason
+
+
+def type_of_class(name: str) -> str | None:
+    """The family that a model class is named after: "deepseek_v3" for DeepseekV3ForCausalLM."""
+    stem = re.sub(r"(For[A-Z]\w*|(LMHead)?Model)$", "", name).replace("_", "").lower()
+    types = {re.sub("[_-]", "", each): each for each in (*census()["families"], *BY_HAND)}
+    return types.get(stem) or types.get(f"{stem}text")
