@@ -28,6 +28,19 @@ def keys_in(formulas: Sequence[str | float]) -> list[str]:
     ]
 
 
+def looks_rotary(key: object) -> bool:
+    return bool(re.search(r"(?<![a-z])(m?rope|ntk)|rotary", str(key)))
+
+
+def keys_read(family: Family) -> set[str | None]:
+    """Those at the top of a config that the family's record accounts for."""
+    formulas = [
+        f for each in family.layers.values() for f in (*each.width, *each.base, *each.share)
+    ]
+    named = {family.layout_key, *family.aliases, *family.needs, *family.harmless}
+    return {"rope_parameters", "rope_scaling", *named, *keys_in(formulas)}
+
+
 def _evaluate(formulas: Sequence[str | float], config: Json) -> Fraction | None:
     """The first of them whose keys all have values."""
     for formula in formulas:

@@ -8,69 +8,27 @@ from collections.abc import Mapping
 from typing import Any
 
 from .._call import scalings
-from . import families, layers
-from .families import GENERIC, GENERIC_LAYER, Family, Json, Layer, Parent
+from . import finding, layers
+from .families import Family, Json, Layer
 
 _HOW_TO_CHECK = (
     "Compare apply_rotary with the model's own rotation on random queries, as fastpe.hf.patch does"
 )
-_LOOKS_ROTARY = re.compile(r"(?<![a-z])m?rope|rotary")
-_OF_VISION = {"depth", "patch_size", "spatial_patch_size"}
-#: The keys that gave local and global layers their own base, before rope parameters were nested.
-_TWO_BASES = {"rope_local_base_freq": "rope_theta", "local_rope_theta": "global_rope_theta"}
-
+#: Older names of layer types, which config objects replace and files keep.
+_NEW_NAMES = {
+    "attention": "full_attention",
+    "mamba": "linear_attention",
+    "deepseek_sparse_attention": "indexed_attention",
+    "minimax_m3_sparse": "indexed_attention",
+    "qwen_sparse_attention": "indexed_attention",
+}
+#: Layer types that a model may have although its file lists none.
+_ATTENDING = re.compile(r"(full|sliding|chunked|window|indexed)_attention|hybrid")
+#: No model in transformers rotates in layers of these types.
+_RECURRENT = ("linear_attention", "conv")
 
 #: The fields for each layer type, or under "" for all. None where there is no rotation.
 Found = dict[str, Json | None]
-
-
-def _as_mapping(config: object) -> Json:
-    found = config.to_dict() if hasattr(config, "to_dict") else config
-    if not isinstance(found, Mapping):
-        raise TypeError(
-            f"the config must be a mapping or have to_dict(), not {type(config).__name__}"
-        )
-    return found
-
-
-def _guess(config: Json) -> Family:
-    for local, wide in _TWO_BASES.items():
-        if config.get(local) or (wide != "rope_theta" and config.get(wide)):
-            sliding = GENERIC_LAYER._replace(base=(local, wide, 10000.0), flat=wide != "rope_theta")
-            full = GENERIC_LAYER._replace(base=(wide, 10000.0))
-            return GENERIC._replace(layers={"full_attention": full, "sliding_attention": sliding})
-    return GENERIC
-
-
-def _language_model(config: Json, doubts: list[str]) -> tuple[Json, Family]:
-    name = config.get("model_type")
-    found = families.look_up(name) if name else None
-    if isinstance(found, Family):
-        return config, found
-    key = found.key if isinstance(found, Parent) else "text_config"
-    if config.get(key) is not None:
-        inner = dict(_as_mapping(config[key]))
-        if isinstance(found, Parent) and inner.get("model_type") in (
-            None,
-            "",
-            name,
-            found.model_type,
-        ):
-            inner = {**found.defaults, **inner, "model_type": found.model_type}
-        elif name and not inner.get("model_type"):
-            inner["model_type"] = f"{name}'s {key}"
-        return _language_model(inner, doubts)
-    if isinstance(found, str):
-        raise ValueError(f"a model of type {name!r} {found}")
-    if isinstance(found, Parent):
-        of_vision = config.keys() & _OF_VISION and "vision_config" not in config
-        own = found.vision if of_vision else found.model_type if found.flat else None
-        if own is None:
-            raise ValueError(f"a config of type {name!r} needs its {key}, which has the rotation")
-        return _language_model({**config, "model_type": own}, doubts)
-    if name:
-        doubts.append(f"model_type {name!r} is unknown, so the layout is a guess")
-    return config, _guess(config)
 
 
 def _with_defaults(config: Json, family: Family) -> dict[str, Any]:
@@ -90,12 +48,7 @@ def _layer_config(config: Json, layer: Layer, layer_type: str) -> tuple[Json, La
 
 def _unread(config: Json, rope: Json, family: Family, layer: Layer) -> list[str]:
     kind = layers.kind_of(rope, family)
-    read = {"rope_parameters", "rope_scaling", family.layout_key, *family.needs, *family.harmless}
-    read |= {
-        key
-        for each in family.layers.values()
-        for key in layers.keys_in([*each.width, *each.base, *each.share])
-    }
+    read = layers.keys_read(family)
     inner = {*layers.ROPE_KEYS, *scalings.REQUIRED[kind], *scalings.OPTIONAL.get(kind, ()), *read}
     if kind == "ntk_alpha":  # HunYuan's configs carry YaRN's keys too, which its code skips
         inner |= {"factor", *scalings.OPTIONAL["yarn"]}
@@ -105,7 +58,11 @@ def _unread(config: Json, rope: Json, family: Family, layer: Layer) -> list[str]
         inner.remove(layers.SHARE)
     if kind == "proportional":
         read.add(layers.SHARE)
-    stray = {k: v for k, v in config.items() if _LOOKS_ROTARY.search(str(k)) and k not in read}
+    stray = {k: v for k, v in config.items() if layers.looks_rotary(k) and k not in read}
+    stated = {"rope_interleave": family.layout, "indexer_rope_interleave": family.indexer}
+    for key, layout in stated.items():
+        if layout and stray.get(key) is not None:  # It matters only if the code does otherwise.
+            stray[key] = bool(stray[key]) != (layout == "interleaved")
     stray |= {k: v for k, v in rope.items() if k not in inner and k not in layer.implied}
     for key in ("rope_pct", "rotary_emb_fraction", "rotary_pct"):
         if stray.get(key) not in (None, 1):
@@ -114,6 +71,27 @@ def _unread(config: Json, rope: Json, family: Family, layer: Layer) -> list[str]
                 "does not read. If the model's own code does, pass the config without model_type"
             )
     return [key for key, value in stray.items() if (value and value != 1.0) or value is True]
+
+
+def _with_remote_keys(
+    config: Json, rope: Json, layer: Layer, doubts: list[str]
+) -> tuple[Json, Json]:
+    """Lets the keys of the authors' code win over defaults that transformers' class filled in."""
+    rope = dict(rope)
+    for key, formulas in (("rope_theta", layer.base), (layers.SHARE, layer.share)):
+        own = config.get(str(formulas[0])) if formulas else None
+        if own is not None and rope.get(key) not in (None, own):
+            usual = rope[key]
+            rope[key] = own if usual == formulas[-1] else usual
+            doubts.append(
+                f"the authors' code reads {formulas[0]}={own}, but transformers' reads "
+                f"{key}={usual}, and {rope[key]} is used"
+            )
+    factor = config.get("rotary_scaling_factor")  # Nomic's spelling of dynamic NTK scaling
+    if factor and scalings.kind_of(rope) == "default":
+        rope |= {"rope_type": "dynamic", "factor": factor}
+        config = {**config, layers.LONGEST: config.get("max_trained_positions", 2048)}
+    return config, rope
 
 
 def _by_layer_type(config: Json, family: Family, asked: str | None, doubts: list[str]) -> Found:
@@ -128,7 +106,8 @@ def _by_layer_type(config: Json, family: Family, asked: str | None, doubts: list
         names = [name for name in dict.fromkeys((*names, *own)) if name]
     present = [asked] if asked in names else config.get("layer_types") or names
     names = [name for name in names if name in present] or names
-    found: Found = dict.fromkeys(family.unrotated)
+    windowless = config.get(family.window or "", True) is None
+    found: Found = {} if windowless else dict.fromkeys(family.unrotated)
     for name in names:
         layer = family.layers.get(name, next(iter(family.layers.values())))
         if nested and name in given and given[name] is None:
@@ -137,6 +116,8 @@ def _by_layer_type(config: Json, family: Family, asked: str | None, doubts: list
         rope = (given.get(name) if nested else given if layer.flat else None) or layer.rope
         rope = rope if nested else {**layer.implied, **rope}
         own_config, layer = _layer_config(config, layer, name)
+        if "remote keys" in family.reads:
+            own_config, rope = _with_remote_keys(own_config, rope, layer, doubts)
         found.setdefault(name, layers.fields(own_config, rope, family, layer))
         unread = _unread(config, rope, family, layer)
         doubts += [f"the key {key!r} is not understood, and is ignored" for key in unread]
@@ -166,23 +147,44 @@ def _by_layer_number(found: Found, config: Json, family: Family) -> Found:
     return found
 
 
-def _choose(found: Found, config: Json, layer_type: str | None) -> Json:
+def _choose(
+    found: Found, config: Json, family: Family, layer_type: str | None, doubts: list[str]
+) -> Json:
     rotated = {name: each for name, each in found.items() if each is not None}
-    known = sorted({*found, *(config.get("layer_types") or ())} - {""})
+    listed = config.get("layer_types") or ()
+    known = sorted({*found, *listed, *family.same_as, *["indexer"] * bool(family.indexer)} - {""})
     if layer_type is None and rotated:
         first, *others = rotated.values()
         if all(each == first for each in others):
             return first
         raise ValueError(f"the rotation differs between {sorted(rotated)}: pass one as layer_type")
-    if layer_type not in known and not ("" in found and not config.get("layer_types")):
+    if layer_type not in known and (listed or "" not in found):
         raise ValueError(f"layer_type is {layer_type!r}, but the model's are {known}")
-    if (chosen := found.get(layer_type or "", found.get(""))) is None:
+    usual = None if layer_type in _RECURRENT and not family.guessed else found.get("")
+    if (chosen := found.get(layer_type or "", usual)) is None:
         raise ValueError(f"this model's {layer_type!r} layers have no rotary embedding")
+    if layer_type == "indexer" and family.indexer:
+        return {**chosen, "layout": family.indexer}
+    if layer_type and layer_type not in known and not _ATTENDING.fullmatch(layer_type):
+        doubts.append(
+            f"layer_type {layer_type!r} is unknown, so this is the usual attention's rotation"
+            + (f" (the config has {known})" if known else "")
+        )
     return chosen
 
 
+def _with_new_names(config: Json, family: Family, asked: str | None) -> tuple[Json, str | None]:
+    """An old name stays if the config has rope parameters under it."""
+    ropes = config.get("rope_parameters") or config.get("rope_scaling")
+    kept = ropes if isinstance(ropes, Mapping) else ()
+    new = {old: name for old, name in _NEW_NAMES.items() if old not in kept}
+    types = [new.get(each, each) for each in config.get("layer_types") or ()]
+    name = {**new, **family.same_as}.get(asked or "", asked)
+    return {**config, "layer_types": types}, name
+
+
 def of_family(config: Json, family: Family, layer_type: str | None, doubts: list[str]) -> Json:
-    config = _with_defaults(config, family)
+    config, layer_type = _with_new_names(_with_defaults(config, family), family, layer_type)
     for key, needed in family.needs.items():
         if config[key] != needed and (config[key] or needed):
             off = f"with {key}={config[key]!r}, the model applies no rotary embedding"
@@ -199,12 +201,12 @@ def of_family(config: Json, family: Family, layer_type: str | None, doubts: list
         if config.get(key) not in (None, *settled):
             doubts.append(f"{key}={config[key]} is read as in later releases, but {otherwise}")
     found = _by_layer_type(config, family, layer_type, doubts)
-    return _choose(_by_layer_number(found, config, family), config, layer_type)
+    return _choose(_by_layer_number(found, config, family), config, family, layer_type, doubts)
 
 
 def fields(config: object, layer_type: str | None) -> Json:
     doubts: list[str] = []
-    found = of_family(*_language_model(_as_mapping(config), doubts), layer_type, doubts)
+    found = of_family(*finding.model_of(config, doubts), layer_type, doubts)
     if doubts:
         listed = "; ".join(dict.fromkeys(doubts))
         warnings.warn(f"Rotary.from_config: {listed}. {_HOW_TO_CHECK}.", stacklevel=3)
