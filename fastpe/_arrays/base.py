@@ -35,8 +35,10 @@ class Library(ABC):
     """The methods that take a tape are part of every call, and put only the least on it."""
 
     name: str
-    #: Whether it goes on working after its GPU is reset. PyTorch and CuPy do not.
+    #: Whether new arrays of it may turn up after its GPU is reset. PyTorch's and CuPy's cannot.
     outlives_a_reset = False
+    #: Whether it has array operations of its own, which the portable backend is made of.
+    has_operations = True
 
     @abstractmethod
     def layout(self, array: Array) -> Layout: ...

@@ -32,7 +32,9 @@ def _cupy() -> ModuleType:
 
 class Numba(Library):
     name = "Numba"
+    # Numba does not start a GPU again after `close()`, but can use one that other code has started.
     outlives_a_reset = True
+    has_operations = False
 
     def __init__(self) -> None:
         self.cuda = sys.modules["numba.cuda"]

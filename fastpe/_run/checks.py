@@ -93,6 +93,12 @@ def check(tape: Tape, request: Request) -> tuple[Problem, Target]:
         out.library.check_writable(tape, out)
     problem = shapes.check(options, Arrays(*(each and each.layout for each in request.arrays)))
     _check_devices(request)
+    library = request.leading_array().library
+    if options.backend == "portable" and not library.has_operations:
+        raise backends.BackendError(
+            f'backend="portable" cannot run on a {library.name} device array, which has no '
+            "operations of its own: leave backend out, or pass cupy.asarray of the array"
+        )
     if out is not None:
         shapes.check_out(problem, out.layout)
         if overlap.overlaps_itself(out.layout):

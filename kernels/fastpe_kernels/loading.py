@@ -12,11 +12,13 @@ import atexit
 import functools
 import logging  # noqa: F401
 import os
+import sys
 import threading
 from collections.abc import Callable, Hashable
 from typing import TypeVar, cast
 
 _Function = TypeVar("_Function", bound=Callable[..., object])
+_NUMBA_DEVICES = "numba.cuda.cudadrv.devices"
 
 #: Held during the work. A child forked then would inherit the import system's locks, and LLVM's,
 #: with no thread to release them, so a fork waits for it. It must wait before `logging` takes the
@@ -61,14 +63,27 @@ def _away_from_signals(work: Callable[[], None]) -> None:
         raise raised.pop()
 
 
+def _keep_numbas_main_thread() -> None:
+    """Numba takes the thread that imports its CUDA devices for the main one, and on any other
+    thread `numba.cuda.close()` silently leaves the GPU as it is."""
+    runtime = getattr(sys.modules.get(_NUMBA_DEVICES), "_runtime", None)
+    if runtime is not None:
+        runtime._mainthread = threading.main_thread()
+
+
 def once(function: _Function) -> _Function:
     """As `functools.cache`, for such work."""
     results: dict[Hashable, object] = {}
 
     def work(*arguments: Hashable) -> None:
         with LOCK:
-            if arguments not in results:
-                results[arguments] = function(*arguments)
+            imported = _NUMBA_DEVICES in sys.modules
+            try:
+                if arguments not in results:
+                    results[arguments] = function(*arguments)
+            finally:
+                if not imported:
+                    _keep_numbas_main_thread()
 
     @functools.wraps(function)
     def cached(*arguments: Hashable) -> object:

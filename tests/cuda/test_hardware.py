@@ -117,17 +117,19 @@ def test_host_arguments_are_captured_when_x_needs_a_gradient():
     assert_meets_contract(out.detach().cpu().numpy(), _table(3, 8, offset=5))
 
 
-def test_calls_go_on_after_numba_closes_the_device():
+def test_numba_closes_the_device_and_host_arrays_can_still_use_it():
     script = """
         import numpy, fastpe
-        from numba import cuda
+        from fastpe_kernels.cuda import driver
+        lives = set()
         for _ in range(3):
-            x = cuda.to_device(numpy.zeros((2, 8), "f4"))
-            print(fastpe.add_positional(x).copy_to_host()[0, 1])
-            del x
+            print(fastpe.add_positional(numpy.zeros((2, 8), "f4"), backend="cuda")[0, 1])
+            lives.add(driver.incarnation(0))
+            from numba import cuda
             cuda.close()
+        print(len(lives))
     """
-    assert run_python(script).split() == ["1.0"] * 3
+    assert run_python(script).split() == ["1.0", "1.0", "1.0", "3"]
 
 
 def test_a_cupy_graph_with_host_weights():

@@ -1,5 +1,6 @@
 """Streams, devices, lifetimes and errors, above an emulated driver."""
 
+import ctypes
 import gc
 import importlib
 import os
@@ -134,13 +135,69 @@ def test_memory_waits_for_its_own_readers_and_never_during_a_capture(emulator, m
     assert emulator.waits[-1] == 7
 
 
-def test_calls_go_on_after_the_device_is_reset(emulator):
+def test_host_arrays_can_use_the_device_after_it_is_reset(emulator):
     for _ in range(3):
         for _ in range(2):  # recorded, then replayed
             got = fastpe.add_positional(X, backend="cuda")
             np.testing.assert_allclose(got, fastpe.reference.add_positional(X), atol=5e-7)
         emulator.reset()
     assert emulator.retained == 3  # once for each life of the context
+
+
+@pytest.mark.parametrize("ending", ["pass", "1 / 0"], ids=["finished", "failed"])
+def test_numba_can_close_the_device_though_our_thread_imported_it(ending):
+    script = f"""
+        import contextlib
+        from unittest import mock
+        from fastpe_kernels import loading
+
+        @loading.once
+        def compiling():
+            import numba.cuda
+            {ending}
+
+        with contextlib.suppress(ZeroDivisionError):
+            compiling()
+        from numba import cuda
+        from numba.cuda.cudadrv import devices
+        gpu = mock.Mock()
+        devices._runtime.gpus, devices.driver = [gpu], mock.Mock(pop_active_context=lambda: None)
+        cuda.close()
+        print(gpu.reset.call_count)
+    """
+    assert run_python(script) == "1"
+
+
+def test_without_nvjitlink_no_other_linker_is_tried(emulator, tmp_path, monkeypatch):
+    def version():
+        raise RuntimeError("libnvJitLink.so was not found")
+
+    monkeypatch.setenv("FASTPE_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr("cuda.bindings.nvjitlink.version", version)
+    monkeypatch.setattr("cuda.core.Program", None)
+    emulator.version = 99000  # a driver that no earlier test has compiled for
+    with pytest.raises(fastpe.BackendError, match=r"needs nvJitLink.*cuda13"):
+        fastpe.add_positional(emulator.cupy.asarray(X))
+
+
+def test_the_portable_backend_refuses_a_numba_array(emulator, monkeypatch):
+    from numba.cuda.cudadrv.devicearray import DeviceNDArray
+    from numba.cuda.cudadrv.driver import MemoryPointer
+
+    held = emulator.cupy.asarray(X)
+    memory = MemoryPointer(None, ctypes.c_void_p(held.data.ptr), X.nbytes)
+    x = DeviceNDArray(X.shape, X.strides, X.dtype, gpu_data=memory)
+    monkeypatch.setattr("numba.cuda.device_array", None)  # so that nothing can be allocated
+    for function, given, out in (
+        (fastpe.add_positional, (x,), None),
+        (fastpe.add_positional, (x,), x),
+        (fastpe.apply_rotary_qk, (x, x), None),
+        (fastpe.embed, ([0, 1], DeviceNDArray((37, 32), (128, 4), "f4", gpu_data=memory)), None),
+        (fastpe.nerf_features, (x, 2), None),
+    ):
+        with pytest.raises(fastpe.BackendError, match="cannot run on a Numba device array"):
+            function(*given, out=out, backend="portable")
+    assert (held.get() == X).all()
 
 
 def test_another_toolkit_gets_another_cubin(tmp_path, monkeypatch):

@@ -64,9 +64,23 @@ def _without_unread_parameters(ptx: str) -> str:
     return re.sub(r"(\.entry \w+\()[^)]*", lambda found: f"{found[1]}\n{declared}\n", ptx)
 
 
-def _compile(variant: Variant, form: Form, architecture: int) -> bytes:
+def _require_tools() -> None:
     if not installed():
         raise BackendError(f"compiling a CUDA kernel needs numba-cuda: {INSTALL}")
+    # Without nvJitLink, cuda.core turns to the driver's linker. That needs a current context, and
+    # the thread that compiles has none.
+    try:
+        from cuda.bindings import nvjitlink
+
+        nvjitlink.version()
+    except Exception as error:
+        raise BackendError(
+            f"compiling a CUDA kernel needs nvJitLink 12.3 or later: {INSTALL}"
+        ) from error
+
+
+def _compile(variant: Variant, form: Form, architecture: int) -> bytes:
+    _require_tools()
     try:
         with _row_stack():
             import numba
