@@ -2,11 +2,12 @@
 
 import itertools
 import json
+import sys
 
 import pytest
 
 import fastpe
-from fastpe._benchmark import contests, machine, timing
+from fastpe._benchmark import contests, machine, report, timing
 from fastpe._benchmark.settings import SUITES, Setting
 from fastpe._cli import main
 
@@ -77,6 +78,49 @@ def test_huge_pages_get_a_process_and_each_processor_a_file(tmp_path, monkeypatc
     assert first.name == "cpu-amd-epyc-znver4.json"
     assert second.name == "cpu-intel-xeon-8175m-skylake-avx512.json"
     assert json.loads(first.read_bytes())["results"][0]["label"].endswith("torch in huge pages")
+
+
+def _suite(monkeypatch, tmp_path, error):
+    """The exit status, and the stored shapes, of three cases whose second raises `error`."""
+
+    def prepare(setting):
+        if setting.shape[0] == 2:
+            raise error
+        return contests.prepare(setting)
+
+    monkeypatch.setattr(timing, "prepare", prepare)
+    monkeypatch.setitem(SUITES, "cpu", [Setting("add", (n, 8, 16), out=True) for n in (1, 2, 3)])
+    status = main(["bench", "--suite", "--op", "add", "--rounds", "1", "--json", str(tmp_path)])
+    (path,) = tmp_path.iterdir()
+    return status, [each["shape"][0] for each in report.load(path)["results"]]
+
+
+@pytest.mark.parametrize(
+    ("error", "expected", "said"),
+    [
+        (ModuleNotFoundError("no peer"), (0, [1, 3]), "skipped: ModuleNotFoundError: no peer"),
+        (AttributeError("a fault"), (1, [1, 3]), "FAILED: AttributeError: a fault"),
+        (KeyboardInterrupt(), (130, [1]), "[2/3]"),
+    ],
+    ids=["missing", "broken", "interrupted"],
+)
+def test_one_case_does_not_cost_a_suite_the_others(
+    monkeypatch, tmp_path, capsys, error, expected, said
+):
+    assert _suite(monkeypatch, tmp_path, error) == expected
+    assert said in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("operation", "package"),
+    [("llama-prefill", "transformers"), ("add-jax", "jax"), ("embed", "torch")],
+)
+def test_a_suite_with_nothing_to_measure_fails(monkeypatch, tmp_path, capsys, operation, package):
+    monkeypatch.setitem(sys.modules, package, None)
+    monkeypatch.setitem(SUITES, "cpu", [Setting(operation, contests.OPERATIONS[operation].shape)])
+    assert main(["bench", "--suite", "--json", str(tmp_path)]) == 1
+    assert "skipped: ModuleNotFoundError: this benchmark needs" in capsys.readouterr().err
+    assert not list(tmp_path.iterdir())
 
 
 def test_every_operation_is_in_the_report():

@@ -64,6 +64,16 @@ def _progress(prefix: str, step: str) -> None:
         print(f"{prefix}...", file=sys.stderr, flush=True)
 
 
+def _store(args: argparse.Namespace, results: list[dict[str, object]], **more: object) -> None:
+    stored = report.document(results, **more)
+    if args.json == "-":
+        return print(report.dumps(stored), end="")
+    path = Path(args.json)
+    if path.is_dir():
+        path /= f"{report.file_stem(args.device, stored['machine'])}.json"
+    path.write_text(report.dumps(stored), encoding="utf-8")
+
+
 def run(args: argparse.Namespace) -> int:
     if args.show:
         print("\n\n".join(map(report.table, report.load(args.show)["results"])))
@@ -79,21 +89,28 @@ def run(args: argparse.Namespace) -> int:
         shapes = args.shape or [OPERATIONS[name].shape]
         how = args.dtype, args.device, args.out, (), args.huge_pages
         settings = [Setting(name, shape, *how) for shape in shapes]
-    results = []
+    results: list[dict[str, object]] = []
+    failed = False
     for number, setting in enumerate(settings, 1):
         progress = functools.partial(_progress, f"[{number}/{len(settings)}] {setting.label}")
-        results.append(timing.measure(setting, args.rounds, args.peer, progress))
+        try:
+            results.append(timing.measure(setting, args.rounds, args.peer, progress))
+        except Exception as error:
+            if not args.suite:
+                raise
+            progress("")
+            absent = isinstance(error, ModuleNotFoundError)
+            failed |= not absent
+            reason = f"{type(error).__name__}: {error}".splitlines()[0]
+            verdict = "skipped" if absent else "FAILED"
+            print(f"{setting.label} {verdict}: {reason}", end="\n\n", file=sys.stderr, flush=True)
+            continue
         progress("")
         if args.json != "-":
             print(report.table(results[-1]), end="\n\n", flush=True)
+            if args.suite and args.json and Path(args.json).is_dir():
+                _store(args, results)  # A later case may hang, or end the process.
     whole = args.suite and args.device == "cpu" and not args.op
-    if args.json:
-        stored = report.document(results, **{"startup": timing.startup()} if whole else {})
-        if args.json == "-":
-            print(report.dumps(stored), end="")
-            return 0
-        path = Path(args.json)
-        if path.is_dir():
-            path /= f"{report.file_stem(args.device, stored['machine'])}.json"
-        path.write_text(report.dumps(stored), encoding="utf-8")
-    return 0
+    if results and args.json:
+        _store(args, results, **{"startup": timing.startup()} if whole else {})
+    return int(failed or not results)

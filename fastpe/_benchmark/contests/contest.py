@@ -54,7 +54,7 @@ def values(array: Array) -> np.ndarray:
 
 def pytorch() -> ModuleType:
     if not installed("torch"):
-        raise ImportError("this benchmark needs PyTorch: pip install torch")
+        raise ModuleNotFoundError("this benchmark needs PyTorch: pip install torch")
     return importlib.import_module("torch")
 
 

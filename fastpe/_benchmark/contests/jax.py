@@ -15,7 +15,7 @@ from .contest import Contest, installed, tail
 
 def add(setting: Setting) -> Contest:
     if not installed("jax"):
-        raise ImportError("this benchmark needs JAX: pip install jax")
+        raise ModuleNotFoundError("this benchmark needs JAX: pip install jax")
     jax, jnp = map(importlib.import_module, ("jax", "jax.numpy"))
     *_, length, width = setting.shape
     x = jnp.asarray(np.random.default_rng(0).uniform(-1, 1, setting.shape), setting.dtype)

@@ -20,7 +20,7 @@ _SIZES |= {"num_hidden_layers": 30, "num_attention_heads": 9, "num_key_value_hea
 def _contest(setting: Setting, prepare: Callable[[Array, Array], Callable[[], Array]]) -> Contest:
     torch = pytorch()
     if not installed("transformers"):
-        raise ImportError("this benchmark needs transformers: pip install transformers")
+        raise ModuleNotFoundError("this benchmark needs transformers: pip install transformers")
     transformers = importlib.import_module("transformers")
     plain = transformers.AutoModelForCausalLM.from_config(
         transformers.LlamaConfig(**_SIZES), dtype=getattr(torch, setting.dtype)
