@@ -1,6 +1,7 @@
 import functools
 import gc
 import os
+import re
 import shutil
 
 import pytest
@@ -18,6 +19,13 @@ settings.load_profile("seeded")
 
 gc.set_threshold(50_000)  # Numba makes millions of objects, and each full pass also walks torch's
 
+# Otherwise JAX takes three quarters of a GPU's memory, in each worker.
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+
+#: The ways in which a file can come to have a `gpu` test.
+_FOR_A_GPU = re.compile(r"mark\.gpu|\bPLACES\b|def \w+\([^)]*\b(place|device)\b")
+#: Packages that `make gpu-check` does not ask for.
+_OPTIONAL = ("jax", "matplotlib", "onnx", "onnxruntime", "transformers", "yaml")
 _CORE = ("add", "add-table", "concat", "embed", "encode", "rotate", "rotate-pairs", "fourier")
 _ON_CORE_CALLS = {
     "test_opcheck",
@@ -59,6 +67,12 @@ def _is_thorough(item):
     return rare and name not in _CORE and given.get("place") != "portable"
 
 
+def pytest_ignore_collect(collection_path, config):
+    """`-m gpu` imports only files that may have such tests, and so needs no other's packages."""
+    if config.option.markexpr == "gpu" and collection_path.match("test_*.py"):
+        return not _FOR_A_GPU.search(collection_path.read_text("utf-8")) or None
+
+
 def pytest_itemcollected(item):
     if _is_thorough(item):
         item.add_marker("thorough")
@@ -82,6 +96,16 @@ def pytest_runtest_setup(item):
         else:
             return
         (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call(item):
+    try:
+        return (yield)
+    except ModuleNotFoundError as error:
+        if item.get_closest_marker("gpu") and str(error.name).partition(".")[0] in _OPTIONAL:
+            pytest.skip(str(error))
+        raise
 
 
 @pytest.fixture(autouse=True, scope="module")

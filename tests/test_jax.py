@@ -12,7 +12,14 @@ from .support.cases import NAMES, Case, assert_case, assert_same_bits, cases
 from .support.processes import run_python
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")  # as for a narrowed 64-bit type
-X = jnp.asarray(cases("float32")["add"].args[0])
+X = None
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _make_x():
+    """The first array starts JAX on the GPU, which importing this file must not do."""
+    global X
+    X = jnp.asarray(cases("float32")["add"].args[0])
 
 
 @pytest.mark.parametrize("name", NAMES)

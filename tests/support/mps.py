@@ -4,7 +4,6 @@ import functools
 from importlib import resources
 
 import torch
-import yaml
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
@@ -12,6 +11,8 @@ from torch.utils._pytree import tree_leaves
 @functools.cache
 def _operators():
     """Those that PyTorch's own table gives an MPS kernel, or one for every device."""
+    import yaml  # here, since the GPU tests import this file and do not need it
+
     table = resources.files("torchgen") / "packaged/ATen/native/native_functions.yaml"
     entries = {
         e["func"].partition("(")[0]: e for e in yaml.load(table.read_bytes(), yaml.CSafeLoader)
