@@ -64,7 +64,8 @@ bench: .venv/.bench
 	$(BIN)/fastpe bench --suite --json bench/results
 	$(BIN)/python bench/page.py
 
-# Installs nothing: PYTHON must have numba-cuda, CuPy, PyTorch, pytest, hypothesis, mpmath, ml_dtypes.
+# Installs nothing: PYTHON must have the cuda13 or cuda12 extra, PyTorch, pytest, hypothesis, mpmath
+# and ml_dtypes. Without pytest-xdist, the tests may run out of time.
 gpu-check:
 	$(PYTHON) bench/gpu_check.py $(GPU_CHECK)
 

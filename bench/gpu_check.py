@@ -1,9 +1,11 @@
-"""Everything that needs a GPU, in under eight minutes and with nothing installed: `make gpu-check`.
+"""Everything that needs a GPU, in under ten minutes and with nothing installed: `make gpu-check`.
 
 Each stage is a process with a time limit, so one that fails or hangs does not hide the others.
+Time that a stage leaves unused passes to the next.
 """
 
 import argparse
+import contextlib
 import importlib.util
 import os
 import shutil
@@ -26,15 +28,23 @@ PYTEST = [
     "-m",
     "gpu",
 ]
-PYTEST += ["-p", "no:cacheprovider", "-p", "no:benchmark"]
-SANITIZED = "cupy and (oracle or strides or outside or single_tokens) or gradient_kernel"
-NAMING = "from fastpe._benchmark import machine as m, report as r; "
+PYTEST += ["-p", "no:cacheprovider", "-p", "no:benchmark", "--continue-on-collection-errors"]
+SANITIZED = (
+    "cupy and (oracle or strides or outside or single_tokens or channels_first or change_of_order "
+    "or q_and_k) or gradient_kernel"
+)
+NAMING = "from fastpe._benchmark import machine as m, report as r; m.backends.require_cuda(); "
 NAMING += "print(r.file_stem('cuda', m.describe()))"
+NAMING_SECONDS = 20
+#: For a stage that has run out of time to say what it has found, before it is killed.
+GRACE_SECONDS = 5
 
 
 def stages(folder: Path) -> dict[str, tuple[int, list[str] | None]]:
     """Each stage's limit in seconds, and its command."""
-    workers = ["-n", str(min(12, os.cpu_count() or 1))] if importlib.util.find_spec("xdist") else []
+    workers = []
+    if importlib.util.find_spec("xdist"):  # The tests of a group share kernels, and so a worker.
+        workers = ["-n", str(min(12, os.cpu_count() or 1)), "--dist", "loadgroup"]
     sanitizer = shutil.which("compute-sanitizer")
     fastpe = [sys.executable, "-m", "fastpe"]
     suite = [
@@ -58,15 +68,15 @@ def stages(folder: Path) -> dict[str, tuple[int, list[str] | None]]:
         SANITIZED,
     ]
     return {
-        "machine": (15, [*fastpe, "info"]),
-        "tests": (170, [*PYTEST, *workers]),
-        "sanitizer": (80, checked if sanitizer else None),
+        "machine": (10, [*fastpe, "info"]),
+        "tests": (205, [*PYTEST, *workers]),
+        "sanitizer": (70, checked if sanitizer else None),
         "sweep": (70, [sys.executable, "bench/sweep.py", "launches", "routes-cuda"]),
-        "benchmark": (135, [*fastpe, *suite]),
+        "benchmark": (185, [*fastpe, *suite]),
     }
 
 
-def run(name: str, limit: int, command: list[str]) -> tuple[str, str]:
+def run(name: str, limit: float, command: list[str]) -> tuple[str, str]:
     """The verdict and the output."""
     environment = os.environ | {
         "PYTHONPATH": os.pathsep.join(
@@ -75,6 +85,7 @@ def run(name: str, limit: int, command: list[str]) -> tuple[str, str]:
         "PYTHONUNBUFFERED": "1",
         "PYTHONWARNINGS": "ignore:TensorFloat32",  # torch.compile's advice names a local path
         "FASTPE_REQUIRE_GPU": "1",
+        "XLA_PYTHON_CLIENT_PREALLOCATE": "false",  # else JAX takes three quarters of the card
     }
     if name == "sanitizer":  # a pool's slack would hide an overrun
         environment |= {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1", "FASTPE_TEST_UNPOOLED": "1"}
@@ -85,10 +96,18 @@ def run(name: str, limit: int, command: list[str]) -> tuple[str, str]:
         try:
             verdict = "FAILED" if process.wait(limit) else "passed"
         except subprocess.TimeoutExpired:
-            os.killpg(process.pid, signal.SIGKILL)
             verdict = "TIMED OUT"
+            os.killpg(process.pid, signal.SIGINT)  # pytest lists its failures only as it ends
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                process.wait(GRACE_SECONDS)
+        finally:
+            with contextlib.suppress(ProcessLookupError, PermissionError):  # all have ended
+                os.killpg(process.pid, signal.SIGKILL)
+            process.wait()
         log.seek(0)
         lines = log.read().replace(f"{ROOT}/", "").replace(str(Path.home()), "~").splitlines()
+    if name == "sanitizer" and any("Device not supported" in line for line in lines):
+        return "skipped", "compute-sanitizer does not support this device"
     noise = [line for line in lines if line.endswith(("%]", "...")) and "F" not in line]
     return verdict, "\n".join(line for line in lines if line not in noise).strip()
 
@@ -99,14 +118,17 @@ def main() -> int:
     parser.add_argument("only", nargs="*", help="stages to run (default: all)")
     args = parser.parse_args()
     args.folder.mkdir(parents=True, exist_ok=True)
-    stem = run("name", 30, [sys.executable, "-c", NAMING])
+    deadline = time.monotonic() + NAMING_SECONDS
+    stem = run("name", NAMING_SECONDS, [sys.executable, "-c", NAMING])
     path = args.folder / f"{stem[1].splitlines()[-1] if stem[0] == 'passed' else 'cuda'}.md"
     summary, sections = ["# GPU check", "", "| stage | result | seconds |", "|---|---|---|"], []
     for name, (limit, command) in stages(args.folder.resolve()).items():
         if args.only and name not in args.only:
             continue
-        start = time.monotonic()
-        verdict, output = run(name, limit, command) if command else ("skipped", "not installed")
+        start, deadline = time.monotonic(), deadline + limit
+        verdict, output = "skipped", "not installed"
+        if command:
+            verdict, output = run(name, max(limit, deadline - start), command)
         summary.append(f"| {name} | {verdict} | {time.monotonic() - start:.0f} |")
         sections += ["", f"## {name.capitalize()}", "", "```text", output, "```"]
         print(summary[-1], flush=True)
