@@ -91,8 +91,8 @@ class Replayer:
         try:
             player = Player(operands.READERS, self._recordings.get, self._miss)
             self.call = backends.builtin("replay.interpreter", player)
-        except BackendError:  # no Numba, without which the oracle can still run
-            return self._miss(None, b"", given)
+        except BackendError:  # The backends that need no compiled code can run without replay.
+            self.call = lambda *given: self._miss(None, b"", given)
         return self.call(*given)
 
     def _miss(self, key: Hashable, inputs: bytes, given: tuple[Array, ...]) -> Array:

@@ -12,7 +12,7 @@ from pathlib import Path
 _DIGEST_BYTES = 32
 #: The sources that each kind of code is compiled from.
 _FOLDERS = {
-    "cpu": ("dsl", "parts", "cpu"),
+    "cpu": ("dsl", "parts", "cpu", "replay"),
     "cuda": ("dsl", "parts", "cuda"),
     "replay": ("dsl", "cpu", "replay"),
 }

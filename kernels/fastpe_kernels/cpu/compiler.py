@@ -7,6 +7,7 @@ be read. A self-contained object file needs only llvmlite, in a fraction of the 
 from __future__ import annotations
 
 import importlib
+import importlib.machinery
 
 import llvmlite
 import llvmlite.binding as llvm
@@ -16,6 +17,9 @@ from ..errors import BackendError
 from .target import processor, target_machine
 
 _SYMBOL = "fastpe_kernel"
+#: Compiled code calls CPython's C API, and has the offsets of fields in its objects built in. Those
+#: differ between releases, and between the ordinary, debug and free-threaded builds of one release.
+_PYTHON_ABI = (*importlib.machinery.EXTENSION_SUFFIXES[:1], object.__basicsize__)
 
 
 def optimised_module(module_name: str, *choices: object) -> llvm.ModuleRef:
@@ -30,12 +34,18 @@ def optimised_module(module_name: str, *choices: object) -> llvm.ModuleRef:
         raise BackendError(
             f"Numba is half imported ({error}), as after Ctrl-C during its import: restart Python"
         ) from error
-    from . import routines
-
     disabled, config.DISABLE_JIT = config.DISABLE_JIT, False  # Numba's `min` is a jitted function
     try:
+        from . import routines
+
         function = importlib.import_module(f"..{module_name}", __package__).build(*choices)
         module = routines.linked(function, _SYMBOL)
+    except Exception as error:  # `routines` uses Numba's private passes, which a release can change
+        raise BackendError(
+            f"Numba {numba.__version__} could not compile {module_name} ({type(error).__name__}: "
+            f"{error}): install a release of Numba that fastpe allows, or pass "
+            'backend="portable" or backend="reference"'
+        ) from error
     finally:
         config.DISABLE_JIT = disabled
     # Numba's error reporting is then dead code, and without it nothing refers to Numba's runtime.
@@ -54,7 +64,7 @@ def optimised_module(module_name: str, *choices: object) -> llvm.ModuleRef:
 def address(module_name: str, *choices: object) -> int:
     """The address of the compiled function, which stays valid for the life of the process."""
     machine = target_machine()
-    key = (module_name, choices, machine.triple, processor(), llvmlite.__version__)
+    key = (module_name, choices, machine.triple, processor(), llvmlite.__version__, _PYTHON_ABI)
     code = store.fetch(
         module_name.partition(".")[0],
         key,

@@ -22,7 +22,7 @@ INSTALL = 'install fastpe with its "cuda13" or "cuda12" extra, to match the NVID
 #: What turns our source into a cubin, as pip names it.
 _TOOLS = (
     "numba", "numba-cuda", "cuda-core", "cuda-bindings", "nvidia-nvvm", "nvidia-nvjitlink",
-    "nvidia-cuda-nvcc-cu12", "nvidia-nvjitlink-cu12",
+    "nvidia-cuda-nvcc-cu12", "nvidia-nvjitlink-cu12", "llvmlite",
 )  # fmt: skip
 
 

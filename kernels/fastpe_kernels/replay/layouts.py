@@ -73,6 +73,7 @@ def numpy_reader() -> Reader | None:
     return Reader(Kind.NUMPY) if same else None
 
 
+@functools.cache  # which keeps each reader alive while native code on another thread borrows it
 def dlpack_reader(array_type: type) -> Reader | None:
     """None unless the type offers version 1 of DLPack's C exchange API."""
     capsule = getattr(array_type, "__dlpack_c_exchange_api__", None)
