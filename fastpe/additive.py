@@ -28,7 +28,7 @@ def add_positional(
     offset: int | ArrayLike = 0,
     positions: ArrayLike | None = None,
     mask: ArrayLike | None = None,
-    scale: float = 1.0,
+    scale: float | Like[object] = 1.0,
     seq_axis: int = USUAL_AXIS,
     channel_axis: int = -1,
     out: ArrayLike | None = None,
@@ -46,6 +46,7 @@ def add_positional(
         positions: in place of `arange(S)`; integer or real. `(S,)`, or the rank of `x.shape[:-1]`
             with 1 on shared axes, or `(B, S)` if x has four axes.
         mask: shaped like `positions`. A token whose entry is false or 0 gets no encoding.
+        scale: a number, or a 0-d array, which may need a gradient.
         out: where to write: x itself, or an array that overlaps no input.
         backend: "cpu", "cuda", "portable" or "reference". By default, the kernel for where x lives.
 
@@ -105,7 +106,7 @@ def embed(
     offset: int | ArrayLike = 0,
     positions: ArrayLike | None = None,
     mask: ArrayLike | None = None,
-    scale: float = 1.0,
+    scale: float | Like[object] = 1.0,
     seq_axis: int = -1,
     out: ArrayLike | None = None,
     backend: Backend | None = None,
@@ -146,9 +147,12 @@ def encode(
 ) -> Array:
     """The encoding alone, `(*positions.shape, dim)`: a table, or diffusion timestep embeddings.
 
-    An int n means `arange(n)`. `dtype` defaults to `out`'s, or else to float32. The result has the
-    library and device of the learned table if there is one, else of `positions`. For an int or a
-    list it is a NumPy array, unless `out`, `mask` or `dtype` belongs to another library.
+    An int n means `arange(n)`. `dtype` defaults to `out`'s, or else to float32.
+
+    If any array is JAX's, so is the result. Otherwise it has the library and device of the learned
+    table if there is one, else of `positions`. For an int or a list, it has those of `out` or else
+    of `mask`. With neither it is a NumPy array, or a tensor if `dtype` is one of PyTorch's, which
+    also turns NumPy positions into a tensor. A dtype such as `jnp.float32` chooses no library.
 
     >>> fastpe.encode([0.0, 0.5], 2, "stable-diffusion").round(4)
     array([[1.    , 0.    ],

@@ -269,6 +269,7 @@ class Rotary(Spec):
         (1.0, 1.0, 0.1)
         """
         base, widths = values.positive("base", base), _even_widths("widths", widths)
+        values.check_width(sum(widths))
         rates = [rate for width in widths for rate in radians(base, None, width)]
         axes = [axis for axis, width in enumerate(widths) for _ in range(width // 2)]
         return cls(base, layout, frequencies=rates, axes=axes)
@@ -287,8 +288,8 @@ class Rotary(Spec):
     def at_length(self, length: int) -> Rotary:
         """With dynamic NTK or longrope scaling fixed at a sequence length. Others are unchanged.
 
-        Those two otherwise take the length from each call's largest position, which waits for the
-        GPU if the positions are there.
+        Those two otherwise take the length from each call's largest position. For dynamic NTK,
+        that waits for the GPU if the positions are there.
         """
         trained = scalings.trained_length(self.scaling)
         if self.scaling is None or trained is None:

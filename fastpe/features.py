@@ -16,7 +16,7 @@ def fourier_features(
     *,
     dim: int | None = None,
     phase: float | ArrayLike | None = None,
-    amplitude: float = 1.0,
+    amplitude: float | Like[object] = 1.0,
     layout: ColumnLayout = "halves",
     cos_first: bool = True,
     out: ArrayLike | None = None,

@@ -21,6 +21,8 @@ __all__ = ["packed_positions", "padded_coordinates", "padded_positions"]
 def _checked(name: str, array: Array, allow_bool: bool) -> Array:
     if not is_tensor(array):
         array = library_of(array, name).readable(array)
+    elif not sys.modules["torch"].compiler.is_compiling():
+        library_of(array).check_memory(array, name)
     dtype = short_name(array.dtype)
     if not (is_integer(dtype) or (allow_bool and dtype == "bool")):
         raise TypeError(f"{name} has dtype {dtype}, but must be {'bool or ' * allow_bool}integers")

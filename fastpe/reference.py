@@ -16,7 +16,7 @@ from ._arrays.dtypes import float_name, numpy_dtype
 from ._arrays.registry import host_values
 from ._call import arguments, oracle, shapes, values
 from ._call.arguments import USUAL_AXIS
-from ._call.names import ArrayLike, ColumnLayout, Convention
+from ._call.names import ArrayLike, ColumnLayout, Convention, Like
 from ._call.request import Arrays, Layout, Request
 from ._run import indices
 from .additive import Encoding
@@ -48,8 +48,9 @@ def _evaluate(request: Request) -> np.ndarray:
     layouts = (a if a is None else Layout(a.shape, a.dtype.name) for a in arrays)
     problem = shapes.check(request.options, Arrays(*layouts))
     shapes.check_offset(request.options, problem, request.offset)
-    if 0 in problem.shape:
-        return np.empty(problem.shape)
+    nothing = np.empty(problem.shape)  # An impossible size fails here, before any index is read.
+    if nothing.size == 0:
+        return nothing
     indices.check(problem, request)
     if shapes.follows_length(request.options.encoding):
         request = indices.at_its_length(problem, request)
@@ -63,7 +64,7 @@ def add_positional(
     offset: int | ArrayLike = 0,
     positions: ArrayLike | None = None,
     mask: ArrayLike | None = None,
-    scale: float = 1.0,
+    scale: float | Like[object] = 1.0,
     seq_axis: int = USUAL_AXIS,
     channel_axis: int = -1,
 ) -> np.ndarray:
@@ -100,7 +101,7 @@ def embed(
     offset: int | ArrayLike = 0,
     positions: ArrayLike | None = None,
     mask: ArrayLike | None = None,
-    scale: float = 1.0,
+    scale: float | Like[object] = 1.0,
     seq_axis: int = -1,
 ) -> np.ndarray:
     """`fastpe.embed` in float64."""
@@ -166,7 +167,7 @@ def fourier_features(
     *,
     dim: int | None = None,
     phase: float | ArrayLike | None = None,
-    amplitude: float = 1.0,
+    amplitude: float | Like[object] = 1.0,
     layout: ColumnLayout = "halves",
     cos_first: bool = True,
 ) -> np.ndarray:

@@ -8,6 +8,8 @@ import pytest
 from hypothesis import settings
 
 from fastpe._run.backends import why_no_cuda
+from fastpe._torch import portable
+from fastpe_kernels import memo
 from fastpe_kernels.cuda import compiler
 
 from .support import places
@@ -130,4 +132,23 @@ def place(request):
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def device(request):
     """Each of PyTorch's devices."""
+    return request.param
+
+
+@pytest.fixture
+def everywhere(monkeypatch):
+    """A function that turns the CPU into a device with no kernel, as MPS and ROCm are."""
+
+    def switch():
+        monkeypatch.setattr(portable, "is_wanted", lambda _: True)
+        memo.forget()
+
+    return switch
+
+
+@pytest.fixture(params=["kernels", "portable"])
+def tensor_backend(request, everywhere):
+    """Runs a test on each backend that tensors get without asking."""
+    if request.param == "portable":
+        everywhere()
     return request.param

@@ -7,6 +7,9 @@ import torch
 import fastpe
 from fastpe import Grid, Rotary, Sinusoidal
 
+from .support.cases import Case
+from .support.processes import run_python
+
 X = np.zeros((4, 8, 6), "f4")
 IDS, POINTS, WEIGHTS = np.zeros((4, 8), "i8"), X[..., :2].copy(), np.ones((3, 2))
 ADD, ROTATE, FOURIER = "add_positional", "apply_rotary", "fourier_features"
@@ -37,6 +40,8 @@ BAD_CALLS = [
     (ADD, [X], {"offset": np.zeros(4)}, TypeError, "offset has dtype float64"),
     (ADD, [X], {"offset": np.zeros(8, "i8")}, ValueError, r"\(8,\).*\(4,\), one per batch row"),
     (ADD, [X], {"scale": np.nan}, ValueError, "scale is nan"),
+    (ADD, [X], {"scale": np.array(np.inf)}, ValueError, "scale is inf"),
+    (ADD, [X], {"scale": np.array(True)}, TypeError, "scale has dtype bool"),
     (ADD, [X], {"scale": np.ones(1)}, TypeError, "scale must be a Python number"),
     (ADD, [X], {"positions": np.zeros((4, 9))}, ValueError, r"needs \(8,\), \(1, 8\) or \(4, 8\)$"),
     (ADD, [X], {"positions": np.zeros((4, 1))}, ValueError, "positions has shape"),
@@ -87,6 +92,20 @@ def test_a_bad_call(name, args, kwargs, error, message):
     assert (out == 7).all()
 
 
+@pytest.mark.parametrize(("name", "args", "kwargs", "error", "message"), BAD_CALLS)
+@pytest.mark.parametrize("how", ["portable on NumPy", "tensors", "portable on tensors"])
+def test_a_bad_call_on_every_backend(everywhere, how, name, args, kwargs, error, message):
+    case = Case(name, args, kwargs)
+    if how == "portable on tensors":
+        everywhere()
+    if how == "portable on NumPy":
+        case = case._replace(kwargs=kwargs | {"backend": "portable"})
+    else:
+        case = case.map(torch.tensor)
+    with pytest.raises(error, match=message):
+        getattr(fastpe, name)(*case.args, **case.kwargs)
+
+
 @pytest.mark.parametrize(
     ("make", "error", "message"),
     [
@@ -100,6 +119,20 @@ def test_a_bad_call(name, args, kwargs, error, message):
         (lambda: Grid((4, 0)), ValueError, "shape is 0"),
         (lambda: Grid((4, 4), order=(0, 0)), ValueError, "each of 0..1 once"),
         (lambda: Grid((4, 4), step=(1, 2, 3)), ValueError, "2 entries"),
+        (lambda: Rotary.axial([10**9]), ValueError, "1000000000, but at most 65536"),
+        (lambda: Rotary.axial([60000] * 60000), ValueError, "at most 65536"),
+        (lambda: Rotary(frequencies=range(10**9)), ValueError, "1000000000 entries"),
+        (lambda: Grid(range(1, 10**9)), ValueError, "entries, but at most"),
+        (
+            lambda: Rotary.from_config({"model_type": "pixtral", "head_dim": 10**9}),
+            ValueError,
+            "at most 65536",
+        ),
+        (
+            lambda: fastpe.fourier_features(POINTS, np.broadcast_to(1.0, (10**9, 2)), dim=2),
+            ValueError,
+            r"at most 2\*\*24 rows",
+        ),
         (lambda: Rotary(dim=5), ValueError, "must be even"),
         (
             lambda: Rotary(scaling={"rope_type": "ntk-by-parts"}),
@@ -155,6 +188,95 @@ def test_a_bad_out():
     with pytest.raises(ValueError, match="out overlaps weight"):
         fastpe.embed(IDS[0], x[0], out=x[0])
     assert not wide.any() and not X.any()
+
+
+def test_a_bad_out_of_tensors(tensor_backend):
+    wide, other = torch.zeros(4, 9, 6), torch.zeros(X.shape)
+    x = wide[:, :8]
+    with torch.inference_mode():
+        frozen = torch.zeros(X.shape)
+    for out, error, message in (
+        (other[:2], ValueError, r"out has shape \(2, 8, 6\)"),
+        (other.double(), ValueError, "dtype float64"),
+        (other[:1].expand(X.shape), ValueError, "elements share memory"),
+        (wide[:, 1:], ValueError, "out overlaps x"),
+        (X, ValueError, "out is a"),
+        (frozen, RuntimeError, "out is an inference tensor"),
+    ):
+        with pytest.raises(error, match=message):
+            fastpe.add_positional(x, out=out)
+    with pytest.raises(ValueError, match="out overlaps encoding"):
+        fastpe.add_positional(x, x[0], out=x)
+    q, k = torch.zeros(2, *X.shape)
+    for out in ((other, other), (other, other[:]), (k, other), (other, q), (k, q)):
+        with pytest.raises(ValueError, match=r"out\[.\] overlaps"):
+            fastpe.apply_rotary_qk(q, k, offset=1, out=out)
+    assert not any(each.any() for each in (wide, other, frozen, q, k))
+    fastpe.apply_rotary_qk(q, k, out=(q, k))  # Two views of one storage are apart.
+
+
+@pytest.mark.slow
+def test_one_out_for_q_and_k_inside_compile():
+    def rotate(q, out):
+        return fastpe.apply_rotary_qk(q, -q, out=(out, out))
+
+    with pytest.raises(ValueError, match="overlaps"):
+        torch.compile(rotate, backend="eager")(torch.ones(2, 4), torch.ones(2, 4))
+
+
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.inference_mode])
+@pytest.mark.parametrize("freed", ["ids", "weight", "encoding", "positions", "scale", "out"])
+def test_a_tensor_whose_storage_was_freed(tensor_backend, mode, freed):
+    def arguments():
+        ids, rows = torch.zeros(2, 3, dtype=torch.long), torch.zeros(6, 4)
+        tensors = {"ids": ids, "weight": rows, "encoding": rows, "positions": ids[0]}
+        tensors |= {"scale": torch.ones(()), "out": torch.zeros(2, 3, 4)}
+        return {name: torch.stack([each, each])[1] for name, each in tensors.items()}
+
+    with mode():
+        fastpe.embed(**arguments())  # The recording that this leaves must not serve the next call.
+        given = arguments()
+        given[freed].untyped_storage().resize_(0)
+        with pytest.raises(RuntimeError, match=f"{freed} has shape .* storage has been freed"):
+            fastpe.embed(**given)
+
+
+def test_freed_storage_on_every_other_way_in():
+    x, ids = torch.zeros(2, 4, requires_grad=True), torch.zeros(2, dtype=torch.long)
+    program = torch.export.export(fastpe.nn.PositionalEncoding(), (x,)).module()
+    result = fastpe.apply_rotary(x, positions=ids)
+    for call in (fastpe.add_positional, program, torch.inference_mode()(program)):
+        call(x)
+    x.untyped_storage().resize_(0), ids.untyped_storage().resize_(0)
+    for call in (
+        lambda: fastpe.add_positional(x),
+        lambda: program(x),
+        lambda: torch.inference_mode()(program)(x),
+        lambda: fastpe.reference.add_positional(x),
+        lambda: fastpe.padded_positions(ids),
+        lambda: result.sum().backward(),
+    ):
+        with pytest.raises(RuntimeError, match="storage has been freed"):
+            call()
+
+
+def test_an_impossible_size_fails_before_its_ids_are_read():
+    script = """
+        import numpy, pytest, torch, fastpe
+        weight, rows = numpy.zeros((3, 4096), "f4"), numpy.zeros(10**6, int)
+        repeated = numpy.broadcast_to(rows[:10], (10**10, 10))
+        windows = numpy.lib.stride_tricks.sliding_window_view(rows, 500000)
+        for ids in (repeated, windows):
+            for embed in (fastpe.embed, fastpe.reference.embed):
+                with pytest.raises(MemoryError):
+                    embed(ids, weight)
+        for backend in (None, "portable", "reference"):
+            with pytest.raises((MemoryError, RuntimeError), match="allocate"):
+                ids = torch.zeros(10, dtype=torch.long).expand(10**10, 10)
+                fastpe.embed(ids, torch.from_numpy(weight), backend=backend)
+        print(fastpe.embed(repeated, weight[:, :0]).shape)
+    """
+    assert run_python(script, timeout=120) == "(10000000000, 10, 0)"
 
 
 def test_a_missing_backend_is_never_replaced_silently():

@@ -1,5 +1,9 @@
 """JAX arrays and transformations, without x64."""
 
+import contextlib
+import functools
+import gc
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -134,3 +138,77 @@ def test_shards_need_no_gather():
         print(len(got.addressable_shards))
     """
     assert run_python(script, JAX_NUM_CPU_DEVICES=2, JAX_PLATFORMS="cpu") == "2"
+
+
+@contextlib.contextmanager
+def _compiles():
+    """Gains an item for each program that XLA compiles."""
+    events = []
+
+    def listen(event, _seconds, **_):
+        events.extend([event] * event.endswith("backend_compile_duration"))
+
+    jax.monitoring.register_event_duration_secs_listener(listen)
+    yield events
+    jax.monitoring.unregister_event_duration_listener(listen)
+
+
+def test_eager_calls_compile_nothing_for_a_new_number():
+    dynamic = fastpe.Rotary(scaling={"type": "dynamic", "factor": 2, "max_position_embeddings": 4})
+    x, weights = jnp.ones((2, 1, 8)), jnp.ones((3, 8)) / 8
+
+    def step(module, t):
+        return (
+            module.add_positional(x, scale=t / 7, offset=t),
+            module.add_positional(x, offset=2**31 + t),
+            module.fourier_features(x, weights, amplitude=1 / t),
+            module.apply_rotary(x, dynamic, offset=t),
+            module.apply_rotary(x, dynamic, positions=jnp.array([t + 0.5])),
+        )
+
+    with _compiles() as events:
+        step(fastpe, 10)
+        assert events
+        events.clear()
+        results = {t: step(fastpe, t) for t in range(11, 15)}
+        assert not events
+    for t, found in results.items():
+        for got, exact in zip(found, step(fastpe.reference, t), strict=True):
+            assert_allclose(got, exact, rtol=0, atol=1e-6)
+
+
+def test_the_programs_of_many_encodings_are_let_go():
+    x, client = jnp.ones((1, 2)), jax.devices()[0].client
+    counts = []
+    for base in range(2, 42):
+        fastpe.add_positional(x, fastpe.Sinusoidal(base))
+        if base in (36, 41):
+            gc.collect()
+            counts.append(len(client.live_executables()))
+    assert counts[1] <= counts[0]
+
+
+def test_a_scale_that_is_an_array_gets_a_gradient():
+    x = jnp.arange(8.0).reshape(2, 4)
+    exact = fastpe.reference.add_positional(x, scale=2)
+    assert_allclose(fastpe.add_positional(x, scale=jnp.sqrt(4)), exact, rtol=0, atol=2e-6)
+    assert jax.jit(jax.grad(lambda s: fastpe.add_positional(x, scale=s).sum()))(2.0) == 28
+
+
+@pytest.mark.parametrize("name", ["add-real", "embed-table", "rotate-axes", "fourier", "nerf"])
+def test_under_the_strict_modes(name):
+    case = cases("bfloat16")[name].map(lambda array: np.asarray(jnp.asarray(array)))
+    moved, mask = case.map(jnp.asarray), jnp.array([[False, True]])
+    function = functools.partial(getattr(fastpe, case.name), **moved.kwargs)
+    with (
+        jax.numpy_rank_promotion("raise"),
+        jax.numpy_dtype_promotion("strict"),
+        jax.transfer_guard("disallow"),
+        jax.checking_leaks(),
+        jax.debug_nans(True),
+    ):
+        results = function(*moved.args), jax.jit(lambda: function(*moved.args))()
+        helped = fastpe.padded_positions(mask), fastpe.padded_coordinates(mask)
+    for got in results:
+        assert_case(case, np.asarray(got), portable=True)
+    assert helped[0].tolist() == [[0, 0]]

@@ -10,9 +10,7 @@ import torch
 from torch.testing import assert_close
 
 import fastpe
-from fastpe._torch import portable
 from fastpe.nn import features
-from fastpe_kernels import memo
 
 from .support import differentiable, models
 from .support.cases import NAMES, assert_case, cases
@@ -23,17 +21,6 @@ traces = pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore::
 each_tracer = pytest.mark.parametrize(
     "how", ["export", pytest.param("trace", marks=differentiable.needs_jit)]
 )
-
-
-@pytest.fixture
-def everywhere(monkeypatch):
-    """Turns the CPU into a device with no kernel."""
-
-    def switch():
-        monkeypatch.setattr(portable, "is_wanted", lambda _: True)
-        memo.forget()
-
-    return switch
 
 
 @pytest.mark.parametrize("name", NAMES)

@@ -57,6 +57,16 @@ def test_a_thousand_lengths_and_scales_take_few_recordings(recorded, make):
     assert len(recorded) < 16
 
 
+@pytest.mark.parametrize("kind", [int, np.int32, np.float32, np.array, torch.tensor])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_a_new_scale_of_any_type_is_replayed(recorded, kind, dtype):
+    x, weights = torch.ones(1, 2, dtype=dtype), torch.zeros(1, 2)
+    for n in (2, 3, -7, 2**24):
+        assert fastpe.add_positional(x, scale=kind(n))[0, 0] == n
+        assert fastpe.fourier_features(x, weights, amplitude=kind(n))[0, 0] == n
+    assert len(recorded) == 2
+
+
 @pytest.mark.parametrize("make", [np.asarray, torch.from_numpy])
 def test_a_replay_checks_as_much_as_the_first_call(make):
     x, table = make(np.zeros((2, 4, 6), "f4")), make(np.zeros((9, 6), "f4"))

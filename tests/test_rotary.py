@@ -5,6 +5,7 @@ import importlib
 import mpmath
 import numpy as np
 import pytest
+import torch
 
 import fastpe
 from fastpe import Rotary
@@ -189,7 +190,8 @@ def test_the_node_tests_of_onnx(place):
     [
         (X[:, :2], {"offset": 5}),
         (X[:, :1], {"positions": np.arange(18).reshape(2, 9)}),
-        (X[:1, :, :4], {"rotary": Rotary(scaling=DYNAMIC), "offset": 20}),
+        (X[:1, :, :4], {"rotary": Rotary(scaling=DYNAMIC).at_length(29), "offset": 20}),
+        (X[:1], {"rotary": Rotary(scaling=DYNAMIC), "offset": 20}),
         (X[:, :3, :, ::2], {"seq_axis": 1}),
         (X[:, :0], {}),
         (X.astype("f8"), {}),
@@ -271,3 +273,6 @@ ROWS, TOKENS, CELLS = X[0, 0, :, :16], X[..., :16], np.zeros((9, 2), int)
 def test_bad_input(fields, how, error, message):
     with pytest.raises(error, match=message):
         fastpe.apply_rotary(X, Rotary(**fields), **how)
+    tensors = {name: torch.tensor(v) if hasattr(v, "shape") else v for name, v in how.items()}
+    with pytest.raises(error, match=message):
+        fastpe.apply_rotary(torch.tensor(X), Rotary(**fields), **tensors, backend="portable")

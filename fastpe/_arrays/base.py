@@ -97,6 +97,14 @@ class Library(ABC):
     def current_stream(self, tape: Tape, like: Operand) -> Held:
         return tape.call(self.stream, like)
 
+    def check_memory(self, array: Array, name: str) -> None:
+        """Raise if its memory has been freed while the array lives on."""
+        return
+
+    def guard_memory(self, tape: Tape, array: Operand, name: str) -> None:
+        """`check_memory` at each replay, for an array that could fail it."""
+        return
+
     def check_writable(self, tape: Tape, out: Operand) -> None:
         """Raise if the library forbids writing to it."""
         return

@@ -2,14 +2,30 @@
 
 from __future__ import annotations
 
+import contextlib
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import numpy as np
 
 from .._call.names import Array
 from .._call.request import Layout, Shape
 from .base import Library
+
+
+@contextlib.contextmanager
+def standard_rules() -> Iterator[None]:
+    """Suspends JAX's strict modes, which are meant to catch accidents in the caller's own code.
+
+    Our formulas broadcast, mix types and send small constants to the device on purpose.
+    """
+    jax = sys.modules["jax"]
+    with (
+        jax.numpy_rank_promotion("allow"),
+        jax.numpy_dtype_promotion("standard"),
+        jax.transfer_guard("allow"),
+    ):
+        yield
 
 
 class _Jax(Library):
@@ -28,13 +44,14 @@ class _Jax(Library):
         raise TypeError("a JAX array cannot be written to")
 
     def empty(self, shape: Shape, dtype: str, like: Array) -> Array:
-        return sys.modules["jax"].numpy.zeros(shape, dtype)
+        return self.compute(lambda xp: xp.zeros(shape, dtype))
 
     def to_host(self, array: Array) -> np.ndarray:
-        return np.asarray(array)
+        return np.asarray(sys.modules["jax"].device_get(array))
 
     def compute(self, function: Callable[..., Array], *arrays: Array) -> Array:
-        return function(sys.modules["jax"].numpy, *arrays)
+        with standard_rules():
+            return function(sys.modules["jax"].numpy, *arrays)
 
 
 JAX = _Jax()

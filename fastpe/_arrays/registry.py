@@ -76,7 +76,9 @@ def library_of(array: Array, name: str = "the array") -> Library:
 
 
 def host_values(array: Array) -> np.ndarray:
-    return library_of(array).host_values(array)
+    library = library_of(array)
+    library.check_memory(array, "an input")
+    return library.host_values(array)
 
 
 def compute(function: Callable[..., Array], first: Array, *others: Array) -> Array:

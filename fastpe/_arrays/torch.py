@@ -25,6 +25,10 @@ from .._torch.state import PLAIN_TYPES, holds_values, is_plain, needs_gradient
 from .base import Library, Operand
 from .dtypes import short_name
 
+#: A tensor with no memory gives its offset into its storage as its address. Real memory is seldom
+#: this low, so only a tensor below it needs a closer look.
+LOW_ADDRESS = 1 << 36
+
 _BITS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _name_of = functools.cache(short_name)
 
@@ -52,7 +56,7 @@ def on_device(tensor: Tensor, device: torch.device) -> Tensor:
     constant = constants.resident(index, content)
     interface = {
         "version": 2,
-        "data": (constant.use(internals.stream_getter()(index)), False),
+        "data": (constant.use(internals.current_stream(index)), False),
         "typestr": "|u1",
         "shape": (len(content),),
     }
@@ -129,7 +133,7 @@ class _Torch(Library):
             is_enough = math.prod(shape) * ITEMSIZE[dtype] < 2 * HUGE_PAGE
         else:
             empty = internals.empty_on_current_gpu
-            is_enough = tape.ask(internals.device_getter()) == like.layout.device
+            is_enough = tape.ask(internals.current_device) == like.layout.device
         if not is_enough:
             return super().allocate(tape, shape, dtype, like)
         sizes = [greatest(n, 1) for n in shape]
@@ -137,7 +141,18 @@ class _Torch(Library):
         return tape.call(empty, shape, strides, getattr(torch, dtype))
 
     def current_stream(self, tape: Tape, like: Operand) -> Held:
-        return tape.call(internals.stream_getter(), like.layout.device)
+        return tape.call(internals.current_stream, like.layout.device)
+
+    def check_memory(self, array: Tensor, name: str) -> None:
+        if is_plain(array) and not array.untyped_storage().nbytes() and array.numel():
+            raise RuntimeError(
+                f"{name} has shape {tuple(array.shape)}, but its storage has been freed, as FSDP "
+                "frees that of a parameter which is not gathered: give it its memory back first"
+            )
+
+    def guard_memory(self, tape: Tape, array: Operand, name: str) -> None:
+        if array.address < LOW_ADDRESS:
+            tape.call(self.check_memory, array, name)
 
     def check_writable(self, tape: Tape, out: Operand) -> None:
         if not tape.ask(torch.is_inference_mode_enabled) and tape.ask(Tensor.is_inference, out):

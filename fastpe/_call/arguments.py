@@ -77,10 +77,11 @@ def add(
     seq_axis: object, out: Array = None, backend: object = None, channel_axis: object = -1,
 ) -> Request:  # fmt: skip
     spec, table = split_encoding(encoding)
-    scale, axes = values.factor("scale", scale), _axes(seq_axis, channel_axis)
+    (scale, factor), axes = values.factor("scale", scale), _axes(seq_axis, channel_axis)
     start, offsets = _split_offset(offset)
     options = Options(operations.ADD, spec, scale, backend=_backend(backend), **axes)
-    return Request(options, Arrays(x, table, positions, mask=mask, offsets=offsets), start, out)
+    arrays = Arrays(x, table, positions, mask=mask, offsets=offsets, factor=factor)
+    return Request(options, arrays, start, out)
 
 
 def concat(
@@ -100,12 +101,13 @@ def embed(
     padding_idx: int | None = None,
 ) -> Request:  # fmt: skip
     spec, table = split_encoding(encoding)
-    scale, axis = values.factor("scale", scale), values.integer("seq_axis", seq_axis)
+    (scale, factor), axis = values.factor("scale", scale), values.integer("seq_axis", seq_axis)
     start, offsets = _split_offset(offset)
     options = Options(
         operations.EMBED, spec, scale, axis=axis, padding_idx=padding_idx, backend=_backend(backend)
     )
-    return Request(options, Arrays(weight, table, positions, ids, mask, offsets), start, out)
+    arrays = Arrays(weight, table, positions, ids, mask, offsets, factor=factor)
+    return Request(options, arrays, start, out)
 
 
 def encode(
@@ -166,16 +168,18 @@ def fourier(
     cos_first: object, out: Array = None, backend: object = None,
 ) -> Request:  # fmt: skip
     order = values.choice("layout", layout, ("halves", "interleaved"))
+    amplitude, factor = values.factor("amplitude", amplitude)
     options = Options(
         operations.FEATURES,
         _FOURIER[order, values.flag("cos_first", cos_first)],
-        amplitude=values.factor("amplitude", amplitude),
+        amplitude=amplitude,
         width=None if dim is None else values.width("dim", dim),
         backend=_backend(backend),
     )
     if weights is None:
         raise TypeError("weights is None, but must be a matrix such as gaussian_weights gives")
-    return Request(options, Arrays(table=weights, positions=points, phase=phase), out=out)
+    arrays = Arrays(table=weights, positions=points, phase=phase, factor=factor)
+    return Request(options, arrays, out=out)
 
 
 def nerf_spec(levels: object, convention: object) -> Nerf:

@@ -5,12 +5,14 @@ from __future__ import annotations
 import dataclasses
 from types import MappingProxyType
 
+import numpy as np
+
 from . import oracle, rotations, shapes
 from .names import Array
 from .request import Derivative, Operation, Pair, Request
 
-_OF_X = {"source": "x", "table": "encoding", "offsets": "offset"}
-_OF_POINTS = _OF_X | {"table": "weights", "positions": "points"}
+_OF_X = {"source": "x", "table": "encoding", "offsets": "offset", "factor": "scale"}
+_OF_POINTS = _OF_X | {"table": "weights", "positions": "points", "factor": "amplitude"}
 
 ADD = Operation(
     "add",
@@ -95,9 +97,22 @@ OPERATIONS = MappingProxyType(
 )
 
 
+def _length(array: Array, axis: int) -> int:
+    """0 if it has no such axis, which the shape rule will refuse."""
+    shape = array.shape if hasattr(array, "shape") else np.shape(array)
+    return shape[axis] if -len(shape) <= axis < len(shape) else 0
+
+
 def paired(request: Request, keys: Array, out: Array = None) -> Pair:
     """A rotation of queries, and the same one of keys."""
+    after_q = after_k = 0
+    if shapes.follows_length(request.options.encoding):
+        axis = request.options.axis
+        more = _length(keys, axis) - _length(request.arrays.source, axis)
+        # This is max(more, 0) without a comparison, which would tie a traced program to one side.
+        after_q = (abs(more) + more) // 2
+        after_k = after_q - more
     return Pair(
-        request.having(operation=_OF_QUERIES),
-        request.having(operation=_OF_KEYS, source=keys, out=out),
+        request.having(operation=_OF_QUERIES, extra_length=after_q),
+        request.having(operation=_OF_KEYS, source=keys, out=out, extra_length=after_k),
     )

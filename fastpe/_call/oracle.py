@@ -135,10 +135,14 @@ def _nerf(points: np.ndarray, nerf: Nerf) -> np.ndarray:
     return np.concatenate([points, waves], axis=-1) if nerf.keeps_input else waves
 
 
+def _factor(request: Request, number: float) -> float:
+    return number if request.arrays.factor is None else float(request.arrays.factor)
+
+
 def add(problem: Problem, request: Request) -> np.ndarray:
     source, ids = request.arrays.source, request.arrays.ids
     x = (source if ids is None else source[ids]).astype(np.float64)
-    return np.asarray(request.options.scale * x + _encoding(problem, request))
+    return np.asarray(_factor(request, request.options.scale) * x + _encoding(problem, request))
 
 
 def concat(problem: Problem, request: Request) -> np.ndarray:
@@ -173,7 +177,7 @@ def features(problem: Problem, request: Request) -> np.ndarray:
     angles = arrays.positions.astype(np.float64) @ arrays.table.astype(np.float64).T
     angles += 0 if arrays.phase is None else arrays.phase.astype(np.float64)
     waves = _columns(angles, encoding.layout, encoding.cos_first)
-    return request.options.amplitude * waves[..., : problem.encoded]
+    return _factor(request, request.options.amplitude) * waves[..., : problem.encoded]
 
 
 @np.errstate(invalid="ignore", over="ignore")

@@ -28,6 +28,7 @@ class Arrays(NamedTuple):
     mask: Array = None
     offsets: Array = None
     phase: Array = None  # of Fourier features, or a rotation's sines
+    factor: Array = None  # 0-d, in place of `Options.scale` or `Options.amplitude`
 
 
 class Layout(NamedTuple):
@@ -95,7 +96,7 @@ class Options(NamedTuple):
 
     operation: Operation
     encoding: Spec
-    #: The factor on the source. While PyTorch traces one that varies, it is a 0-d tensor.
+    #: The factor on the source.
     scale: float = 1.0
     #: The factor on Fourier features. Other encodings hold their own.
     amplitude: float = 1.0
@@ -113,6 +114,9 @@ class Options(NamedTuple):
     channel_axis: int = -1
     #: Whether the caller left `seq_axis` to its default, which gives way to `channel_axis`.
     usual_axis: bool = False
+    #: For the shorter of q and k, how many more tokens the other has. A scaling that follows the
+    #: length counts those too, so that both get the same frequencies.
+    extra_length: int = 0
 
     def leader(self, arrays: Arrays) -> str:
         """The input whose library and device the result takes."""

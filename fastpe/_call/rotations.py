@@ -25,10 +25,7 @@ def _rotated(rotary: Rotary, name: str, shape: Shape) -> tuple[int, int]:
         raise ValueError(
             f"the Rotary's dim is {rotary.dim}, wider than {name} of shape {shape}{start}"
         )
-    if (rotary.dim or room) > values.MAX_WIDTH:
-        raise ValueError(
-            f"the encoding's width is {rotary.dim or room}, but at most 65536 is supported"
-        )
+    values.check_width(rotary.dim or room)
     return first, rotary.dim or room
 
 

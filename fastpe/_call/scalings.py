@@ -122,6 +122,11 @@ def is_extended(scaling: Config | None) -> bool:
     return scaling is not None and trained is not None and scaling.get("length", 0) > trained
 
 
+def is_stretched(scaling: Config | None) -> bool:
+    """Whether it is dynamic NTK past its trained length, where each length has its own rates."""
+    return is_extended(scaling) and scaling is not None and scaling["rope_type"] == "dynamic"
+
+
 def amplitude(scaling: Config | None) -> float:
     if scaling is not None and scaling["rope_type"] == "longrope":
         return float(scaling["long_mscale" if is_extended(scaling) else "short_mscale"])

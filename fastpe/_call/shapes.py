@@ -6,13 +6,15 @@ Sizes may be symbolic. They are compared only where the result depends on it.
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from .._spec import Cells, Fourier, Learned, Nerf, Spec
 from ..encodings import Grid, Rotary, Sinusoidal
 from . import scalings, values, views
 from .names import FLOATS, Array
 from .request import Arrays, Layout, Options, Problem, Shape
+
+HOST = "the host"
 
 
 def is_integer(dtype: str) -> bool:
@@ -47,6 +49,16 @@ def is_bulky(options: Options, field: str) -> bool:
     )
 
 
+def check_places(options: Options, places: Mapping[str, str], leader: str) -> None:
+    """`places` names the device of each array, by its field or as "out", or says `HOST`."""
+    for field, place in places.items():
+        if place != places[leader] and (place != HOST or is_bulky(options, field)):
+            raise ValueError(
+                f"{options.name(field)} is on {place}, but {options.name(leader)} is on "
+                f"{places[leader]}: move one of them"
+            )
+
+
 def grid_blocks(grid: Grid, width: int) -> list[tuple[int, int]]:
     """The grid axis and the uncropped width of each block."""
     count = len(grid.shape)
@@ -67,7 +79,7 @@ def _check_dtypes(options: Options, given: Arrays) -> None:
         elif field == "positions" and reads_rows(options, given):
             rows = "a learned table" if isinstance(options.encoding, Learned) else "cos and sin"
             allowed, needed = whole, f"integers to look up {rows}"
-        elif field != "source" and of_points != (field == "positions"):
+        elif field == "factor" or (field != "source" and of_points != (field == "positions")):
             allowed, needed = real or whole, "integers or floats of at most 64 bits"
         else:
             allowed, needed = real, "float16, bfloat16, float32 or float64"
@@ -91,8 +103,7 @@ def _check_encoding(options: Options, table: Layout | None, width: int) -> None:
                 f"(positions, {width}), with at least one position"
             )
         return
-    if width > values.MAX_WIDTH:
-        raise ValueError(f"the encoding's width is {width}, but at most 65536 is supported")
+    values.check_width(width)
     encoding: object = options.encoding
     widths = [width]
     if grid := grid_of(encoding):
@@ -256,6 +267,8 @@ def features(options: Options, given: Arrays) -> Problem:
                 f"weights has shape {weights}, but points of shape {shape} need "
                 f"(frequencies, {inputs})"
             )
+        if weights[0] > values.MAX_FOURIER_ROWS:
+            raise ValueError(f"weights has shape {weights}, but at most 2**24 rows are supported")
         encoded = 2 * weights[0] if options.width is None else options.width
         if not 1 <= encoded <= 2 * weights[0]:
             raise ValueError(
@@ -308,8 +321,12 @@ def check(options: Options, given: Arrays) -> Problem:
             raise TypeError(f"{options.name(field)} is None, but must be an array")
     _check_dtypes(options, given)
     for name, factor in (("scale", options.scale), ("amplitude", options.amplitude)):
-        if not hasattr(factor, "shape"):  # a traced tensor is checked when its program runs
-            values.check_finite(name, factor)
+        values.check_finite(name, factor)
+    if given.factor is not None and given.factor.shape:
+        raise TypeError(
+            f"{options.name('factor')} must be a Python number or a 0-d array, not an array of "
+            f"shape {given.factor.shape}"
+        )
     axis = -1 if options.channel_axis == -1 else _channel_axis(options, given.source.shape)
     if axis != -1:
         options = options._replace(axis=_seq_axis(options, given.source.shape, axis))

@@ -17,6 +17,7 @@ from . import tracing
 MAX_OFFSET = 2**40
 MAX_WIDTH = 65536
 MAX_NERF_WIDTH = 2**20
+MAX_FOURIER_ROWS = 2**24
 MAX_AXES = 8
 
 _Name = TypeVar("_Name", bound=str)
@@ -47,17 +48,21 @@ def fixed(name: str, value: object, least: int | None = None) -> int:
 
 
 def real(name: str, value: object) -> float:
-    if isinstance(value, (int, float, np.integer, np.floating, Traced)):
+    if isinstance(value, (int, float, np.integer, np.floating)):
         if not isinstance(value, bool):
             return float(value)
+    elif isinstance(value, Traced):
+        return cast(float, value.real())
     elif isinstance(value, TracedReal) or type(value).__name__ in ("SymInt", "SymFloat"):
         return cast(float, value)
     raise TypeError(f"{name} must be a Python number, not {type(value).__name__} ({value!r})")
 
 
-def factor(name: str, value: object) -> float:
-    """A `real` that a traced program may work out from its input's sizes."""
-    return cast(float, value) if tracing.is_size(value) else real(name, value)
+def factor(name: str, value: Any) -> tuple[float, Any]:
+    """A scale or an amplitude as a number and a 0-d array, of which one is 1 or None."""
+    if hasattr(value, "shape") and not isinstance(value, np.generic):
+        return 1.0, value
+    return real(name, value), None
 
 
 def width(name: str, value: Any) -> int:
@@ -103,8 +108,15 @@ def entries(name: str, given: Any, each: str, count: int | None = None) -> tuple
         raise TypeError(f"{name} must be a sequence with one entry per {each}, not {given!r}")
     if len(given) == 0 or count not in (None, len(given)):
         raise ValueError(f"{name} is {given!r}, but needs {count or 'one or more'} entries")
+    if len(given) > MAX_WIDTH:
+        raise ValueError(f"{name} has {len(given)} entries, but at most 65536 are supported")
     plain = isinstance(given, (tuple, list, range, np.ndarray)) or not hasattr(given, "tolist")
     return tuple(given if plain else given.tolist())
+
+
+def check_width(width: int) -> None:
+    if width > MAX_WIDTH:
+        raise ValueError(f"the encoding's width is {width}, but at most 65536 is supported")
 
 
 def within_reach(name: str, value: int) -> int:

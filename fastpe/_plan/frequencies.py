@@ -11,7 +11,7 @@ import math
 from contextlib import AbstractContextManager
 from decimal import Decimal
 
-from .._call import scalings
+from .._call import scalings, values
 from .._call.scalings import Config
 
 _DIGITS = 80
@@ -95,6 +95,7 @@ def dynamic_fractions(base: float, scaling: Config, pairs: int, length: int) -> 
 
 def radians(base: float, scaling: Config | None, width: int) -> list[float]:
     """`rotary`, as `Rotary.frequencies` takes them."""
+    values.check_width(width)
     with precisely():
         return [float(rate * turn()) for rate in rotary(base, scaling, width)]
 
@@ -102,7 +103,7 @@ def radians(base: float, scaling: Config | None, width: int) -> list[float]:
 def rotary(theta: float, scaling: Config | None, width: int) -> list[Decimal]:
     base, pairs, scaling = Decimal(theta), width // 2, scaling or {"rope_type": "default"}
     kind, factor = scaling["rope_type"], Decimal(scaling.get("factor", 1))
-    if kind == "dynamic" and scalings.is_extended(scaling):
+    if scalings.is_stretched(scaling):
         rungs = _stretched(theta, scaling, pairs, scaling["length"])
         return [Decimal(each) / 2**_BITS for each in rungs]
     if kind == "ntk_alpha" and pairs > 1:

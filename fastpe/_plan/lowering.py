@@ -12,8 +12,10 @@ from fastpe_kernels.plan import (
     EncodingKind,
     Plan,
     Row,
+    Switch,
     Target,
     Variant,
+    Word,
     number,
 )
 
@@ -121,7 +123,7 @@ def plan(options: Options, problem: Problem, given: Arrays, out: Layout, target:
     dtypes = {field: each and each.dtype for field, each in given._asdict().items()}
     del dtypes["source"]  # which is the result's
     rotary = encoding if isinstance(encoding, Rotary) else None
-    scaling = (rotary and rotary.scaling) or {"rope_type": None}
+    amplified_on_device = given.factor is not None and isinstance(encoding, Fourier)
     variant = Variant(
         _combination(options),
         kind,
@@ -129,9 +131,9 @@ def plan(options: Options, problem: Problem, given: Arrays, out: Layout, target:
         coordinates=int(problem.coordinates or 1) if rotary or kind in ("real", "weights") else 1,
         grid=bool(table and table.blocks),
         prefixed=prefix > 0,
-        amplified=table is not None and amplitude(options) != 1,
+        amplified=table is not None and (amplitude(options) != 1 or amplified_on_device),
         copies=copied > 0,
-        passing=scaling["rope_type"] == "dynamic" and scalings.is_extended(scaling),
+        passing=scalings.is_stretched(rotary.scaling if rotary else None),
         **dtypes,
     )
 
@@ -162,3 +164,13 @@ def plan(options: Options, problem: Problem, given: Arrays, out: Layout, target:
         problem, given, out, counts=(given.positions is None and kind != "given") or prefix > 0
     )
     return Plan(variant, row, axes, table, target)
+
+
+def switched(usual: Plan, other: Plan, flag: Word) -> Plan:
+    """One rotation for both: `other` if the bool at the address `flag` is set, else `usual`."""
+    assert other.waves is not None and other.waves.cosines.rates is not None
+    amplified = usual.variant.amplified or other.variant.amplified
+    return usual._replace(
+        variant=usual.variant._replace(switched=True, amplified=amplified),
+        switch=Switch(flag, other.waves.cosines.rates, other.row.amplitude),
+    )

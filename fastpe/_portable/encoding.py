@@ -190,8 +190,14 @@ def _of_integers(tokens: Tokens) -> Array:
 def _of_reals(tokens: Tokens) -> Array:
     space, found = tokens.space, tokens.waves("select")
     assert found.rates is not None
+
+    def unmasked(values: Array) -> Array:
+        """A masked position may be NaN, which times a zero gradient would still be NaN."""
+        live = tokens.live()
+        return values if live is None else space.xp.where(live, values, 0.0)
+
     if space.plain_angles or tokens.compute == "float64":
-        where = _by_column(space, tokens.in_one_number("float64"), found.rows)
+        where = _by_column(space, unmasked(tokens.in_one_number("float64")), found.rows)
         return _of_turns(space, where * space.put(found.rates) + space.put(found.shifts))
     levels = phases.levels_for(found.rates)
     (whole, *finer), rest = phases.of_reals(tokens.coordinates(), levels)
@@ -203,7 +209,7 @@ def _of_reals(tokens: Tokens) -> Array:
         phase = phase + phases.product(space, columns, phases.fractions(found.rates, level))
     last = space.real(np.ldexp(found.rates, -16 * levels), "float32")
     return phases.cosine_with_rest(
-        space, phase, _by_column(space, space.put(rest), found.rows) * last
+        space, phase, _by_column(space, unmasked(space.put(rest)), found.rows) * last
     )
 
 
@@ -242,7 +248,8 @@ def of(tokens: Tokens) -> Array:
     if shapes.reads_rows(options, arrays):
         found = looked_up(tokens, arrays.table)
     elif isinstance(options.encoding, Fourier):
-        found = scaled(space, _of_points(tokens), lowering.amplitude(options))
+        amplitude = options.amplitude if arrays.factor is None else arrays.factor
+        found = scaled(space, _of_points(tokens), amplitude)
     else:
         found = (_of_reals if real or space.plain_angles else _of_integers)(tokens)
         found = scaled(space, found, lowering.amplitude(options))
@@ -251,7 +258,7 @@ def of(tokens: Tokens) -> Array:
 
 
 def scaled(space: Space, array: Array, factor: Array) -> Array:
-    """`factor` may be a 0-d array on the host, as a compiled program's varying scale is."""
+    """`factor` is a number, or a 0-d array on the device or the host."""
     if not hasattr(factor, "shape"):
         if factor == 1:
             return array

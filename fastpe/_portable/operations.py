@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from .._call import shapes, views
-from .._call.names import Array
+from .._call.names import FLOATS, Array
 from .._call.request import Arrays, Layout, Problem, Request
 from ..encodings import Rotary
 from . import channels, encoding, phases
@@ -46,7 +46,8 @@ def _embedded(tokens: Tokens) -> Array:
 def _add(tokens: Tokens) -> Array:
     space, (options, arrays, *_) = tokens.space, tokens.request
     x = space.real(arrays.source, tokens.compute) if arrays.ids is None else _embedded(tokens)
-    return cast(scaled(space, x, options.scale) + encoding.of(tokens), tokens.problem.dtype)
+    x = scaled(space, x, options.scale if arrays.factor is None else arrays.factor)
+    return cast(x + encoding.of(tokens), tokens.problem.dtype)
 
 
 def _write(tokens: Tokens) -> Array:
@@ -75,6 +76,15 @@ def _rotate(tokens: Tokens) -> Array:
     return channels.join(space.xp, first, second, x, rotary, problem)
 
 
+def _empty(space: Space, problem: Problem, arrays: Arrays) -> Array:
+    """A result with no elements. It depends on each real input, whose gradient is then zeros."""
+    total = cast(space.count(1), problem.dtype)
+    for each in arrays:
+        if each is not None and name_of(each) in FLOATS:
+            total = total + space.real(each[None][:0].sum(), problem.dtype)
+    return space.xp.broadcast_to(total, problem.shape)
+
+
 _COMBINES = {"add": _add, "write": _write, "rotate": _rotate}
 
 
@@ -83,6 +93,6 @@ def evaluate(space: Space, problem: Problem, request: Request) -> Array:
     """For a checked request whose scaling has its length. The result may have any strides."""
     request = views.plain(problem, request, sized=encoding.rates_need_sizes(space, request))
     if 0 in (problem.encoded, *problem.tokens):
-        return space.xp.broadcast_to(cast(space.count(1), problem.dtype), problem.shape)
+        return _empty(space, problem, request.arrays)
     result = _COMBINES[request.options.operation.combine](Tokens(space, problem, request))
     return views.back(result, problem.channel_axis)

@@ -13,27 +13,26 @@ from .._call.values import MAX_OFFSET
 from . import backends, indices, overlap
 
 
-def _place(device: int | None) -> str:
-    return "the host" if device is None else f"cuda:{device}"
+def _place(array: Operand) -> str:
+    return shapes.HOST if array.layout.device is None else f"cuda:{array.layout.device}"
 
 
-def _check_devices(request: Request) -> None:
-    options, device = request.options, request.leading_array().layout.device
-    for field, each in (request.arrays._asdict() | {"out": request.out}).items():
-        own = device if each is None else each.layout.device
-        if own != device and (own is not None or shapes.is_bulky(options, field)):
-            raise ValueError(
-                f"{options.name(field)} is on {_place(own)}, but "
-                f"{options.name(options.leader(request.arrays))} is on {_place(device)}: "
-                "move one of them"
-            )
+def _given(request: Request) -> dict[str, Operand]:
+    named = request.arrays._asdict() | {"out": request.out}
+    return {field: each for field, each in named.items() if each is not None}
 
 
-def _target(tape: Tape, request: Request) -> Target:
+def check_out_memory(tape: Tape, request: Request) -> Target:
+    """Refuses an `out` that cannot be written, or whose writing would disturb an input."""
     options, out, target = request.options, request.out, Target.APART
-    for field, each in request.arrays._asdict().items():
-        if each is None:
-            continue
+    if out is None:
+        return Target.FRESH
+    out.library.check_writable(tape, out)
+    if overlap.overlaps_itself(out.layout):
+        raise ValueError(
+            f"out has strides {out.layout.strides}, so its elements share memory: pass a copy"
+        )
+    for field, each in _given(request._replace(out=None)).items():
         in_place = field == "source" and options.operation.in_place
         if in_place and overlap.same_elements(each, out):
             target = Target.IN_PLACE
@@ -70,17 +69,20 @@ def _surely_inside(tape: Tape, problem: Problem, request: Request) -> bool:
     return first + least >= 0 and last + greatest < arrays.table.shape[-2]
 
 
-def check_pair(tape: Tape, queries: Request, keys: Request) -> None:
-    """What the two must be to each other, once each has passed `check`."""
+def check_alike(queries: Request, keys: Request) -> None:
     q, k = queries.arrays.source, keys.arrays.source
     if q.library is not k.library or q.layout.device != k.layout.device:
         raise ValueError(
-            f"q is a {q.library.name} array on {_place(q.layout.device)}, but k is a "
-            f"{k.library.name} one on {_place(k.layout.device)}: they must be alike in both"
+            f"q is a {q.library.name} array on {_place(q)}, but k is a {k.library.name} one on "
+            f"{_place(k)}: they must be alike in both"
         )
+
+
+def check_apart(tape: Tape, queries: Request, keys: Request) -> None:
+    """Refuses the `out` of either if it overlaps an array of the other."""
     for out, other, clash in (
-        (queries.out, k, "out[0] overlaps k"),
-        (keys.out, q, "out[1] overlaps q"),
+        (queries.out, keys.arrays.source, "out[0] overlaps k"),
+        (keys.out, queries.arrays.source, "out[1] overlaps q"),
         (queries.out, keys.out, "out[0] overlaps out[1]"),
     ):
         if out is not None and other is not None and overlap.overlap(tape, out, other):
@@ -88,28 +90,28 @@ def check_pair(tape: Tape, queries: Request, keys: Request) -> None:
 
 
 def check(tape: Tape, request: Request) -> tuple[Problem, Target]:
-    options, out = request.options, request.out
-    if out is not None:
-        out.library.check_writable(tape, out)
+    """Everything but the arrays' values, which `check_indices` reads."""
+    options, given = request.options, _given(request)
     problem = shapes.check(options, Arrays(*(each and each.layout for each in request.arrays)))
-    _check_devices(request)
+    places = {field: _place(each) for field, each in given.items()}
+    shapes.check_places(options, places, options.leader(request.arrays))
     library = request.leading_array().library
     if options.backend == "portable" and not library.has_operations:
         raise backends.BackendError(
             f'backend="portable" cannot run on a {library.name} device array, which has no '
             "operations of its own: leave backend out, or pass cupy.asarray of the array"
         )
-    if out is not None:
-        shapes.check_out(problem, out.layout)
-        if overlap.overlaps_itself(out.layout):
-            raise ValueError(
-                f"out has strides {out.layout.strides}, so its elements share memory: pass a copy"
-            )
+    if request.out is not None:
+        shapes.check_out(problem, request.out.layout)
     shapes.check_offset(options, problem, request.offset)
-    target = Target.FRESH if out is None else _target(tape, request)
-    # On a GPU, reading the values would make the host wait.
-    if request.leading_array().layout.device is None and 0 not in problem.tokens:
-        natively = options.backend != "reference" and len(problem.tokens) <= MAX_RANK
+    for field, each in given.items():
+        each.library.guard_memory(tape, each, options.name(field))
+    return problem, check_out_memory(tape, request)
+
+
+def check_indices(tape: Tape, problem: Problem, request: Request) -> None:
+    """For data on the host. On a GPU, reading the values would make the host wait."""
+    if request.leading_array().layout.device is None:
+        natively = request.options.backend in (None, "cpu") and len(problem.tokens) <= MAX_RANK
         if not (natively and _surely_inside(tape, problem, request)):
             tape.call(indices.check, problem, request)
-    return problem, target

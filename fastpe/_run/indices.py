@@ -2,21 +2,29 @@
 
 from __future__ import annotations
 
+import functools
 import math
+import operator
+from types import ModuleType
 
 import numpy as np
 
-from .._arrays.registry import host_values
+from .._arrays.registry import compute, host_values
 from .._call import values
 from .._call.names import Array
 from .._call.request import Problem, Request
 from .._call.shapes import looks_up, spread
+from .._portable.space import cast, name_of
 from ..encodings import Rotary
 
 
 def _values_of(problem: Problem, request: Request, field: str) -> Array:
+    """With size 1 on each broadcast axis, which may stand for more values than could be read."""
     array = getattr(request.arrays, field)
-    return None if array is None else spread(problem, field, host_values(array))
+    if array is None:
+        return None
+    array = spread(problem, field, host_values(array))
+    return array[(*(slice(None if stride else 1) for stride in array.strides), ...)]
 
 
 def position_range(problem: Problem, request: Request) -> tuple[float, float]:
@@ -50,7 +58,29 @@ def position_range(problem: Problem, request: Request) -> tuple[float, float]:
 
 def length(problem: Problem, request: Request) -> int:
     """One more than the greatest position."""
-    return math.floor(position_range(problem, request)[1]) + 1
+    greatest = position_range(problem, request)[1]
+    return math.floor(greatest) + 1 + int(request.options.extra_length)
+
+
+def is_longer(problem: Problem, request: Request, limit: int) -> Array:
+    """Whether `length` is over the limit, as a 0-d array on x's device. The host does not wait."""
+    first = limit - request.offset - request.options.extra_length
+    if request.arrays.positions is None:
+        first -= problem.tokens[problem.counted[0]] - 1
+
+    def any_from_first(xp: ModuleType, _x: Array, *given: Array) -> Array:
+        terms: list[Array] = []
+        for field, each in zip(("positions", "offsets"), given, strict=True):
+            if each is not None:  # A narrow type could wrap, in the sum or in the comparison.
+                each = each if name_of(each) == "int64" else cast(each, "float64")
+                each = spread(problem, field, each)
+                terms.append(each[..., None] if terms and problem.coordinates else each)
+        total = functools.reduce(operator.add, terms)
+        beyond = total >= first
+        return (beyond if name_of(total) == "int64" else beyond & xp.isfinite(total)).any()
+
+    arrays = request.arrays
+    return compute(any_from_first, arrays.source, arrays.positions, arrays.offsets)
 
 
 def at_its_length(problem: Problem, request: Request) -> Request:
@@ -70,12 +100,14 @@ def _check_rows(what: str, least: float, greatest: float, name: str, rows: int) 
 
 def check(problem: Problem, request: Request) -> None:
     arrays = request.arrays
+    if arrays.factor is not None:
+        values.check_finite(request.options.name("factor"), float(host_values(arrays.factor)))
     if arrays.offsets is not None:
-        offsets = host_values(arrays.offsets)
+        offsets = _values_of(problem, request, "offsets")
         for extreme in (offsets.min(), offsets.max()):
             values.within_reach("offset", int(extreme))
     if arrays.ids is not None:
-        ids = host_values(arrays.ids)
+        ids = _values_of(problem, request, "ids")
         _check_rows("id", int(ids.min()), int(ids.max()), "weight", arrays.source.shape[0])
     if looks_up(request.options, problem, arrays):
         rows, name = arrays.table.shape[-2], "the learned table" if arrays.phase is None else "cos"

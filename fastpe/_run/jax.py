@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from .._arrays.jax import standard_rules
 from .._arrays.registry import is_jax, library_of
-from .._call import shapes
+from .._call import scalings, shapes
 from .._call.names import Array
 from .._call.request import Arrays, Options, Request
 from .._portable import operations
@@ -22,12 +24,28 @@ _SPACE = Space(
 )
 
 
-def _evaluate(options: Options, offset: int, arrays: Arrays) -> Array:
-    request = Request(options, arrays, offset)
+def _evaluate(options: Options, arrays: Arrays) -> Array:
+    request = Request(options, arrays)
     return operations.evaluate(_SPACE, operations.check(request), request)
 
 
-_compiled = jax.jit(_evaluate, static_argnums=(0, 1))
+@functools.lru_cache(maxsize=32)
+def _program(options: Options) -> Callable[[Arrays], Array]:
+    """One program holds about 2 MiB, and `jax.jit` alone would keep thousands of them."""
+    return jax.jit(functools.partial(_evaluate, options))
+
+
+def _eagerly(request: Request, dtype: str) -> Array:
+    """The numbers that change from call to call are arguments of the program, not constants."""
+    options = request.options
+    for name, number in (("scale", options.scale), ("amplitude", options.amplitude)):
+        if number != 1:
+            with np.errstate(over="ignore"):
+                factor = np.array(number, "float64" if dtype == "float64" else "float32")
+            request = request.having(**{name: 1.0}, factor=factor)
+    if request.offset:
+        request = request.having(offset=0, offsets=np.int32(request.offset))
+    return _program(request.options)(request.arrays)
 
 
 def _on_host(array: Array, name: str) -> np.ndarray:
@@ -35,6 +53,7 @@ def _on_host(array: Array, name: str) -> np.ndarray:
     return library.host_values(library.readable(array))
 
 
+@standard_rules()
 def serve(request: Request) -> Array:
     options, traced = request.options, any(isinstance(a, jax.core.Tracer) for a in request.arrays)
     if request.out is not None:
@@ -53,14 +72,18 @@ def serve(request: Request) -> Array:
     problem = operations.check(request)
     if problem.dtype == "float64" and not jax.enable_x64.value:
         raise TypeError("the result would be float64, which JAX has only with jax_enable_x64")
+    # Running one operation at a time compiles nothing that depends on a number. It also keeps
+    # NumPy arrays and a far offset whole, where `jit` would narrow them to 32 bits.
+    stepwise = traced or not all(a is None or is_jax(a) for a in arrays)
+    stepwise |= abs(request.offset) >= 2**31
     if shapes.follows_length(options.encoding):
         if any(isinstance(a, jax.core.Tracer) for a in (arrays.positions, arrays.offsets)):
             raise ValueError(
                 "this scaling follows the length, which is traced: fix it with at_length()"
             )
         request = indices.at_its_length(problem, request)
-    if traced or not all(a is None or is_jax(a) for a in arrays):  # jit would narrow a NumPy array
+        request = request.having(extra_length=0)
+        stepwise |= scalings.is_stretched(getattr(request.options.encoding, "scaling", None))
+    if stepwise:
         return operations.evaluate(_SPACE, problem, request)
-    if request.offset and arrays.offsets is None and abs(request.offset) < 2**31:
-        request = request.having(offset=0, offsets=np.int32(request.offset))  # one program for all
-    return _compiled(request.options, request.offset, request.arrays)
+    return _eagerly(request, problem.dtype)

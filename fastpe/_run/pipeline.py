@@ -7,7 +7,7 @@ call goes through `tape.call`, `tape.ask` or `tape.effect`.
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from fastpe_kernels.cuda import driver
 from fastpe_kernels.launch import Task
@@ -16,7 +16,7 @@ from fastpe_kernels.replay.tape import Held, Tape
 
 from .._arrays import registry
 from .._arrays.base import Operand
-from .._call import scalings, shapes
+from .._call import scalings, shapes, values
 from .._call.names import Array
 from .._call.request import Arrays, Layout, Pair, Problem, Request, each_of
 from .._plan import lowering, projection, waves
@@ -32,24 +32,49 @@ class _Checked(NamedTuple):
     target: Target
     #: For dynamic NTK scaling beyond its trained length, this call's length.
     length: int | None = None
+    #: For longrope that is decided on a GPU: its long form, and the address of the deciding bool.
+    switch: tuple[Rotary, int] | None = None
 
 
-def _with_its_length(tape: Tape, job: _Checked) -> _Checked:
-    """With a rotation that stands for all lengths on this side of the trained one."""
-    request, problem, rotary = job.request, job.problem, job.request.options.encoding
+def _with_its_factor(tape: Tape, job: _Checked) -> _Checked:
+    """A scale or an amplitude that is an array on the host goes to the kernel as a number."""
+    factor, name = job.request.arrays.factor, job.request.options.name("factor")
+    if factor is None or factor.layout.device is not None:
+        return job
+    value = tape.ask_real(float, factor)
+    values.check_finite(name, value)
+    return job._replace(request=job.request.having(**{name: value}, factor=None))
+
+
+def _with_their_length(tape: Tape, jobs: list[_Checked]) -> list[_Checked]:
+    """For a scaling that follows the length, which is the same for all the jobs of a call.
+
+    Each gets a rotation that stands for all lengths on this side of the trained one.
+    """
+    request, problem = jobs[0].request, jobs[0].problem
+    rotary, positions = request.options.encoding, request.arrays.positions
     assert isinstance(rotary, Rotary) and rotary.scaling is not None
-    if request.arrays.positions is None and request.arrays.offsets is None:
-        length = request.offset + problem.tokens[problem.counted[0]]
-    else:
+    trained = scalings.trained_length(rotary.scaling) or 0
+    dynamic = rotary.scaling["rope_type"] == "dynamic"
+
+    def fixed_at(length: int, /, **more: Any) -> list[_Checked]:
+        fixed = rotary.at_length(length)
+        return [job._replace(request=job.request.having(encoding=fixed), **more) for job in jobs]
+
+    where = [each for each in (positions, request.arrays.offsets) if each is not None]
+    on_gpu = any(each.layout.device is not None for each in where) and _is_launched(request)
+    if on_gpu and not dynamic and request.arrays.source.library.has_operations:
+        flag = operands.address_of(tape, tape.call(indices.is_longer, problem, request, trained))
+        return fixed_at(trained, switch=(rotary.at_length(trained + 1), flag))
+    if where:
         length = tape.ask(indices.length, problem, request)
-    trained, positions = scalings.trained_length(rotary.scaling) or 0, request.arrays.positions
-    if length <= trained or rotary.scaling["rope_type"] != "dynamic":
-        fixed = trained + (length > trained)
-    elif _is_launched(request) and (positions is None or shapes.is_integer(positions.layout.dtype)):
-        fixed, job = trained + 1, job._replace(length=length)
     else:
-        fixed = int(length)
-    return job._replace(request=request.having(encoding=rotary.at_length(fixed)))
+        length = request.offset + problem.tokens[problem.counted[0]] + request.options.extra_length
+    if length <= trained or not dynamic:
+        return fixed_at(trained + (length > trained))
+    if _is_launched(request) and (positions is None or shapes.is_integer(positions.layout.dtype)):
+        return fixed_at(trained + 1, length=length)
+    return fixed_at(int(length))
 
 
 def _is_launched(request: Request) -> bool:
@@ -66,7 +91,7 @@ def _stream(tape: Tape, like: Operand, device: int) -> Held:
 
 
 def _task(tape: Tape, job: _Checked, result: Held, stream: object) -> Task:
-    request, problem, target, length = job
+    request, problem, target, length, switch = job
     options, arrays, device = request.options, request.arrays, request.leading_array().layout.device
     layouts: dict[str, Layout] = {}
     addresses: dict[str, int] = {}
@@ -90,6 +115,12 @@ def _task(tape: Tape, job: _Checked, result: Held, stream: object) -> Task:
     else:
         out, addresses["out"] = request.out.layout, request.out.address
     plan = lowering.plan(options, problem, Arrays(**layouts), out, target)
+    if switch is not None:
+        long_form, flag = switch
+        other = options._replace(encoding=long_form)
+        plan = lowering.switched(
+            plan, lowering.plan(other, problem, Arrays(**layouts), out, target), flag
+        )
     if length is not None:
         how = options.encoding, problem.encoded, length, options.backwards
         rates = tape.call(waves.dynamic_rates, *how)
@@ -118,24 +149,31 @@ def perform(tape: Tape, asked: Request | Pair, execute: Execute) -> Held:
     jobs = []
     for each in each_of(asked):
         each = each.having(axis=int(each.options.axis), order=int(each.options.order))
-        jobs.append(_Checked(each, *checks.check(tape, each)))
+        jobs.append(_with_its_factor(tape, _Checked(each, *checks.check(tape, each))))
     if isinstance(asked, Pair):
-        checks.check_pair(tape, *asked)
+        checks.check_alike(*asked)
+        checks.check_apart(tape, *asked)
     request = jobs[0].request
     like: Operand = request.leading_array()
     device = like.layout.device
     if request.options.backend == "cuda" and device is None:
         tape.call(backends.require_cuda)
 
-    results, work = [], []
-    for job in jobs:
-        shape, leader = job.problem.shape, job.request.leading_array()
-        results.append(
-            job.request.out or like.library.allocate(tape, shape, job.problem.dtype, leader)
+    # Allocating comes before any index is read, so that an impossible size fails at once.
+    results = [
+        job.request.out
+        or like.library.allocate(
+            tape, job.problem.shape, job.problem.dtype, job.request.leading_array()
         )
-        if 0 not in shape:
-            follows = shapes.follows_length(request.options.encoding)
-            work.append((_with_its_length(tape, job) if follows else job, results[-1]))
+        for job in jobs
+    ]
+    filled = [k for k, job in enumerate(jobs) if 0 not in job.problem.shape]
+    pending = [jobs[k] for k in filled]
+    for job in pending:
+        checks.check_indices(tape, job.problem, job.request)
+    if pending and shapes.follows_length(request.options.encoding):
+        pending = _with_their_length(tape, pending)
+    work = [(job, results[k]) for job, k in zip(pending, filled, strict=True)]
     if not _is_launched(request):
         for job, result in work:
             _elsewhere(tape, job, result, execute)

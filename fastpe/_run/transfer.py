@@ -77,6 +77,7 @@ class _Buffer:
 class _Buffers(Library):
     name = "driver"
     outlives_a_reset = True
+    has_operations = False
 
     def layout(self, array: _Buffer) -> Layout:
         return array.layout

@@ -169,6 +169,7 @@ def run(request: Request) -> Tensor:
         return call_operator(request)
     tensors = [each for each in request.arrays if each is not None]
     if not all(holds_values(each) and has_kernels(each) for each in tensors):
-        return differentiably(request) if internals.transforms_active() else call_operator(request)
+        transformed = internals.transforms_active() and not internals.is_tracing()
+        return differentiably(request) if transformed else call_operator(request)
     result: Tensor = (differentiably if any(map(needs_gradient, tensors)) else execute)(request)
     return result

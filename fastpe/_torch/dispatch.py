@@ -5,23 +5,27 @@ from __future__ import annotations
 import sys
 from collections.abc import Callable
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from fastpe_kernels import loading
+from fastpe_kernels.replay.tape import Tape
 
+from .._arrays.base import Operand
 from .._arrays.dtypes import short_name
 from .._arrays.numpy import NUMPY
-from .._arrays.registry import find
-from .._arrays.torch import on_device
+from .._arrays.registry import find, library_of
+from .._arrays.torch import TORCH, on_device
 from .._call import shapes
 from .._call.names import Array
 from .._call.request import Arrays, Layout, Pair, Request, each_of
+from .._run import checks
 from .._run.execute import execute, execute_pair
 from .._run.replay import Miss
 from . import autograd, internals, onnx, operators, portable, replay  # noqa: F401 (registers them)
 from .schemas import call_pair_operator
-from .state import holds_values, needs_gradient
+from .state import holds_values, is_plain, needs_gradient
 from .tokens import adopt, check_together, refuse_meta
 
 
@@ -48,6 +52,8 @@ def _as_tensors(request: Request, keeps_host: bool) -> Request:
             array = adopt(array)
             if array.layout != torch.strided or array.is_nested:
                 raise TypeError(f"{options.name(field)} is sparse or nested, but must be dense")
+            if not torch.compiler.is_dynamo_compiling():
+                TORCH.check_memory(array, options.name(field))
             small = not (keeps_host or shapes.is_bulky(options, field))
             if array.device != like.device and array.is_cpu and small:
                 array = on_device(array, like.device)
@@ -92,6 +98,36 @@ def _check_out(out: Array, tensors: list[Tensor]) -> None:
         )
 
 
+def _operand(tape: Tape, array: Array) -> Operand | None:
+    """None for an array whose memory cannot be seen, or cannot be a tensor's."""
+    if not (is_plain(array) if isinstance(array, Tensor) else isinstance(array, np.ndarray)):
+        return None
+    operand, library = Operand(tape, array), library_of(array)
+    layout = library.layout(array)
+    if layout.device is not None:  # On MPS, addresses can be compared only within one storage.
+        layout = layout._replace(device=array.untyped_storage().data_ptr())
+    operand.library, operand.layout, operand.address = library, layout, library.address(array)
+    return operand
+
+
+def _check_out_memory(asked: Request | Pair) -> None:
+    """What the kernels' path checks of `out`, as far as a tracer lets the memory be seen."""
+    first, *others = (each.out for each in each_of(asked))
+    if others and first is others[0] and 0 not in first.shape:
+        raise ValueError("out[0] overlaps out[1]: pass (q, k) themselves, or separate arrays")
+    if torch.compiler.is_dynamo_compiling() or internals.is_tracing():
+        return
+    tape, requests = Tape(), []
+    for each in each_of(asked):
+        TORCH.check_memory(each.out, "out")
+        arrays = Arrays(*(_operand(tape, array) for array in each.arrays))
+        requests.append(each._replace(arrays=arrays, out=_operand(tape, each.out)))
+        checks.check_out_memory(tape, requests[-1])
+    if isinstance(asked, Pair):
+        checks.check_apart(tape, *requests)
+    tape.erase()
+
+
 def through(run: Callable[[Request], Tensor], asked: Request | Pair) -> Array:
     """`run` takes tensors alone: dense, on one device, not sharded, and with no `out`."""
     outs, tensors = [each.out for each in each_of(asked)], _tensors(asked)
@@ -118,12 +154,14 @@ def through(run: Callable[[Request], Tensor], asked: Request | Pair) -> Array:
     for result, out in zip(results, outs):  # noqa: B905 (dynamo)
         if out is not None:
             _check_fit(result, out)
+    if any(out is not None for out in outs):
+        _check_out_memory(asked)
     results = [r if out is None else out.copy_(r) for r, out in zip(results, outs)]  # noqa: B905
     return tuple(results) if isinstance(asked, Pair) else results[0]
 
 
 def _has_an_operator(pair: Pair, run: Callable[[Request], Tensor]) -> bool:
-    if portable.is_wanted(pair.queries):
+    if portable.is_inline(pair.queries):
         return False
     return not (internals.transforms_active() or (run is _unsharded and onnx.is_exporting()))
 

@@ -89,11 +89,14 @@ def _vmap(
 def _register(
     name: str, schema: str, parse: _Kernel, fake: _Kernel, vmap: _Kernel, *bound: Operation
 ) -> None:
-    _library.define(name + schema, tags=(torch.Tag.pt2_compliant_tag,))
-    for key, replayer in _REPLAYERS.items():
-        _library.impl(name, functools.partial(_through, replayer, parse, *bound), key)
-    torch.library.register_fake(f"fastpe::{name}", functools.partial(fake, *bound), lib=_library)
-    torch.library.register_vmap(f"fastpe::{name}", functools.partial(vmap, *bound), lib=_library)
+    # The tag makes Inductor leave an operator out of the CUDA graphs that it captures.
+    for each, tags in ((name, ()), (name + schemas.UNCAPTURED, (torch.Tag.cudagraph_unsafe,))):
+        _library.define(each + schema, tags=(torch.Tag.pt2_compliant_tag, *tags))
+        for key, replayer in _REPLAYERS.items():
+            _library.impl(each, functools.partial(_through, replayer, parse, *bound), key)
+        qualified = f"fastpe::{each}"
+        torch.library.register_fake(qualified, functools.partial(fake, *bound), lib=_library)
+        torch.library.register_vmap(qualified, functools.partial(vmap, *bound), lib=_library)
 
 
 def _fake_pair(keys: Tensor, queries: Tensor, *rest: Array) -> tuple[Tensor, Tensor]:

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from .._call import operations
 from .._call.names import Array
-from .._call.request import Pair, Request
+from .._call.request import Pair
 from .._run.execute import execute_pair
 from . import autograd, internals
 from .autograd import Context, Settings
@@ -25,11 +25,12 @@ def can_join(pair: Pair) -> bool:
 class _Both(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Context, settings: Settings, keys: Tensor, *arrays: Array) -> Array:
-        request, ctx.settings = settings.request(arrays), settings
+        pair = operations.paired(request := settings.request(arrays), keys)
+        ctx.settings = [Settings(each.options, each.offset) for each in pair]
         ctx.set_materialize_grads(False)
         ctx.save_for_backward(*arrays[1:])
         if all(each is None or holds_values(each) for each in (keys, *arrays)):
-            results = execute_pair(operations.paired(request, keys))
+            results = execute_pair(pair)
         else:
             with internals.below_autograd():
                 results = call_pair_operator(request, keys)
@@ -41,16 +42,15 @@ class _Both(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Context, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
         saved = ctx.saved_tensors  # which a checkpoint gives only once
-        request: Request = ctx.settings.request((gradients[0], *saved))
-        undone = request.having(backwards=not request.options.backwards, backend=None)
+        requests = (s.request((g, *saved)) for s, g in zip(ctx.settings, gradients, strict=True))
+        undone = [r.having(backwards=not r.options.backwards, backend=None) for r in requests]
         of_queries, of_keys = gradients
         if of_queries is None or of_keys is None:
             of_queries, of_keys = (
-                each if each is None else autograd.run(undone.having(source=each))
-                for each in gradients
+                None if each.arrays.source is None else autograd.run(each) for each in undone
             )
         else:
-            of_queries, of_keys = call_pair_operator(undone, of_keys)
+            of_queries, of_keys = call_pair_operator(undone[0], of_keys)
         return None, of_keys, of_queries, *[None] * len(saved)
 
 

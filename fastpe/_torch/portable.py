@@ -18,7 +18,7 @@ from .._portable.space import Space
 from .._run import indices
 from . import tokens
 from .schemas import with_varying_factors
-from .state import holds_values, traced
+from .state import holds_values, traced, watched
 
 
 def is_wanted(request: Request) -> bool:
@@ -29,8 +29,10 @@ def is_wanted(request: Request) -> bool:
 
 
 def is_inline(request: Request) -> bool:
-    """`is_wanted`, unless a traced program must keep the operator to read positions as it runs."""
-    return is_wanted(request) and not (shapes.follows_length(request.options.encoding) and traced())
+    """`is_wanted`, unless only the operator can read the positions, as under a tracer."""
+    if shapes.follows_length(request.options.encoding) and watched():
+        return False
+    return is_wanted(request)
 
 
 def _space(device: torch.device) -> Space:
@@ -58,17 +60,14 @@ def evaluate(request: Request, on_host: Callable[[Request], Tensor]) -> Tensor:
     problem = operations.check(request)
     if traced():
         request = with_varying_factors(request)
-    for field, each in request.arrays._asdict().items():
-        if (
-            isinstance(each, Tensor)
-            and each.device != like.device
-            and shapes.is_bulky(options, field)
-        ):
-            raise ValueError(
-                f"{options.name(field)} is on {each.device}, but must be on {like.device}"
-            )
+    places = {
+        field: shapes.HOST if each.is_cpu else str(each.device)
+        for field, each in request.arrays._asdict().items()
+        if isinstance(each, Tensor)
+    }
+    shapes.check_places(options, places, options.leader(request.arrays))
     readable = all(holds_values(a) and a.is_cpu for a in request.arrays if isinstance(a, Tensor))
-    if readable and 0 not in problem.tokens:  # elsewhere a bad index gives NaN, as on a GPU
+    if readable and 0 not in problem.shape:  # elsewhere a bad index gives NaN, as on a GPU
         indices.check(problem, request)
     if shapes.follows_length(options.encoding):
         request = indices.at_its_length(problem, request)

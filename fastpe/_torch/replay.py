@@ -9,14 +9,12 @@ from torch import Tensor
 
 from fastpe_kernels.replay.tape import Held, Tape
 
+from .._arrays.torch import LOW_ADDRESS
 from .._call.request import Pair, Request, each_of
 from .._run import execute
 from .._run.replay import Miss
 from . import autograd, internals, pairs
-from .state import needs_gradient
-
-#: A tensor with no memory of its own gives its offset from 0 as its address.
-_LOW_ADDRESS = 1 << 36
+from .state import has_memory, needs_gradient
 
 _requires_grad = operator.attrgetter("requires_grad")
 
@@ -52,9 +50,8 @@ def perform(tape: Tape, asked: Request | Pair) -> Held:
     tensors = [each for each in given.values() if isinstance(each.value, Tensor)]
     for each in tensors:
         tape.expect(False, Tensor.is_neg, each)
-        if each.address < _LOW_ADDRESS:
-            tape.expect(False, internals.is_zero, each)
-            tape.expect(False, internals.is_functional, each)
+        if each.address < LOW_ADDRESS:
+            tape.expect(True, has_memory, each)
 
     real = [each for each in tensors if each.value.is_floating_point()]
     if not (tape.ask(torch.is_grad_enabled) and any(tape.ask(_requires_grad, t) for t in real)):

@@ -21,14 +21,19 @@ def watched() -> bool:
     return traced() or internals.transforms_active()
 
 
+def has_memory(tensor: Tensor) -> bool:
+    """False for sparse tensors, torch.func's wrappers and a promise of zeros, which have none."""
+    try:
+        tensor.untyped_storage().data_ptr()
+    except RuntimeError:
+        return False
+    return True
+
+
 def is_plain(tensor: Tensor) -> bool:
-    """Whether its memory is its values: not a subclass, a wrapper, or a promise of zeros."""
-    return (
-        type(tensor) in PLAIN_TYPES
-        and internals.has_storage(tensor)
-        and not (tensor.is_meta or tensor.is_nested)
-        and not (internals.is_zero(tensor) or internals.is_functional(tensor))
-    )
+    """Whether it is no subclass, and its memory is its values."""
+    plain = type(tensor) in PLAIN_TYPES and not (tensor.is_meta or tensor.is_nested)
+    return plain and has_memory(tensor)
 
 
 def holds_values(tensor: Tensor) -> bool:

@@ -3,21 +3,39 @@
 # Annotations are not postponed here: an fx graph that holds one as a string cannot be pickled.
 from typing import Any, Literal
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from .._call import tracing, values
+from .._call.shapes import follows_length
+from .._torch.tokens import adopt
 from ..encodings import Rotary
 from ..rotary import apply_rotary, apply_rotary_qk
 
 __all__ = ["RotaryEmbedding"]
 
 
+def _sequence_axis(name: str, array: Tensor, k: Tensor, seq_axis: int) -> int:
+    """That of the positions, coordinates, cos or sin which `apply_rotary` has accepted for k."""
+    token_axes = array.ndim - (name != "positions")
+    return seq_axis % k.ndim if token_axes == k.ndim - 1 else token_axes - 1
+
+
+def _greatest(positions: Tensor, axis: int) -> Tensor:
+    """Of those that are finite, which are all that count for a call's length."""
+    if positions.is_floating_point():
+        least = torch.finfo(positions.dtype).min
+        return positions.detach().nan_to_num(least, least).amax(axis, keepdim=True)
+    return positions.long().amax(axis, keepdim=True).to(positions.dtype)
+
+
 def _rotate_ends(q: Tensor, k: Tensor, rotary: Rotary, seq_axis: int, **where: Any) -> Any:
     """With q as the last of k's tokens. Pickled fx graphs name this function."""
     if tracing.is_proxy(q, k):
         return tracing.defer(_rotate_ends, q=q, k=k, rotary=rotary, seq_axis=seq_axis, **where)
-    skipped = k.shape[seq_axis] - q.shape[seq_axis]
+    length = q.shape[seq_axis]
+    skipped = k.shape[seq_axis] - length
     if skipped < 0:
         raise ValueError(
             f'q has shape {tuple(q.shape)} and k {tuple(k.shape)}, but with align="end" q must be '
@@ -25,17 +43,31 @@ def _rotate_ends(q: Tensor, k: Tensor, rotary: Rotary, seq_axis: int, **where: A
         )
     if skipped == 0:
         return apply_rotary_qk(q, k, rotary, seq_axis=seq_axis, **where)
-    keys, last = apply_rotary(k, rotary, seq_axis=seq_axis, **where), dict(where)
-    for name, tail in (("positions", 0), ("coordinates", 1), ("cos", 1), ("sin", 1)):
-        if where[name] is not None and not (name in ("cos", "sin") and where[name].ndim == 2):
-            given = torch.as_tensor(where[name], device=getattr(where[name], "device", "cpu"))
-            along = seq_axis % k.ndim if given.ndim - tail == k.ndim - 1 else given.ndim - tail - 1
-            last[name] = (
-                given.narrow(along, skipped, q.shape[seq_axis]) if given.shape[along] > 1 else given
-            )
-    if all(last[name] is where[name] for name in where) and getattr(where["cos"], "ndim", 2) == 2:
-        last["offset"] = where["offset"] + skipped
-    return apply_rotary(q, rotary, seq_axis=seq_axis, **last), keys
+    keys = apply_rotary(k, rotary, seq_axis=seq_axis, **where)
+
+    offset = where.pop("offset")
+    given: dict[str, Any] = {name: adopt(each) for name, each in where.items() if each is not None}
+    # A matrix of cos or sin has a row for each position, and anything else an entry for each token.
+    per_token = [name for name in given if name not in ("cos", "sin") or given[name].ndim > 2]
+    # Under a scaling that follows the length, q must get the length that k got. So q takes along
+    # one spare token, at k's greatest position.
+    spare = bool(per_token) and follows_length(rotary)
+    for name in per_token:
+        whole = given[name]
+        axis = _sequence_axis(name, whole, k, seq_axis)
+        if whole.shape[axis] == k.shape[seq_axis]:
+            given[name] = whole.narrow(axis, skipped, length)
+        if spare:
+            given[name] = torch.cat([given[name], _greatest(whole, axis)], axis)
+    if spare:
+        shape = [1 if axis == seq_axis % q.ndim else n for axis, n in enumerate(q.shape)]
+        q = torch.cat([q, q.new_zeros(shape)], seq_axis)
+    if not per_token:
+        if offset is None or isinstance(offset, np.integer):
+            offset = int(offset or 0)
+        offset = (offset if values.is_integer(offset) else adopt(offset).long()) + skipped
+    queries = apply_rotary(q, rotary, seq_axis=seq_axis, offset=offset, **given)
+    return queries.narrow(seq_axis, 0, length).contiguous(), keys
 
 
 class RotaryEmbedding(nn.Module):

@@ -68,6 +68,10 @@ class Variant(NamedTuple):
     mask: str | None = None
     offsets: str | None = None
     phase: str | None = None
+    #: On a GPU, a 0-d array in place of `Row.scale`, or of `Row.amplitude` if there is no source.
+    factor: str | None = None
+    #: On a GPU, whether the plan has a `Switch`.
+    switched: bool = False
     #: Set by `Plan.twinned`.
     twins: Twins | None = None
     #: Real phases are summed without float64, from rates split into two float32.
@@ -119,6 +123,7 @@ class Call(NamedTuple):
     mask: Word = 0
     offsets: Word = 0
     phase: Word = 0
+    factor: Word = 0
     index: Word = 0
     column: Word = 0
 
@@ -266,6 +271,20 @@ class Target(enum.Enum):
     APART = enum.auto()
 
 
+class Switch(NamedTuple):
+    """Other rates and another amplitude, which a GPU kernel takes if a flag on the device is set.
+
+    Longrope has two sets of frequencies, and the positions decide between them. Reading those on
+    the host would wait for the GPU, and could not be captured in a CUDA graph.
+    """
+
+    #: The address of one bool.
+    flag: Word
+    #: In the form of those of `Waves.cosines`.
+    rates: np.ndarray
+    amplitude: Word
+
+
 class Plan(NamedTuple):
     variant: Variant
     row: Row
@@ -277,6 +296,7 @@ class Plan(NamedTuple):
     outer: tuple[Axis, ...] = ()
     #: The address of this call's own rates, in place of those of `waves.cosines`.
     rates: Word = None
+    switch: Switch | None = None
 
     @property
     def out_bytes(self) -> int:

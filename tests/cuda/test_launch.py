@@ -8,7 +8,6 @@ import sys
 
 import numpy as np
 import pytest
-import torch
 
 import fastpe
 from fastpe._arrays.base import Operand
@@ -40,8 +39,8 @@ def test_launches_on_the_stream_that_is_current_at_each_call(emulator):
 
 @pytest.mark.parametrize(("current", "allocator"), [(3, "current"), (0, "given")])
 def test_asks_torch_for_the_tensors_own_device(monkeypatch, current, allocator):
-    monkeypatch.setattr(torch._C, "_cuda_getCurrentRawStream", lambda device: 50 + device, False)
-    monkeypatch.setattr(torch._C, "_cuda_getDevice", lambda: current, False)
+    monkeypatch.setattr(internals, "current_stream", lambda device: 50 + device)
+    monkeypatch.setattr(internals, "current_device", lambda: current)
     monkeypatch.setattr(internals, "empty_on_current_gpu", lambda *_: "current")
     monkeypatch.setattr(TORCH, "empty", lambda *_: "given")
     like = Operand(tape := Tape(), None)

@@ -1,5 +1,7 @@
 """Derivatives of every order and mode, and PyTorch's rules for `out=`."""
 
+import math
+
 import pytest
 import torch
 from torch import func
@@ -10,6 +12,7 @@ import fastpe
 
 from ..support.differentiable import NAMES, calls, leaves
 
+pytestmark = pytest.mark.usefixtures("tensor_backend")
 every_call = pytest.mark.parametrize("name", NAMES)
 ATOMICS = 1e-12  # a GPU adds rows in any order
 
@@ -81,6 +84,7 @@ def test_vmap_over_integer_inputs(device):
         (lambda o: fastpe.add_positional(x, offset=o), ids[:, 0, 0]),
         (lambda o: fastpe.add_positional(x, offset=o), ids[:, :, 0]),
         (lambda t: fastpe.encode(t, 4), ids[:, 0, 0]),
+        (lambda s: fastpe.add_positional(x, scale=s), ids[:, 0, 0]),
         (fastpe.padded_positions, ids),
     ):
         assert_close(func.vmap(function)(mapped), torch.stack([function(each) for each in mapped]))
@@ -110,7 +114,9 @@ def _saved_bytes(function, *inputs):
     return sum(sizes)
 
 
-def test_backward_saves_only_what_it_needs():
+def test_backward_saves_only_what_it_needs(tensor_backend):
+    if tensor_backend == "portable":
+        pytest.skip("standard operations keep their temporaries")
     x, ids = torch.rand(4, 8, 16, requires_grad=True), torch.randint(8, (4, 8))
     table, points = torch.rand(8, 16, requires_grad=True), torch.rand(99, 3, requires_grad=True)
     assert _saved_bytes(fastpe.add_positional, x, table) == 0
@@ -185,3 +191,44 @@ def test_autocast_changes_nothing(device, name):
     with torch.autocast(device, torch.bfloat16):
         got = both(leaves(inputs))
     assert_close(got, both(leaves(inputs)))
+
+
+@pytest.mark.parametrize("shape", [(0, 3), (2, 0)])
+def test_an_empty_batch_gives_gradients_of_zero(device, shape):
+    x, times, table, weights = leaves(
+        torch.full(each, torch.inf, device=device) for each in ((*shape, 4), shape, (5, 4), (3, 4))
+    )
+    ids = torch.zeros(shape, dtype=torch.long, device=device)
+    for result, inputs in (
+        (fastpe.add_positional(x, table), (x, table)),
+        (fastpe.concat_positional(x, 2, positions=times), (x, times)),
+        (fastpe.embed(ids, table), (table,)),
+        (fastpe.encode(times, 4), (times,)),
+        (fastpe.apply_rotary_qk(x, x, positions=times)[1], (x, times)),
+        (fastpe.fourier_features(x, weights), (x, weights)),
+        (fastpe.nerf_features(x, 2), (x,)),
+    ):
+        assert not any(each.any() for each in torch.autograd.grad(result.sum(), inputs))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize("bad", [torch.nan, torch.inf])
+def test_a_masked_position_gets_no_gradient_whatever_it_is(device, dtype, bad):
+    times = torch.tensor([0.5, bad], dtype=dtype, device=device)
+    mask, x = torch.tensor([True, False], device=device), times.new_zeros(2, 2)
+    slope = math.cos(0.5) - math.sin(0.5)
+    for function in (
+        lambda t: fastpe.add_positional(x, positions=t, mask=mask),
+        lambda t: fastpe.add_positional(x, fastpe.Grid((2,)), positions=t[:, None], mask=mask),
+        lambda t: fastpe.encode(t, 2, mask=mask, dtype=dtype),
+    ):
+        for jacobian in (func.jacrev, func.jacfwd):
+            got = jacobian(lambda t: function(t).sum())(times)  # noqa: B023
+            assert_close(got.tolist(), [slope, 0.0], rtol=0, atol=1e-6)
+
+
+def test_an_array_scale_is_not_rounded_to_a_16_bit_gradient(device):
+    x = torch.zeros(1, 4, dtype=torch.bfloat16, device=device, requires_grad=True)
+    scale, gradient = torch.tensor(1.003, device=device), torch.full_like(x, 1.9)
+    (got,) = torch.autograd.grad(fastpe.add_positional(x, scale=scale), x, gradient)
+    assert torch.equal(got, (gradient.float() * 1.003).bfloat16())

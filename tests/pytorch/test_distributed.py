@@ -21,6 +21,7 @@ def _same_bits_without_communication(mesh):
     torch.manual_seed(0)
     x, table, ids = torch.rand(3, 7, 8), torch.rand(20, 8), torch.randint(9, (3, 7))
     dynamic = fastpe.Rotary(scaling={"type": "dynamic", "factor": 2, "max_position_embeddings": 4})
+    longer = distribute_tensor(torch.zeros(3, 30, 8), mesh, [Replicate()])
     axial, any_size = fastpe.Rotary.axial([4, 4]), fastpe.Grid((None, None), extent=3)
     for function, whole in (
         (lambda x: fastpe.add_positional(x, offset=2**35), x),
@@ -36,6 +37,7 @@ def _same_bits_without_communication(mesh):
         (lambda x: fastpe.apply_rotary(x, cos=table[:, :4], sin=table[:, 4:], offset=2), x),
         (lambda x: fastpe.apply_rotary(x, cos=table[None, :7, :4], sin=table[None, :7, 4:]), x),
         (lambda x: fastpe.apply_rotary_qk(x, -x, offset=3)[1], x),
+        (lambda x: fastpe.apply_rotary_qk(x, longer, dynamic)[0], x),
         (
             lambda x: fastpe.add_positional(x, any_size, channel_axis=2),
             x[..., None].expand(3, 7, 8, 2),
@@ -61,7 +63,7 @@ def _same_bits_without_communication(mesh):
 
 
 def _gradients(mesh):
-    axes = {"add-real": 1, "add-table": 1, "rotate-real": 2, "fourier": 0}
+    axes = {"add-real": 1, "add-table": 1, "rotate-real": 2, "fourier": 0, "add-learned-scale": 1}
     for name, axis in (axes | {"rotate-by-rows": 2, "rotate-by-tokens": 2}).items():
         function, inputs = calls()[name]
         whole = leaves(inputs)

@@ -102,6 +102,12 @@ def calls(device="cpu", dtype=torch.float64):
         ),
         "nerf": (lambda p: f.nerf_features(p, 2), [points]),
         "nerf-with-input": (lambda p: f.nerf_features(p, 2, convention="shap-e"), [points]),
+        "add-learned-scale": (lambda x, s: f.add_positional(x, scale=s), [x, values()]),
+        "embed-learned-scale": (lambda w, s: f.embed(ids, w, scale=s), [values(5, 4), values()]),
+        "fourier-learned-amplitude": (
+            lambda p, w, a: f.fourier_features(p, w, amplitude=a),
+            [points, values(3, 2), values()],
+        ),
     }
 
 

@@ -6,6 +6,7 @@ Planning, compiling, grids, argument packing and `driver.py` itself are the prod
 import collections
 import contextlib
 import ctypes
+import operator
 import sys
 import types
 import weakref
@@ -210,6 +211,9 @@ def _cupy(emulator):
         def __exit__(self, *_):
             current.pop()
 
+    def by_numpy(function):
+        return lambda *given: asarray(np.asarray(function(*(getattr(a, "view", a) for a in given))))
+
     class ndarray:
         def __init__(self, memory, view):
             self.memory, self.view, self.device = memory, view, Device(memory.device)
@@ -240,6 +244,9 @@ def _cupy(emulator):
             self.view += other.view
             return self
 
+        __add__, __ge__, __and__, any, reshape = map(
+            by_numpy, (operator.add, operator.ge, operator.and_, np.any, np.reshape)
+        )
         T = property(lambda self: ndarray(self.memory, self.view.T))
 
     def empty(shape, dtype):
@@ -255,6 +262,7 @@ def _cupy(emulator):
         return types.SimpleNamespace(ptr=emulator.streams.get(device, 0))
 
     cupy.ndarray, cupy.empty, cupy.asarray, cupy.float64 = ndarray, empty, asarray, np.float64
+    cupy.isfinite = by_numpy(np.isfinite)
     cupy.cuda = types.SimpleNamespace(Device=Device, get_current_stream=get_current_stream)
     return cupy
 

@@ -13,7 +13,7 @@ from ..._plan.projection import fuses
 from .. import tokens
 from .site import Rule, Site, is_final, wide
 
-_INPUTS = ("positions", "table", "phase")
+_INPUTS = ("positions", "table", "phase", "factor")
 
 
 def _slope(site: Site) -> Tensor:
@@ -22,12 +22,20 @@ def _slope(site: Site) -> Tensor:
     return site.run(site.request.having(positions=points.to(wide(points.dtype)), order=order + 1))
 
 
+def _unscaled(site: Site) -> Tensor:
+    """The features at amplitude 1, which are their derivative with respect to the amplitude."""
+    points = site.request.arrays.positions
+    return site.run(site.request.having(positions=points.to(wide(points.dtype)), factor=None))
+
+
 def _pull(site: Site, gradient: Tensor, wanted: Collection[str]) -> dict[str, Tensor]:
     request, problem, found = site.request, site.problem, {}
     points, weights = request.arrays.positions, request.arrays.table
     encoded = gradient.narrow(-1, problem.copied, problem.encoded)
     if "positions" in wanted and fuses(points.shape[-1], points.is_cuda) and is_final():
         found["positions"] = site.run(request.having(operation=PULLBACK, source=encoded))
+    if "factor" in wanted:
+        found["factor"] = (encoded * _unscaled(site)).sum()
     if missing := set(wanted) - set(found):
         angles = encoded * _slope(site)
         waves = tokens.waves(problem, request, gradient.device)
@@ -56,6 +64,8 @@ def _push(site: Site, tangents: Arrays, zero: Tensor) -> Iterator[Tensor]:
     if tangents.phase is not None:
         angles = angles + tangents.phase.to(dtype).expand(site.layouts.table.shape[0])[rows]
     yield torch.nn.functional.pad(_slope(site) * angles, (problem.copied, 0))
+    if tangents.factor is not None:
+        yield _unscaled(site) * tangents.factor
     if problem.copied:
         yield torch.nn.functional.pad(tangents.positions, (0, problem.encoded))
 

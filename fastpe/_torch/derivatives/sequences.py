@@ -24,8 +24,10 @@ _Linear = Callable[[Site, Tensor], Tensor]
 
 
 def _scale(site: Site, tensor: Tensor) -> Tensor:
-    scale = site.request.options.scale
-    if not isinstance(scale, Tensor) and scale == 1:
+    scale, factor = site.request.options.scale, site.request.arrays.factor
+    if factor is not None:  # which a GPU would round to a 16-bit tensor's type
+        return tensor.to(wide(tensor.dtype)) * factor
+    if scale == 1:
         return tensor
     if is_final() and holds_values(tensor):  # in huge pages, at a quarter of the time
         return torch.mul(tensor, scale, out=fresh(tensor.shape, tensor.dtype, tensor))
@@ -43,9 +45,19 @@ def _sum_rows(values: Tensor, rows: Tensor, like: Layout, skipped: int | None = 
     return torch.ops.aten.embedding_dense_backward(values, rows, count, skipped, False)
 
 
+def _rows(matrix: Tensor, ids: Tensor) -> Tensor:
+    return matrix[ids.long().clamp(0, matrix.shape[0] - 1)]
+
+
+def _unscaled(site: Site) -> Tensor:
+    """What the scale multiplies, which is the result's derivative with respect to it."""
+    source, ids = site.request.arrays.source, site.request.arrays.ids
+    return (source if ids is None else _rows(source, ids)).to(wide(source.dtype))
+
+
 def _look_up(site: Site, tangent: Tensor) -> Tensor:
     ids, skipped = site.request.arrays.ids, site.request.options.padding_idx
-    rows = tangent[ids.long().clamp(0, tangent.shape[0] - 1)] * site.request.options.scale
+    rows = _scale(site, _rows(tangent, ids))
     return rows if skipped is None else torch.where((ids != skipped)[..., None], rows, 0)
 
 
@@ -102,15 +114,24 @@ def _push_encoding(site: Site, tangents: Arrays, zero: Tensor) -> Tensor | None:
 def _rule(pull_source: _Linear, push_source: _Linear, source_keeps: tuple[str, ...] = ()) -> Rule:
     def pull(site: Site, gradient: Tensor, wanted: Collection[str]) -> dict[str, Tensor]:
         found = {"source": pull_source(site, gradient)} if "source" in wanted else {}
+        if "factor" in wanted:
+            found["factor"] = (gradient * _unscaled(site)).sum()
         return found | _pull_encoding(site, gradient, wanted)
 
     def push(site: Site, tangents: Arrays, zero: Tensor) -> Iterator[Tensor]:
         if tangents.source is not None:
             yield push_source(site, tangents.source)
+        if tangents.factor is not None:
+            yield _unscaled(site) * tangents.factor
         if (encoding := _push_encoding(site, tangents, zero)) is not None:
             yield torch.nn.functional.pad(encoding, (site.problem.copied, 0))
 
-    keeps = {"source": source_keeps, "table": positions.WHERE, "positions": positions.WHERE}
+    keeps = {
+        "source": ("factor", *source_keeps),
+        "factor": ("source", *source_keeps),
+        "table": positions.WHERE,
+        "positions": positions.WHERE,
+    }
     return Rule(pull, push, keeps)
 
 

@@ -33,12 +33,14 @@ def build() -> Part:
             py.put(given, k, py.int_value(py.get(arguments, k)))
         at, itemsize, signed = py.get(given, 0), py.get(given, 1), py.get(given, 2)
         shape, strides = given + 8 * _LEADING, given + 8 * (_LEADING + rank)
-        length, step = (py.get(shape, rank - 1), py.get(strides, rank - 1)) if rank else (1, 0)
         for k in range(rank):
             py.put(index, k, 0)
+            if not py.get(strides, k):  # A broadcast axis repeats its first element.
+                py.put(shape, k, 1)
+        length, step = (py.get(shape, rank - 1), py.get(strides, rank - 1)) if rank else (1, 0)
         least, greatest, more = LARGEST, -LARGEST, True
         while more:
-            for k in range(length if step else 1):
+            for k in range(length):
                 value = _element(at + k * step, itemsize, signed)
                 least, greatest = min(least, value), max(greatest, value)
             axis = rank - 2  # count through the outer axes like an odometer

@@ -75,11 +75,20 @@ class ThreadMap(NamedTuple):
     line: Cursor = Cursor()
 
 
+class Alternative(NamedTuple):
+    """A `plan.Switch` as words, with the address of its rates on the device."""
+
+    flag: Word = 0
+    rates: Word = 0
+    amplitude: Word = 0
+
+
 class Arguments(NamedTuple):
     call: Call
     row: Row
     tables: Tables
     threads: ThreadMap
+    alternative: Alternative
 
 
 class Both(NamedTuple):

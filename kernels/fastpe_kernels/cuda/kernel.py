@@ -18,7 +18,7 @@ from numpy import int32
 
 from ..dsl.machine import Part
 from ..plan import Variant
-from . import arguments, assignment, primitives
+from . import arguments, assignment, deferred, primitives
 from .arguments import Arguments, Both, Form
 from .rows import RowSteps
 
@@ -32,6 +32,7 @@ def build(variant: Variant, form: Form, gpu: primitives.Gpu) -> Part:
 
     choose_task = gpu.part(lambda given: assignment.task(given, form))
     assign = gpu.part(lambda a, blocks: assignment.assign(gpu, a, blocks, variant, form))
+    resolve = gpu.part(lambda a: deferred.resolve(gpu, variant, a))
     load_frequencies, enter = gpu.part(steps.hold), gpu.part(steps.enter)
     combine_group, combine_row = steps.combiner(group), steps.combiner(1)
     copy_group, copy_row = steps.copier(group), steps.copier(1)
@@ -41,6 +42,7 @@ def build(variant: Variant, form: Form, gpu: primitives.Gpu) -> Part:
         has_work, slot, row, rows_left = assign(a, blocks)
         if not has_work:
             return
+        a = resolve(a)
         if single:
             rows_left = int32(1)
 

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from ..launch import Launch, Task
 from ..plan import ITEMSIZE, Axis, Call, Cursor, Plan, Tables, Word
 from . import compiler, constants, driver, grid
-from .arguments import Arguments, Form
+from .arguments import Alternative, Arguments, Form
 
 #: The architectures that run float64 at half the rate of float32. The others have 1/32 or 1/64.
 FAST_FLOAT64 = (80, 90, 100)
@@ -102,22 +102,26 @@ def _arithmetic(plan: Plan, architecture: int) -> Plan:
     return plan._replace(variant=plan.variant._replace(split=split))
 
 
-def _lay_out(plan: Plan, device: int) -> tuple[Tables, constants.Constant | None]:
+def _lay_out(plan: Plan, device: int) -> tuple[Tables, Alternative, constants.Constant | None]:
     if plan.waves is None:
-        return Tables(), None
+        return Tables(), Alternative(), None
+    arrays, switch = plan.waves.arrays(plan.variant.compute), plan.switch
     content, starts = b"", {}
-    for name, values in plan.waves.arrays(plan.variant.compute).items():
+    for name, values in (arrays | ({"switch": switch.rates} if switch else {})).items():
         starts[name] = len(content)
         content += values.tobytes() + bytes(-values.nbytes % 16)
-    constant = constants.resident(device, content)
-    tables = Tables(**{name: constant.address + at for name, at in starts.items()})
-    return tables if plan.rates is None else tables._replace(rates=plan.rates), constant
+    constant, other = constants.resident(device, content), Alternative()
+    tables = Tables(**{name: constant.address + starts[name] for name in arrays})
+    if switch:
+        other = Alternative(switch.flag, constant.address + starts["switch"], switch.amplitude)
+    return tables if plan.rates is None else tables._replace(rates=plan.rates), other, constant
 
 
 def prepare(tasks: Sequence[Task], device: int, stream: object) -> Launch:
     about = driver.describe(device)
     plans = [_arithmetic(each.plan, about.architecture) for each in tasks]
-    calls, laid_out = [each.call for each in tasks], [_lay_out(each, device) for each in plans]
+    calls = [each.call for each in tasks]
+    tables, alternatives, uploaded = zip(*(_lay_out(each, device) for each in plans), strict=True)
     aligns = set(map(_alignment, plans, calls))
     if aligns == {0} and not plans[0].dense and (along := _along_tokens(plans[0], calls[0])):
         dealt = grid.deal_lengthwise(plans[0], along)
@@ -126,7 +130,7 @@ def prepare(tasks: Sequence[Task], device: int, stream: object) -> Launch:
     form, threads, shape, split = dealt
     image = compiler.image(plans[0].variant, form, about.architecture, about.driver_version // 1000)
     start = driver.launcher(device, image)
-    used = list({id(each): each for _, each in laid_out if each is not None}.values())
+    used = list({id(each): each for each in uploaded if each is not None}.values())
 
     def run(packed: bytes, stream: int, *shape: int) -> None:
         for constant in used:
@@ -135,6 +139,7 @@ def prepare(tasks: Sequence[Task], device: int, stream: object) -> Launch:
         constants.release_unused(device, stream)
         start(packed, stream, *shape)
 
-    rows, tables = [each.row for each in plans], [each for each, _ in laid_out]
-    words = (*map(Arguments, calls, rows, tables, threads), split)  # laid out as `Both` is, for two
+    rows = [each.row for each in plans]
+    # For two tasks, these words are laid out as `Both` is.
+    words = (*map(Arguments, calls, rows, tables, threads, alternatives), split)
     return Launch(run, words, (stream, *shape), image.words)

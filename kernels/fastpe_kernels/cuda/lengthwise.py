@@ -16,7 +16,7 @@ from ..parts.combine import Combine
 from ..parts.encoder import Encoder
 from ..parts.tokens import Tokens, advance
 from ..plan import Cursor, Variant
-from . import arguments, assignment, primitives
+from . import arguments, assignment, deferred, primitives
 from .arguments import Arguments, Form
 
 
@@ -60,11 +60,13 @@ def build(variant: Variant, form: Form, gpu: primitives.Gpu) -> Part:
         return advance(at, a.threads.loop.step.of_data(), 1)
 
     combine_group, combine_row = combiner(group), combiner(1)
+    resolve = gpu.part(lambda a: deferred.resolve(gpu, variant, a))
 
     def fastpe_lengthwise(a: Arguments) -> None:
         has_work, row, rows_left = assign(a)
         if not has_work:
             return
+        a = resolve(a)
         if copies:
             if row.column >= a.row.width:
                 for _ in range(rows_left):

@@ -20,7 +20,7 @@ from ..parts.combine import Combine, Rows
 from ..parts.encoder import Encoder
 from ..parts.tokens import Tokens, advance
 from ..plan import Cursor, Variant
-from . import arguments, assignment, primitives
+from . import arguments, assignment, deferred, primitives
 from .arguments import SLOTS_ABREAST, Arguments, Form
 
 #: For each token, a vector for each run of its columns.
@@ -78,9 +78,12 @@ def build(variant: Variant, form: Form, gpu: primitives.Gpu) -> Part:
         store(a, rows, at.column, list(map(how.results, rows, load(a, rows, at.column), encoding)))
         return advance(at, a.threads.loop.step.of_data(), 1)
 
+    resolve = gpu.part(lambda a: deferred.resolve(gpu, variant, a))
+
     def fastpe_permuted(a: Arguments) -> None:
         has_work, row, count = assign(a)
         if has_work:
+            a = resolve(a)
             encoding = encode(a, row)
             for _ in range(count):
                 row = combine(a, row, encoding)

@@ -8,7 +8,7 @@ from ..parts.combine import Combine, Rows
 from ..parts.encoder import Encoder
 from ..parts.tokens import Token, Tokens
 from ..plan import Cursor, Variant
-from . import arguments, assignment, primitives
+from . import arguments, assignment, deferred, primitives
 from .arguments import Arguments, Form
 
 Sums = tuple[Value, ...]  # one for each coordinate
@@ -34,11 +34,13 @@ def build(variant: Variant, form: Form, gpu: primitives.Gpu) -> Part:
 
     assign = gpu.part(lambda a: assignment.assign(gpu, *assignment.task(a, form), variant, form))
     finish = gpu.part(combine.finish_pull)
+    resolve = gpu.part(lambda a: deferred.resolve(gpu, variant, a))
 
     def fastpe_pullback(a: Arguments) -> None:
         has_work, _, at, _ = assign(a)
         if not has_work:
             return
+        a = resolve(a)
         rows, token, sums = begin(a, at)
         column = 0
         while column < a.row.width:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import struct
 
 from .program import ARRAY_WORDS, MAX_OPERANDS, REGISTERS, Op, Recording
-from .tape import Held, Node, Tape, Traced, TracedReal
+from .tape import Held, Node, Tape, Traced, TracedReal, bits_of
 
 _GUARDS = (Op.EQUAL, Op.LESS, Op.EQUAL_REAL, Op.LESS_REAL)
 
@@ -15,7 +15,7 @@ _Operand = tuple[int, int]  # a register and a constant
 def word_of(value: object) -> int:
     """What a register holds for a number."""
     if isinstance(value, float):
-        return int.from_bytes(struct.pack("<d", value), "little", signed=True)
+        return bits_of(value)
     assert isinstance(value, int)
     return value
 

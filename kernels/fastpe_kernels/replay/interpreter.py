@@ -22,6 +22,7 @@ _READERS, _FIND, _MISS = map(Player._fields.index, ("readers", "find", "miss"))
 _PROGRAM = Recording._fields.index("program")
 
 real = cpu.part(lambda bits: bits.view("float64"))
+to_real = cpu.part(lambda n: n.to("float64").view("int64"))
 to_float32 = cpu.part(lambda bits: bits.view("float64").to("float32").view("int32").to("int64"))
 reciprocal = cpu.part(lambda n: Value(builder().udiv(constant(-1, "int64").raw, n.raw)))
 register_memory, owned_memory = py.stack(REGISTERS), py.stack(REGISTERS)
@@ -63,6 +64,8 @@ def _compute(op: int, left: int, right: int) -> int:
         return min(left, right)
     if op == Op.GREATEST:
         return max(left, right)
+    if op == Op.TO_REAL:
+        return to_real(left)
     return reciprocal(max(left, 1)) if op == Op.RECIPROCAL else to_float32(left)
 
 

@@ -40,6 +40,7 @@ class Op(enum.IntEnum):
     LEAST = enum.auto()
     GREATEST = enum.auto()
     RECIPROCAL = enum.auto()
+    TO_REAL = enum.auto()
     TO_FLOAT32 = enum.auto()
     # Numbers from objects. `READ` fills consecutive registers, as an array argument does.
     UNBOX = enum.auto()

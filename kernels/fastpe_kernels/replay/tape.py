@@ -50,6 +50,11 @@ def value_of(word: object) -> Any:
     return word.value if isinstance(word, Node) else word
 
 
+def bits_of(real: float) -> int:
+    """What a register holds for a float."""
+    return int.from_bytes(struct.pack("<d", real), "little", signed=True)
+
+
 def _arithmetic(
     op: Op, compute: Callable[[int, int], int], swap: bool = False
 ) -> Callable[[Traced, Traced | int], Any]:
@@ -98,6 +103,10 @@ class Traced(Node):
         """(2**64 - 1) // self, as a signed word."""
         value = -1 if self.value == 1 else (2**64 - 1) // self.value
         return Traced(self.tape, value, Op.RECIPROCAL, (self, 0))
+
+    def real(self) -> TracedReal:
+        """`float(self)`, which does not tie the recording to this value."""
+        return TracedReal(self.tape, float(self.value), Op.TO_REAL, (self, 0))
 
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, Traced | int):
@@ -228,6 +237,11 @@ class Tape:
         """A `call` for an int or a bool."""
         answer = self.call(function, *arguments)
         return Traced(self, int(answer.value), Op.UNBOX, (answer,))
+
+    def ask_real(self, function: Callable[..., float], *arguments: object) -> Any:
+        """A `call` for a float."""
+        answer = self.call(function, *arguments)
+        return TracedReal(self, answer.value, Op.UNBOX, (self.call(bits_of, answer),))
 
     def ask_each(self, function: Callable[..., object], *arguments: object) -> list[Any]:
         """A `call` for a tuple of ints."""
