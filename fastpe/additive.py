@@ -12,7 +12,7 @@ from ._call import arguments, tracing, values
 from ._call.arguments import USUAL_AXIS
 from ._call.names import Array, ArrayLike, Backend, Like, Numbers, Preset, Result
 from ._call.request import Request
-from ._run.dispatch import entry, parsed_by
+from ._run.dispatch import dispatcher, public
 from .encodings import Grid, Sinusoidal
 
 __all__ = ["add_positional", "concat_positional", "embed", "encode"]
@@ -20,7 +20,6 @@ __all__ = ["add_positional", "concat_positional", "embed", "encode"]
 Encoding = Sinusoidal | Grid | Preset | ArrayLike | None
 
 
-@parsed_by(arguments.add)
 def add_positional(
     x: Like[Result] | Numbers,
     encoding: Encoding = None,
@@ -54,13 +53,21 @@ def add_positional(
     array([[0.   , 1.   , 0.   , 1.   ],
            [0.841, 0.54 , 0.01 , 1.   ]], dtype=float32)
     """
-    axis = None if seq_axis is USUAL_AXIS else seq_axis
-    return entry()(
-        arguments.add, x, encoding, offset, positions, mask, scale, axis, out, backend, channel_axis
+    return dispatcher()(
+        _ADD,
+        x=x,
+        encoding=encoding,
+        offset=offset,
+        positions=positions,
+        mask=mask,
+        scale=scale,
+        seq_axis=None if seq_axis is USUAL_AXIS else seq_axis,
+        channel_axis=channel_axis,
+        out=out,
+        backend=backend,
     )
 
 
-@parsed_by(arguments.concat)
 def concat_positional(
     x: Like[Result] | Numbers,
     dim: int,
@@ -81,23 +88,21 @@ def concat_positional(
     >>> fastpe.concat_positional(np.full((1, 2), 7.0), 2)
     array([[7., 7., 0., 1.]])
     """
-    axis = None if seq_axis is USUAL_AXIS else seq_axis
-    return entry()(
-        arguments.concat,
-        x,
-        dim,
-        encoding,
-        offset,
-        positions,
-        mask,
-        axis,
-        out,
-        backend,
-        channel_axis,
+    return dispatcher()(
+        _CONCAT,
+        x=x,
+        dim=dim,
+        encoding=encoding,
+        offset=offset,
+        positions=positions,
+        mask=mask,
+        seq_axis=None if seq_axis is USUAL_AXIS else seq_axis,
+        channel_axis=channel_axis,
+        out=out,
+        backend=backend,
     )
 
 
-@parsed_by(arguments.embed)
 def embed(
     ids: ArrayLike,
     weight: Like[Result] | Numbers,
@@ -120,18 +125,18 @@ def embed(
     >>> fastpe.embed([[2]], np.arange(6.0).reshape(3, 2), scale=10)
     array([[[40., 51.]]])
     """
-    return entry()(
-        arguments.embed,
-        ids,
-        weight,
-        encoding,
-        offset,
-        positions,
-        mask,
-        scale,
-        seq_axis,
-        out,
-        backend,
+    return dispatcher()(
+        _EMBED,
+        ids=ids,
+        weight=weight,
+        encoding=encoding,
+        offset=offset,
+        positions=positions,
+        mask=mask,
+        scale=scale,
+        seq_axis=seq_axis,
+        out=out,
+        backend=backend,
     )
 
 
@@ -162,7 +167,16 @@ def encode(
     if not (counts or tracing.is_size(positions)) or tracing.is_proxy(
         dim, encoding, mask, dtype, out
     ):
-        return entry()(_encode, positions, dim, encoding, mask, dtype, out, backend)
+        return dispatcher()(
+            _ENCODE,
+            positions=positions,
+            dim=dim,
+            encoding=encoding,
+            mask=mask,
+            dtype=dtype,
+            out=out,
+            backend=backend,
+        )
     # With no array of positions, it is the encoding appended to nothing.
     name, like = _result_of_encode(encoding, mask, dtype, out)
     count: Array = values.integer("positions", positions, 0) if counts else positions
@@ -194,12 +208,10 @@ def _result_of_encode(
     return name, sys.modules["torch"].empty(0) if _is_torch_dtype(dtype) else None
 
 
-def _encode(
-    positions: Array, dim: int, encoding: object, mask: Array, dtype: object, out: Array,
-    backend: object,
-) -> Request:  # fmt: skip
+def _encode(positions: Array, dtype: object, **given: Array) -> Request:
     """Positions that belong to no library go into that of another argument."""
-    name, like = _result_of_encode(encoding, mask, dtype, out)
+    encoding = given["encoding"]
+    name, like = _result_of_encode(encoding, given["mask"], dtype, given["out"])
     free = (list, tuple, range, float, *[np.ndarray] * _is_torch_dtype(dtype))
     _, table = arguments.split_encoding(encoding)
     if like is not None and table is None and isinstance(positions, free):
@@ -210,7 +222,10 @@ def _encode(
             positions = sys.modules["torch"].as_tensor(positions, device=like.device)
         elif not registry.is_jax(like):  # which would narrow them
             positions = registry.compute(lambda _, __, given: given, like, positions)
-    return arguments.encode(positions, dim, encoding, mask, name, out, backend)
+    return arguments.encode(positions=positions, dtype=name, **given)
 
 
-parsed_by(_encode)(encode)
+_ADD = public(add_positional, arguments.add)
+_CONCAT = public(concat_positional, arguments.concat)
+_EMBED = public(embed, arguments.embed)
+_ENCODE = public(encode, _encode)

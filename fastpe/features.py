@@ -4,12 +4,11 @@ from __future__ import annotations
 
 from ._call import arguments
 from ._call.names import ArrayLike, Backend, ColumnLayout, Convention, Like, Numbers, Result
-from ._run.dispatch import entry, parsed_by
+from ._run.dispatch import dispatcher, public
 
 __all__ = ["fourier_features", "nerf_features"]
 
 
-@parsed_by(arguments.fourier)
 def fourier_features(
     points: Like[Result] | Numbers,
     weights: ArrayLike,
@@ -35,12 +34,20 @@ def fourier_features(
     >>> fastpe.fourier_features([[0.5]], [[1.0], [2.0]], dim=3).round(4)
     array([[0.8776, 0.5403, 0.4794]])
     """
-    return entry()(
-        arguments.fourier, points, weights, dim, phase, amplitude, layout, cos_first, out, backend
+    return dispatcher()(
+        _FOURIER,
+        points=points,
+        weights=weights,
+        dim=dim,
+        phase=phase,
+        amplitude=amplitude,
+        layout=layout,
+        cos_first=cos_first,
+        out=out,
+        backend=backend,
     )
 
 
-@parsed_by(arguments.nerf)
 def nerf_features(
     points: Like[Result] | Numbers,
     levels: int | range,
@@ -61,4 +68,10 @@ def nerf_features(
     >>> fastpe.nerf_features([[0.5]], 1, convention="nerf-code").round(4)
     array([[0.5   , 0.4794, 0.8776]])
     """
-    return entry()(arguments.nerf, points, levels, convention, out, backend)
+    return dispatcher()(
+        _NERF, points=points, levels=levels, convention=convention, out=out, backend=backend
+    )
+
+
+_FOURIER = public(fourier_features, arguments.fourier)
+_NERF = public(nerf_features, arguments.nerf)

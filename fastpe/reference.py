@@ -18,7 +18,7 @@ from ._call import arguments, oracle, shapes, values
 from ._call.arguments import USUAL_AXIS
 from ._call.names import ArrayLike, ColumnLayout, Convention, Like
 from ._call.request import Arrays, Layout, Request
-from ._run import indices
+from ._run import indices, lengths
 from .additive import Encoding
 from .encodings import Rotary
 from .positions import packed_positions, padded_coordinates, padded_positions
@@ -53,8 +53,12 @@ def _evaluate(request: Request) -> np.ndarray:
         return nothing
     indices.check(problem, request)
     if shapes.follows_length(request.options.encoding):
-        request = indices.at_its_length(problem, request)
+        request = lengths.at_its_length(problem, request)
     return oracle.evaluate(problem, request)
+
+
+def _with_usual_axis(seq_axis: int, **others: object) -> dict[str, object]:
+    return {"seq_axis": None if seq_axis is USUAL_AXIS else seq_axis, **others}
 
 
 def add_positional(
@@ -69,10 +73,7 @@ def add_positional(
     channel_axis: int = -1,
 ) -> np.ndarray:
     """`fastpe.add_positional` in float64."""
-    axis = None if seq_axis is USUAL_AXIS else seq_axis
-    return _evaluate(
-        arguments.add(x, encoding, offset, positions, mask, scale, axis, channel_axis=channel_axis)
-    )
+    return _evaluate(arguments.add(**_with_usual_axis(**locals())))
 
 
 def concat_positional(
@@ -87,10 +88,7 @@ def concat_positional(
     channel_axis: int = -1,
 ) -> np.ndarray:
     """`fastpe.concat_positional` in float64."""
-    axis = None if seq_axis is USUAL_AXIS else seq_axis
-    return _evaluate(
-        arguments.concat(x, dim, encoding, offset, positions, mask, axis, channel_axis=channel_axis)
-    )
+    return _evaluate(arguments.concat(**_with_usual_axis(**locals())))
 
 
 def embed(
@@ -105,9 +103,7 @@ def embed(
     seq_axis: int = -1,
 ) -> np.ndarray:
     """`fastpe.embed` in float64."""
-    return _evaluate(
-        arguments.embed(ids, weight, encoding, offset, positions, mask, scale, seq_axis)
-    )
+    return _evaluate(arguments.embed(**locals()))
 
 
 def encode(
@@ -123,7 +119,8 @@ def encode(
         nothing = np.empty((values.integer("positions", positions, 0), 0))
         exact = concat_positional(nothing, dim, encoding, mask=mask)
     else:
-        exact = _evaluate(arguments.encode(positions, dim, encoding, mask, "float64"))
+        given = {"positions": positions, "dim": dim, "encoding": encoding, "mask": mask}
+        exact = _evaluate(arguments.encode(**given, dtype="float64"))
     return exact if dtype is None else exact.astype(numpy_dtype(float_name(dtype)))
 
 
@@ -139,8 +136,7 @@ def apply_rotary(
     seq_axis: int = -2,
 ) -> np.ndarray:
     """`fastpe.apply_rotary` in float64."""
-    where = {"coordinates": coordinates, "cos": cos, "sin": sin}
-    return _evaluate(arguments.rotate(x, rotary, offset, positions, seq_axis, **where))
+    return _evaluate(arguments.rotate(**locals()))
 
 
 def apply_rotary_qk(
@@ -156,8 +152,7 @@ def apply_rotary_qk(
     seq_axis: int = -2,
 ) -> tuple[np.ndarray, np.ndarray]:
     """`fastpe.apply_rotary_qk` in float64."""
-    how = rotary, offset, positions, seq_axis, None, coordinates, cos, sin
-    queries, keys = arguments.rotate_both(q, k, *how)
+    queries, keys = arguments.rotate_both(**locals())
     return _evaluate(queries), _evaluate(keys)
 
 
@@ -172,11 +167,11 @@ def fourier_features(
     cos_first: bool = True,
 ) -> np.ndarray:
     """`fastpe.fourier_features` in float64."""
-    return _evaluate(arguments.fourier(points, weights, dim, phase, amplitude, layout, cos_first))
+    return _evaluate(arguments.fourier(**locals()))
 
 
 def nerf_features(
     points: ArrayLike, levels: int | range, *, convention: Convention = "paper"
 ) -> np.ndarray:
     """`fastpe.nerf_features` in float64."""
-    return _evaluate(arguments.nerf(points, levels, convention))
+    return _evaluate(arguments.nerf(**locals()))

@@ -6,13 +6,12 @@ from collections.abc import Sequence
 
 from ._call import arguments
 from ._call.names import ArrayLike, Backend, Like, Numbers, Result
-from ._run.dispatch import entry, parsed_by
+from ._run.dispatch import dispatcher, public
 from .encodings import Rotary
 
 __all__ = ["apply_rotary", "apply_rotary_qk"]
 
 
-@parsed_by(arguments.rotate)
 def apply_rotary(
     x: Like[Result] | Numbers,
     rotary: Rotary | None = None,
@@ -38,22 +37,21 @@ def apply_rotary(
     >>> fastpe.apply_rotary(np.array([[1.0, 0, 0, 0]]), offset=1).round(4)
     array([[0.5403, 0.    , 0.8415, 0.    ]])
     """
-    return entry()(
-        arguments.rotate,
-        x,
-        rotary,
-        offset,
-        positions,
-        seq_axis,
-        out,
-        backend,
-        coordinates,
-        cos,
-        sin,
+    return dispatcher()(
+        _ROTATE,
+        x=x,
+        rotary=rotary,
+        offset=offset,
+        positions=positions,
+        coordinates=coordinates,
+        cos=cos,
+        sin=sin,
+        seq_axis=seq_axis,
+        out=out,
+        backend=backend,
     )
 
 
-@parsed_by(arguments.rotate_both)
 def apply_rotary_qk(
     q: Like[Result] | Numbers,
     k: Like[Result] | Numbers,
@@ -74,13 +72,25 @@ def apply_rotary_qk(
     >>> np.array_equal(q[:, :2], k)
     True
     """
-    call, parse = entry(), arguments.rotate_both
-    if out is None:
-        return call(
-            parse, q, k, rotary, offset, positions, seq_axis, backend, coordinates, cos, sin
-        )
-    if not isinstance(out, (tuple, list)) or len(out) != 2:
+    if out is not None and (not isinstance(out, (tuple, list)) or len(out) != 2):
         raise TypeError("out must be a pair of arrays, one for q and one for k")
-    return call(
-        parse, q, k, rotary, offset, positions, seq_axis, backend, coordinates, cos, sin, *out
+    out_q, out_k = (None, None) if out is None else out
+    return dispatcher()(
+        _ROTATE_BOTH,
+        q=q,
+        k=k,
+        rotary=rotary,
+        offset=offset,
+        positions=positions,
+        coordinates=coordinates,
+        cos=cos,
+        sin=sin,
+        seq_axis=seq_axis,
+        out_q=out_q,
+        out_k=out_k,
+        backend=backend,
     )
+
+
+_ROTATE = public(apply_rotary, arguments.rotate)
+_ROTATE_BOTH = public(apply_rotary_qk, arguments.rotate_both)

@@ -28,20 +28,6 @@ os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 _FOR_A_GPU = re.compile(r"mark\.gpu|\bPLACES\b|def \w+\([^)]*\b(place|device)\b")
 #: Packages that `make gpu-check` does not ask for.
 _OPTIONAL = ("jax", "matplotlib", "onnx", "onnxruntime", "transformers", "yaml")
-_CORE = ("add", "add-table", "concat", "embed", "encode", "rotate", "rotate-pairs", "fourier")
-_ON_CORE_CALLS = {
-    "test_opcheck",
-    "test_threads_and_streaming_stores_change_no_bit",
-    "test_every_operation_writes_once",
-    "test_rows_staged_from_any_strides_have_the_same_bits",
-}
-_COSTLY = {
-    "test_huge_pages_get_a_process_and_each_processor_a_file",
-    "test_what_a_type_checker_sees",
-    "test_no_temporary_of_the_size_of_x",
-    "test_compile_as_the_first_use_in_either_import_order",
-    "test_each_output_is_written_exactly_once",
-}
 _why_no_gpu = functools.cache(why_no_cuda)
 
 
@@ -51,24 +37,6 @@ if os.environ.get("FASTPE_TEST_UNPOOLED"):  # so that compute-sanitizer knows ea
     cupy.cuda.set_allocator(None)
 
 
-def _is_thorough(item):
-    """The corners of the test matrix that cost most. Other tests cover each of their sides."""
-    given = item.callspec.params if hasattr(item, "callspec") else {}
-    name, test = given.get("name"), item.originalname
-    if item.get_closest_marker("gpu"):
-        return False
-    if test in _COSTLY:
-        return True
-    if test in ("test_the_other_operations", "test_the_plain_add"):
-        return given["architecture"] != 90
-    if test in _ON_CORE_CALLS:
-        return name not in (*_CORE, "rotate-both")
-    if item.path.name not in ("test_contract.py", "test_jax.py") or name not in NAMES:
-        return False
-    rare = given.get("dtype", "float32") != "float32" or given.get("layout") == "off-by-a-byte"
-    return rare and name not in _CORE and given.get("place") != "portable"
-
-
 def pytest_ignore_collect(collection_path, config):
     """`-m gpu` imports only files that may have such tests, and so needs no other's packages."""
     if config.option.markexpr == "gpu" and collection_path.match("test_*.py"):
@@ -76,8 +44,10 @@ def pytest_ignore_collect(collection_path, config):
 
 
 def pytest_itemcollected(item):
-    if _is_thorough(item):
-        item.add_marker("thorough")
+    for mark in item.iter_markers("thorough_when"):
+        if mark.args[0](item.callspec.params) and not item.get_closest_marker("gpu"):
+            item.add_marker("thorough")
+            break
     if "run_python" in item.function.__code__.co_names:
         item.add_marker("slow")
     name = getattr(item, "callspec", None) and item.callspec.params.get("name")

@@ -4,17 +4,24 @@ import numpy as np
 import pytest
 
 import fastpe
+from fastpe._run import replay
 from fastpe._torch import portable
 
 from .support.cases import NAMES, assert_case, assert_same_bits, cases
+from .support.marks import thorough_in_rare_dtypes_and_layouts
 from .support.mps import LikeMps
-from .support.places import DTYPES, PLACES, Portable, place_for
+from .support.places import DTYPES, PLACES, NumPy, Portable, place_for
 
 every_case = pytest.mark.parametrize("name", NAMES)
 
 
-@pytest.fixture(params=[*PLACES, "portable"])
+@pytest.fixture(params=[*PLACES, "portable", "unreplayed"])
 def place(request, monkeypatch):
+    if request.param == "unreplayed":
+        monkeypatch.setenv("FASTPE_REPLAY", "0")
+        monkeypatch.setattr(replay, "call", replay._start)  # as at the start of a process
+        yield NumPy()
+        return
     if request.param != "portable":
         yield place_for(request)
         return
@@ -55,6 +62,7 @@ LAYOUTS = {
 @every_case
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("width", [32, 37])
+@thorough_in_rare_dtypes_and_layouts
 def test_agrees_with_the_oracle(place, name, dtype, width):
     case = cases(dtype, width)[name]
     got = case.run(place)
@@ -72,6 +80,7 @@ def test_batch_of_one_and_single_tokens(place, name, batch, length, width):
 
 @every_case
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+@thorough_in_rare_dtypes_and_layouts
 def test_16_bit_types_round_the_float32_result_once(place, name, dtype):
     case = cases(dtype)[name]
     wide = case.map(lambda array: array.astype("f4") if array.dtype.name == dtype else array)
@@ -82,6 +91,7 @@ def test_16_bit_types_round_the_float32_result_once(place, name, dtype):
 
 @every_case
 @pytest.mark.parametrize("layout", LAYOUTS)
+@thorough_in_rare_dtypes_and_layouts
 def test_strides_and_alignment_change_no_bit(place, name, layout):
     if (name, layout, place.on_gpu) == ("fourier-wide", "off-by-a-byte", True):
         pytest.skip("the library's matrix product cannot read misaligned elements")
@@ -182,6 +192,7 @@ def test_special_values_pass_through(place, dtype):
 )
 @pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
 @pytest.mark.parametrize("value", [np.nan, np.inf])
+@thorough_in_rare_dtypes_and_layouts
 def test_a_coordinate_that_is_not_finite_spoils_only_its_row(place, name, dtype, value):
     case = cases(dtype)[name]
     expected = case.run(place)

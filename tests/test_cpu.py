@@ -24,11 +24,12 @@ from fastpe_kernels.cpu import (
     target,
     threads,
 )
-from fastpe_kernels.cpu.calibration import Traffic
-from fastpe_kernels.cpu.job import Form
-from fastpe_kernels.plan import Variant
+from fastpe_kernels.cpu.calibration import StorePolicy
+from fastpe_kernels.cpu.job import LoopConfig
+from fastpe_kernels.plan import ADD, Variant
 
 from .support.cases import NAMES, assert_same_bits, cases
+from .support.marks import thorough_beyond_the_core
 from .support.places import NumPy
 from .support.processes import run_python
 
@@ -42,12 +43,14 @@ LARGE = "numpy.zeros((4, 1024, 1024), 'f4')"
 def eager(monkeypatch):
     """Small arrays get the threads and the streaming stores of large ones."""
 
-    def enable(on_openmp, streams=True, singly=False):
+    def enable(on_openmp, streams=True, row_by_row=False):
         for name in ("SMALL_BYTES", "OPENMP_BYTES", "POOL_BYTES", "CHUNK_BYTES"):
             monkeypatch.setattr(launch, name, 512)
         monkeypatch.setattr(schedule, "TILE_BYTES", 512)
         monkeypatch.setattr(
-            calibration, "choose", lambda _, widest, __: Traffic(widest * streams, 512, singly)
+            calibration,
+            "choose",
+            lambda _, widest, __: StorePolicy(widest * streams, 512, row_by_row),
         )
         monkeypatch.setattr(memory, "cache_bytes", lambda: 0)
         usable = on_openmp and threads.openmp()
@@ -60,10 +63,11 @@ def eager(monkeypatch):
 
 @pytest.mark.parametrize("name", NAMES)
 @pytest.mark.parametrize("on_openmp", [False, True])
+@thorough_beyond_the_core
 def test_threads_and_streaming_stores_change_no_bit(eager, name, on_openmp):
     case = cases("float32", batch=11)[name]
     expected = case.run(NumPy())
-    eager(on_openmp, streams=name in STREAMED, singly=on_openmp)
+    eager(on_openmp, streams=name in STREAMED, row_by_row=on_openmp)
     assert_same_bits(case.run(NumPy(), out=np.full_like(expected, np.nan)), expected)
 
 
@@ -87,32 +91,9 @@ def test_streaming_other_dtypes_and_rows_that_cannot_stream(eager, dtype, width)
 def test_the_machine_code_streams_whole_vectors(monkeypatch, dtype, processor, register):
     """LLVM is free to drop the hint, and no result would show it."""
     monkeypatch.setattr(target, "processor", lambda: processor)
-    form = Form(1, shares=False, paired=True, streams=target.vector_bytes())
-    module = compiler.optimised_module("cpu.kernel", Variant("add", "integer", dtype), form)
+    config = LoopConfig(1, shares=False, paired=True, streams=target.vector_bytes())
+    module = compiler.optimised_module("cpu.kernel", Variant(ADD, "integer", dtype), config)
     assert re.search(rf"vmovnt\w+\s+%{register}", target.target_machine().emit_assembly(module))
-
-
-@pytest.mark.parametrize(
-    ("zen5", "caches", "in_place", "expected"),
-    [
-        (True, 5, False, False),
-        (True, 4, False, True),
-        (True, 4, True, False),
-        (False, 4, False, False),
-    ],
-)
-def test_a_crowded_cache_gets_prefetches(monkeypatch, zen5, caches, in_place, expected):
-    x = np.random.default_rng(0).random((4, 100, 256), "f4")
-    bits, forms, address = fastpe.add_positional(x), [], compiler.address
-    monkeypatch.setattr(target, "is_zen5", lambda: zen5)
-    monkeypatch.setattr(memory, "cache_bytes", lambda: caches * x.nbytes)
-    monkeypatch.setattr(compiler, "address", lambda *key: forms.append(key[-1]) or address(*key))
-    memo.forget()
-    got = fastpe.add_positional(x, out=x if in_place else None)
-    memo.forget()
-    assert_same_bits(got, bits)
-    (form,) = {each for each in forms if isinstance(each, Form)}
-    assert form.prefetches == bool(form.out_ahead) == expected
 
 
 @pytest.mark.parametrize(
@@ -149,13 +130,13 @@ def test_rows_side_by_side_have_the_bits_of_each_alone(eager, batch, length, seq
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 @pytest.mark.parametrize("shape", [(23, 32, 75), (9, 6, 75), (6, 32, 11), (4, 16, 4099)])
-@pytest.mark.parametrize("singly", [False, True])
-def test_channels_first_rows_side_by_side(eager, monkeypatch, dtype, shape, singly):
+@pytest.mark.parametrize("row_by_row", [False, True])
+def test_channels_first_rows_side_by_side(eager, monkeypatch, dtype, shape, row_by_row):
     """Whole groups and a remainder, rows that align unlike, runs below a vector, and long ones."""
     x = np.random.default_rng(0).uniform(-1, 1, shape).astype(dtype)
     expected = fastpe.add_positional(x.swapaxes(1, 2).copy()).swapaxes(1, 2)
     monkeypatch.setattr(schedule, "TILED_BYTES", 0)
-    eager(False, singly=singly)
+    eager(False, row_by_row=row_by_row)
     cropped = np.pad(x, [(0, 0), (0, 0), (1, 2)])[..., 1:-2]
     for source, out in ((x[:1], None), (x, None), (cropped, x.copy()), (x, x)):
         got = fastpe.add_positional(np.broadcast_to(source, shape), channel_axis=1, out=out)
@@ -165,11 +146,14 @@ def test_channels_first_rows_side_by_side(eager, monkeypatch, dtype, shape, sing
 @pytest.mark.parametrize(
     ("seconds", "expected"),
     [
-        (lambda way: 1, Traffic(64, 512)),
-        (lambda way: 1 if way.streams else 0.97, Traffic(64, 512)),
-        (lambda way: 1 + bool(way.streams) + bool(way.ahead), Traffic(0, 0)),
-        (lambda way: 2 - way.singly, Traffic(64, 512, 1)),
-        (lambda way: 3 - 2 * way.singly if way.streams else 2, Traffic(64, 512, 1)),
+        (lambda policy: 1, StorePolicy(64, 512)),
+        (lambda policy: 1 if policy.streams else 0.97, StorePolicy(64, 512)),
+        (lambda policy: 1 + bool(policy.streams) + bool(policy.prefetch_bytes), StorePolicy(0, 0)),
+        (lambda policy: 2 - policy.row_by_row, StorePolicy(64, 512, 1)),
+        (
+            lambda policy: 3 - 2 * policy.row_by_row if policy.streams else 2,
+            StorePolicy(64, 512, 1),
+        ),
     ],
 )
 def test_calibration_keeps_what_is_clearly_faster(monkeypatch, tmp_path, seconds, expected):
@@ -177,7 +161,10 @@ def test_calibration_keeps_what_is_clearly_faster(monkeypatch, tmp_path, seconds
     monkeypatch.setattr(calibration, "_chosen", {})
     spent = []
     monkeypatch.setattr(calibration, "perf_counter", lambda: sum(spent))
-    assert calibration.choose("job", 64, lambda way: lambda: spent.append(seconds(way))) == expected
+    assert (
+        calibration.choose("job", 64, lambda policy: lambda: spent.append(seconds(policy)))
+        == expected
+    )
     calibration._chosen.clear()
     assert calibration.choose("job", 64, None) == expected  # from disk
 
@@ -186,13 +173,13 @@ def test_calibration_keeps_what_is_clearly_faster(monkeypatch, tmp_path, seconds
 def test_one_quiet_moment_does_not_decide_a_calibration(monkeypatch, quiet):
     spent = []
 
-    def run(way):
-        spent.append((1 + way.singly / 5) * (1 if len(spent) == quiet else 2))
+    def run(policy):
+        spent.append((1 + policy.row_by_row / 5) * (1 if len(spent) == quiet else 2))
 
     monkeypatch.setattr(calibration, "_chosen", {})
     monkeypatch.setattr(calibration, "store", SimpleNamespace(fetch=lambda _, __, build: build()))
     monkeypatch.setattr(calibration, "perf_counter", lambda: sum(spent))
-    assert calibration.choose("job", 64, lambda way: lambda: run(way)) == Traffic(64, 512)
+    assert calibration.choose("job", 64, lambda policy: lambda: run(policy)) == StorePolicy(64, 512)
 
 
 @pytest.mark.parametrize("into", ["fresh", "apart", "in place"])

@@ -14,6 +14,7 @@ from fastpe_kernels.cpu.job import RUN
 
 from .support.cases import assert_case, assert_same_bits, cases
 from .support.emulator import emulated
+from .support.marks import thorough_beyond_the_core
 from .support.places import Emulated, NumPy
 from .support.processes import run_python
 
@@ -113,6 +114,7 @@ def test_a_change_of_order_in_memory_has_the_same_bits(place, tiled, name, dtype
 
 
 @pytest.mark.parametrize("name", ["add", "concat", "rotate-axes", "nerf-with-input"])
+@thorough_beyond_the_core
 def test_rows_staged_from_any_strides_have_the_same_bits(tiled, name):
     case = cases("float32", length=70)[name]
     expected = case.run(NumPy())
@@ -143,6 +145,7 @@ def test_threads_and_streaming_stores_at_an_odd_size(monkeypatch):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+@pytest.mark.thorough
 def test_no_temporary_of_the_size_of_x():
     script = """
         import re, numpy, fastpe

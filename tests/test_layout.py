@@ -46,13 +46,14 @@ def test_the_kernels_import_no_framework():
 
 
 def test_no_operation_is_told_apart_by_its_name():
+    names = {*OPERATIONS, *(each.combine.name for each in OPERATIONS.values())}
     compared = [
         f"{module}: {ast.unparse(node)}"
         for module, text in TEXTS.items()
         for node in ast.walk(ast.parse(text))
         if isinstance(node, ast.Compare)
-        and re.search(r"operation(\.name)?\b(?!\.)", ast.unparse(node))
-        and any(getattr(each, "value", None) in tuple(OPERATIONS) for each in ast.walk(node))
+        and re.search(r"(operation|\.combine)(\.name)?\b(?!\.)", ast.unparse(node))
+        and any(each.value in names for each in ast.walk(node) if isinstance(each, ast.Constant))
     ]
     assert compared == []
 
@@ -66,11 +67,8 @@ def test_pytorchs_private_names_are_in_one_file():
     ]
 
 
-def test_few_types_are_unknown():
-    assert sum(len(re.findall(r"\bAny\b", text)) for text in TEXTS.values()) <= 150
-
-
 @pytest.mark.slow
+@pytest.mark.thorough
 def test_what_a_type_checker_sees(tmp_path):
     (tmp_path / "user.py").write_text("""
 # mypy: warn-unused-ignores

@@ -3,8 +3,10 @@
 import ctypes
 import gc
 import operator
+import re
 import sys
 import weakref
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -13,21 +15,22 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import fastpe
-from fastpe._run import backends, operands, pipeline, replay
+from fastpe._run import backends, pipeline, proxies, replay
 from fastpe_kernels import memo
 from fastpe_kernels.replay import assembler, layouts
 from fastpe_kernels.replay.program import Kind, Player, Reader
 from fastpe_kernels.replay.tape import Tape, Traced, greatest, least
 
 from .support.cases import NAMES, assert_case, assert_same_bits, cases
+from .support.places import Torch
 from .support.processes import run_python
 
 
 @pytest.fixture
 def recorded(monkeypatch):
     """Gains an item each time that the checks and the planning run in Python."""
-    calls, perform = [], pipeline.perform
-    monkeypatch.setattr(pipeline, "perform", lambda *a: calls.append(None) or perform(*a))
+    calls, run = [], pipeline.run
+    monkeypatch.setattr(pipeline, "run", lambda *a: calls.append(None) or run(*a))
     memo.forget()
     return calls
 
@@ -180,7 +183,7 @@ def test_arrays_that_native_code_cannot_read_are_still_replayed():
         layouts.numpy_reader = layouts.dlpack_reader = lambda *_: None
         for make in (numpy.zeros, torch.zeros):
             fastpe.add_positional(make((3, 2)))
-        pipeline.perform = None
+        pipeline.run = None
         for make in (numpy.zeros, torch.zeros):
             print(f"{fastpe.add_positional(make((5, 2)))[4, 0]:.5f}")
     """
@@ -191,11 +194,11 @@ def test_a_misread_array_is_never_read_that_way_again(monkeypatch, recorded):
     x = np.zeros((3, 2))
     fastpe.add_positional(x)
     memo.forget()
-    monkeypatch.setitem(operands.READERS, np.ndarray, operands.READERS[np.ndarray])
+    monkeypatch.setitem(proxies.READERS, np.ndarray, proxies.READERS[np.ndarray])
     with monkeypatch.context() as patch:
         patch.setattr(assembler, "packed_inputs", lambda tape: b"other words")
         first = fastpe.add_positional(x)
-    assert operands.READERS[np.ndarray].kind is Kind.DESCRIBED
+    assert proxies.READERS[np.ndarray].kind is Kind.DESCRIBED
     assert_same_bits(fastpe.add_positional(x), first)
     memo.forget()
 
@@ -226,7 +229,7 @@ def test_recordings_compute_what_python_does(steps, calls):
             numbers += (step(numbers[left % len(numbers)], numbers[right % len(numbers)]),)
         return numbers
 
-    def miss(key, inputs, arguments):
+    def miss(key, inputs, arguments, _names):
         tape = Tape()
         tape.inputs = [Traced(tape, each) for each in arguments]
         result = tape.call(list, function(*tape.inputs))
@@ -241,3 +244,40 @@ def test_recordings_compute_what_python_does(steps, calls):
     for numbers in calls * 2:
         assert replayed(*numbers) == list(function(*numbers))
     assert len(missed) == len(set(missed))
+
+
+def test_with_replay_off_every_call_runs_in_python():
+    script = """
+        import numpy, torch, fastpe
+        from fastpe._run import checks
+        sizes, check = [], checks.check
+        checks.check = lambda t, r: sizes.append(r.arrays.source.shape[0]) or check(t, r)
+        x = torch.ones(3, 2, requires_grad=True)
+        for _ in range(2):
+            fastpe.add_positional(numpy.zeros((5, 2)))
+            fastpe.apply_rotary_qk(x, x)[0].sum().backward()
+        print(sizes, {type(each).__name__ for each in sizes}, x.grad[0].tolist())
+    """
+    assert run_python(script, FASTPE_REPLAY=0) == f"{[5, 3, 3, 3] * 2} {{'int'}} [2.0, 2.0]"
+
+
+def test_the_log_shows_the_plan_and_the_recording_of_the_architecture_page(caplog):
+    page = (Path(__file__).parents[1] / "docs" / "architecture.md").read_text("utf-8")
+    shown = re.findall(r"```text\n((?:plan|recording):.*?)```", page, re.DOTALL)
+    memo.forget()
+    with caplog.at_level("DEBUG", "fastpe"):
+        fastpe.add_positional(np.zeros((2, 16, 512), "f4"), offset=7)
+    assert len(shown) == len(caplog.messages) == 2
+    for excerpt, message in zip(shown, caplog.messages, strict=True):
+        pattern = re.escape(excerpt.strip()).replace(re.escape("..."), ".*")
+        assert re.fullmatch(pattern, message, re.DOTALL)
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_every_recording_can_be_printed(caplog, name):
+    memo.forget()
+    with caplog.at_level("DEBUG", "fastpe.replay"):
+        cases("float32")[name].run(Torch("cpu"))
+    (listing,) = caplog.messages
+    assert re.fullmatch(r"recording:\n(    (guard |t\d+ = ).*\n)+    return t\d+", listing)
+    assert "cpu.entry(" in listing and "is_neg(" in listing

@@ -8,13 +8,13 @@ from collections.abc import Callable
 import numpy as np
 
 from fastpe_kernels.replay.program import Reader
-from fastpe_kernels.replay.tape import Held, Tape
+from fastpe_kernels.replay.tape import Tape, TracedObject
 
 from .._call.names import Array
 from .._call.request import Layout, Shape
 
 
-class Operand(Held):
+class ArrayProxy(TracedObject):
     """An array in a call that is being recorded. Its sizes, strides and address are traced."""
 
     __slots__ = ("address", "layout", "library")
@@ -91,24 +91,24 @@ class Library(ABC):
     def host_values(self, array: Array) -> np.ndarray:
         return self.host_bits(array)
 
-    def allocate(self, tape: Tape, shape: Shape, dtype: str, like: Operand) -> Held:
+    def allocate(self, tape: Tape, shape: Shape, dtype: str, like: ArrayProxy) -> TracedObject:
         return tape.call(self.empty, shape, dtype, like)
 
-    def current_stream(self, tape: Tape, like: Operand) -> Held:
+    def current_stream(self, tape: Tape, like: ArrayProxy) -> TracedObject:
         return tape.call(self.stream, like)
 
     def check_memory(self, array: Array, name: str) -> None:
         """Raise if its memory has been freed while the array lives on."""
         return
 
-    def guard_memory(self, tape: Tape, array: Operand, name: str) -> None:
+    def guard_memory(self, tape: Tape, array: ArrayProxy, name: str) -> None:
         """`check_memory` at each replay, for an array that could fail it."""
         return
 
-    def check_writable(self, tape: Tape, out: Operand) -> None:
+    def check_writable(self, tape: Tape, out: ArrayProxy) -> None:
         """Raise if the library forbids writing to it."""
         return
 
-    def written(self, tape: Tape, out: Operand) -> None:
+    def written(self, tape: Tape, out: ArrayProxy) -> None:
         """Tell the library that we wrote to it."""
         return

@@ -9,11 +9,11 @@ import numpy as np
 
 from fastpe_kernels.replay import layouts
 from fastpe_kernels.replay.program import Reader
-from fastpe_kernels.replay.tape import Held, Tape
+from fastpe_kernels.replay.tape import Tape, TracedObject
 
 from .._call.names import Array
 from .._call.request import Layout, Shape
-from .base import Library, Operand
+from .base import ArrayProxy, Library
 from .dtypes import name_of, numpy_dtype
 
 _is_writable = operator.attrgetter("flags.writeable")
@@ -58,10 +58,10 @@ class _NumPy(Library):
         out = np.asarray(out)
         return out if out.dtype.isnative else out.view(out.dtype.newbyteorder())
 
-    def allocate(self, tape: Tape, shape: Shape, dtype: str, like: Operand) -> Held:
+    def allocate(self, tape: Tape, shape: Shape, dtype: str, like: ArrayProxy) -> TracedObject:
         return tape.call(np.empty, shape, numpy_dtype(dtype))
 
-    def check_writable(self, tape: Tape, out: Operand) -> None:
+    def check_writable(self, tape: Tape, out: ArrayProxy) -> None:
         if not tape.ask(_is_writable, out):
             raise ValueError("out is read-only: pass a writable array, or leave out unset")
 

@@ -16,13 +16,13 @@ from fastpe_kernels.cuda import constants
 from fastpe_kernels.plan import ITEMSIZE
 from fastpe_kernels.replay import layouts
 from fastpe_kernels.replay.program import Reader
-from fastpe_kernels.replay.tape import Held, Tape, greatest
+from fastpe_kernels.replay.tape import Tape, TracedObject, greatest
 
 from .._call.names import Array
 from .._call.request import Layout, Shape
 from .._torch import internals
 from .._torch.state import PLAIN_TYPES, holds_values, is_plain, needs_gradient
-from .base import Library, Operand
+from .base import ArrayProxy, Library
 from .dtypes import short_name
 
 #: A tensor with no memory gives its offset into its storage as its address. Real memory is seldom
@@ -127,7 +127,7 @@ class _Torch(Library):
     def host_values(self, array: Tensor) -> np.ndarray:
         return (array.float() if array.dtype == torch.bfloat16 else array).numpy(force=True)
 
-    def allocate(self, tape: Tape, shape: Shape, dtype: str, like: Operand) -> Held:
+    def allocate(self, tape: Tape, shape: Shape, dtype: str, like: ArrayProxy) -> TracedObject:
         if like.layout.device is None:
             empty = internals.empty_on_host
             is_enough = math.prod(shape) * ITEMSIZE[dtype] < 2 * HUGE_PAGE
@@ -140,7 +140,7 @@ class _Torch(Library):
         strides = tuple(math.prod(sizes[k + 1 :]) for k in range(len(shape)))
         return tape.call(empty, shape, strides, getattr(torch, dtype))
 
-    def current_stream(self, tape: Tape, like: Operand) -> Held:
+    def current_stream(self, tape: Tape, like: ArrayProxy) -> TracedObject:
         return tape.call(internals.current_stream, like.layout.device)
 
     def check_memory(self, array: Tensor, name: str) -> None:
@@ -150,17 +150,17 @@ class _Torch(Library):
                 "frees that of a parameter which is not gathered: give it its memory back first"
             )
 
-    def guard_memory(self, tape: Tape, array: Operand, name: str) -> None:
+    def guard_memory(self, tape: Tape, array: ArrayProxy, name: str) -> None:
         if array.address < LOW_ADDRESS:
             tape.call(self.check_memory, array, name)
 
-    def check_writable(self, tape: Tape, out: Operand) -> None:
+    def check_writable(self, tape: Tape, out: ArrayProxy) -> None:
         if not tape.ask(torch.is_inference_mode_enabled) and tape.ask(Tensor.is_inference, out):
             raise RuntimeError(
                 "out is an inference tensor: write to it in inference mode, or clone it"
             )
 
-    def written(self, tape: Tape, out: Operand) -> None:
+    def written(self, tape: Tape, out: ArrayProxy) -> None:
         tape.effect(internals.increment_versions, (out,))
 
 

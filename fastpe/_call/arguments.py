@@ -1,7 +1,15 @@
-"""Each public function's arguments to a `Request`, with the checks that need no array."""
+"""From a public function's keyword arguments to a `Request`, with the checks that need no array.
+
+    add(x=x, encoding="whisper", offset=3, seq_axis=None)
+
+Each function here names only the arguments that make up its encoding, and hands the others to
+`_request`. That knows every option by its public name, and raises for a name that it does not
+know, so no argument can be lost or mistaken for another.
+"""
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -9,8 +17,11 @@ import numpy as np
 from .._spec import LEARNED, Fourier, Nerf, Spec
 from ..encodings import Grid, Rotary, Sinusoidal, _sinusoidal
 from . import operations, values
-from .names import BACKENDS, CONVENTIONS, Array, Backend
-from .request import Arrays, Options, Pair, Request
+from .names import BACKENDS, CONVENTIONS, Array
+from .request import Arrays, Operation, Options, Pair, Request
+
+#: Values for fields of `Options`, of `Arrays` or of the `Request` itself.
+_Fields = dict[str, Any]
 
 _PLAIN_ROTARY = Rotary()
 _FOURIER = {
@@ -18,10 +29,6 @@ _FOURIER = {
     for layout in ("halves", "interleaved")
     for cos_first in (False, True)
 }
-
-
-def _backend(backend: object) -> Backend | None:
-    return None if backend is None else values.choice("backend", backend, BACKENDS)
 
 
 def split_encoding(encoding: object) -> tuple[Spec, Array]:
@@ -40,21 +47,6 @@ def split_encoding(encoding: object) -> tuple[Spec, Array]:
     return LEARNED, encoding
 
 
-def _split_offset(offset: object) -> tuple[int, Array]:
-    if offset is None:
-        return 0, None
-    if values.is_integer(offset):
-        return values.integer("offset", offset), None
-    if isinstance(offset, np.generic) or not (
-        isinstance(offset, (list, tuple)) or hasattr(offset, "shape")
-    ):
-        raise TypeError(
-            f"offset must be an int or an integer array, not {type(offset).__name__} ({offset!r}); "
-            "pass real numbers as positions"
-        )
-    return 0, offset
-
-
 class _Usual(int):
     """The default of `seq_axis`, as against a -2 that the caller wrote. It is parsed as None."""
 
@@ -62,62 +54,76 @@ class _Usual(int):
 USUAL_AXIS: int = _Usual(-2)
 
 
-def _axes(seq_axis: object, channel_axis: object) -> dict[str, Any]:
-    axis = -2 if seq_axis is None else values.integer("seq_axis", seq_axis)
-    channels = values.fixed("channel_axis", channel_axis)
-    return {
-        "axis": axis,
-        "channel_axis": channels,
-        "usual_axis": seq_axis is None and channels != -1,
-    }
+def _offset(offset: object) -> _Fields:
+    if values.is_integer(offset):
+        return {"offset": values.integer("offset", offset)}
+    is_array = isinstance(offset, (list, tuple)) or hasattr(offset, "shape")
+    if offset is not None and (isinstance(offset, np.generic) or not is_array):
+        raise TypeError(
+            f"offset must be an int or an integer array, not {type(offset).__name__} ({offset!r}); "
+            "pass real numbers as positions"
+        )
+    return {"offsets": offset}
 
 
-def add(
-    x: Array, encoding: object, offset: object, positions: Array, mask: Array, scale: object,
-    seq_axis: object, out: Array = None, backend: object = None, channel_axis: object = -1,
-) -> Request:  # fmt: skip
+def _factor(name: str, value: object) -> _Fields:
+    if hasattr(value, "shape") and not isinstance(value, np.generic):
+        return {"factor": value}
+    return {name: values.real(name, value)}
+
+
+def _backend(name: object) -> _Fields:
+    return {"backend": None if name is None else values.choice("backend", name, BACKENDS)}
+
+
+#: The arguments that need a check, or whose field has another name.
+_READERS: dict[str, Callable[[Any], _Fields]] = {
+    "x": lambda x: {"source": x},
+    "weight": lambda weight: {"source": weight},
+    "offset": _offset,
+    "scale": lambda scale: _factor("scale", scale),
+    "amplitude": lambda amplitude: _factor("amplitude", amplitude),
+    "dim": lambda dim: {"width": values.width("dim", dim)},
+    "seq_axis": lambda axis: {"axis": values.integer("seq_axis", axis)},
+    "channel_axis": lambda axis: {"channel_axis": values.fixed("channel_axis", axis)},
+    "backend": _backend,
+}
+
+
+def _request(operation: Operation, encoding: Spec, **given: object) -> Request:
+    fields: _Fields = {}
+    for name, value in given.items():
+        fields.update(_READERS[name](value) if name in _READERS else {name: value})
+    return Request(Options(operation, encoding), Arrays()).having(**fields)
+
+
+def _encoded(operation: Operation, encoding: object = None, **given: object) -> Request:
     spec, table = split_encoding(encoding)
-    (scale, factor), axes = values.factor("scale", scale), _axes(seq_axis, channel_axis)
-    start, offsets = _split_offset(offset)
-    options = Options(operations.ADD, spec, scale, backend=_backend(backend), **axes)
-    arrays = Arrays(x, table, positions, mask=mask, offsets=offsets, factor=factor)
-    return Request(options, arrays, start, out)
+    return _request(operation, spec, table=table, **given)
 
 
-def concat(
-    x: Array, dim: object, encoding: object, offset: object, positions: Array, mask: Array,
-    seq_axis: object, out: Array = None, backend: object = None, channel_axis: object = -1,
-) -> Request:  # fmt: skip
-    spec, table = split_encoding(encoding)
-    width, axes = values.width("dim", dim), _axes(seq_axis, channel_axis)
-    start, offsets = _split_offset(offset)
-    options = Options(operations.CONCAT, spec, width=width, backend=_backend(backend), **axes)
-    return Request(options, Arrays(x, table, positions, mask=mask, offsets=offsets), start, out)
+def _along_x(operation: Operation, seq_axis: object = None, **given: object) -> Request:
+    """A `seq_axis` of None is the default, -2, which gives way if it names the channels."""
+    request = _encoded(operation, seq_axis=-2 if seq_axis is None else seq_axis, **given)
+    if seq_axis is None and request.options.channel_axis != -1:
+        return request.having(usual_axis=True)
+    return request
 
 
-def embed(
-    ids: Array, weight: Array, encoding: object, offset: object, positions: Array, mask: Array,
-    scale: object, seq_axis: object, out: Array = None, backend: object = None,
-    padding_idx: int | None = None,
-) -> Request:  # fmt: skip
-    spec, table = split_encoding(encoding)
-    (scale, factor), axis = values.factor("scale", scale), values.integer("seq_axis", seq_axis)
-    start, offsets = _split_offset(offset)
-    options = Options(
-        operations.EMBED, spec, scale, axis=axis, padding_idx=padding_idx, backend=_backend(backend)
-    )
-    arrays = Arrays(weight, table, positions, ids, mask, offsets, factor=factor)
-    return Request(options, arrays, start, out)
+def add(**given: object) -> Request:
+    return _along_x(operations.ADD, **given)
 
 
-def encode(
-    positions: Array, dim: object, encoding: object, mask: Array, dtype: str, out: Array = None,
-    backend: object = None,
-) -> Request:  # fmt: skip
-    spec, table = split_encoding(encoding)
-    width = values.width("dim", dim)
-    options = Options(operations.ENCODE, spec, width=width, dtype=dtype, backend=_backend(backend))
-    return Request(options, Arrays(table=table, positions=positions, mask=mask), out=out)
+def concat(**given: object) -> Request:
+    return _along_x(operations.CONCAT, **given)
+
+
+def embed(**given: object) -> Request:
+    return _encoded(operations.EMBED, **given)
+
+
+def encode(**given: object) -> Request:
+    return _encoded(operations.ENCODE, **given)
 
 
 def _check_given_waves(rotary: Rotary, cos: Array, sin: Array) -> None:
@@ -128,58 +134,37 @@ def _check_given_waves(rotary: Rotary, cos: Array, sin: Array) -> None:
             raise ValueError(f"cos and sin set the angles, so the Rotary's {name} must be None")
 
 
-def rotate(
-    x: Array, rotary: object, offset: object, positions: Array, seq_axis: object,
-    out: Array = None, backend: object = None, coordinates: Array = None, cos: Array = None,
-    sin: Array = None,
-) -> Request:  # fmt: skip
+def rotate(rotary: object = None, coordinates: Array = None, **given: Any) -> Request:
     """In the request, the encoding has axes only if the positions are coordinates."""
     if rotary is None:
         rotary = _PLAIN_ROTARY
     elif not isinstance(rotary, Rotary):
         raise TypeError(f"rotary must be None or a Rotary, not {rotary!r}")
-    if cos is not None or sin is not None:
-        _check_given_waves(rotary, cos, sin)
+    if given.get("cos") is not None or given.get("sin") is not None:
+        _check_given_waves(rotary, given.get("cos"), given.get("sin"))
     if coordinates is None:
         rotary = rotary if rotary.axes is None else rotary._with(rotary.scaling, None)
     elif rotary.axes is None:
         raise ValueError("coordinates need a Rotary with axes; for one axis, pass positions")
-    elif positions is not None:
+    elif given.get("positions") is not None:
         raise ValueError("coordinates take the place of positions: pass only one of the two")
     else:
-        positions = coordinates
-    axis = values.integer("seq_axis", seq_axis)
-    start, offsets = _split_offset(offset)
-    options = Options(operations.ROTATE, rotary, axis=axis, backend=_backend(backend))
-    return Request(options, Arrays(x, cos, positions, offsets=offsets, phase=sin), start, out)
+        given["positions"] = coordinates
+    return _request(operations.ROTATE, rotary, **given)
 
 
-def rotate_both(
-    q: Array, k: Array, rotary: object, offset: object, positions: Array, seq_axis: object,
-    backend: object, coordinates: Array, cos: Array, sin: Array, *out: Array,
-) -> Pair:  # fmt: skip
-    out_q, out_k = out or (None, None)
-    request = rotate(q, rotary, offset, positions, seq_axis, out_q, backend, coordinates, cos, sin)
-    return operations.paired(request, k, out_k)
+def rotate_both(q: Array, k: Array, out_q: Array = None, out_k: Array = None, **given: Any) -> Pair:
+    return operations.paired(rotate(x=q, out=out_q, **given), k, out_k)
 
 
-def fourier(
-    points: Array, weights: Array, dim: object, phase: Array, amplitude: object, layout: object,
-    cos_first: object, out: Array = None, backend: object = None,
-) -> Request:  # fmt: skip
+def fourier(points: Array, dim: object, layout: object, cos_first: object, **given: Any) -> Request:
     order = values.choice("layout", layout, ("halves", "interleaved"))
-    amplitude, factor = values.factor("amplitude", amplitude)
-    options = Options(
-        operations.FEATURES,
-        _FOURIER[order, values.flag("cos_first", cos_first)],
-        amplitude=amplitude,
-        width=None if dim is None else values.width("dim", dim),
-        backend=_backend(backend),
-    )
-    if weights is None:
+    spec = _FOURIER[order, values.flag("cos_first", cos_first)]
+    if given["weights"] is None:
         raise TypeError("weights is None, but must be a matrix such as gaussian_weights gives")
-    arrays = Arrays(table=weights, positions=points, phase=phase, factor=factor)
-    return Request(options, arrays, out=out)
+    if dim is not None:
+        given["dim"] = dim
+    return _request(operations.FEATURES, spec, positions=points, **given)
 
 
 def nerf_spec(levels: object, convention: object) -> Nerf:
@@ -190,8 +175,5 @@ def nerf_spec(levels: object, convention: object) -> Nerf:
     return Nerf(tuple(levels), values.choice("convention", convention, CONVENTIONS))
 
 
-def nerf(
-    points: Array, levels: object, convention: object, out: Array = None, backend: object = None
-) -> Request:
-    options = Options(operations.FEATURES, nerf_spec(levels, convention), backend=_backend(backend))
-    return Request(options, Arrays(positions=points), out=out)
+def nerf(points: Array, levels: object, convention: object, **given: object) -> Request:
+    return _request(operations.FEATURES, nerf_spec(levels, convention), positions=points, **given)

@@ -7,20 +7,22 @@ from types import MappingProxyType
 
 import numpy as np
 
+from fastpe_kernels import plan
+
 from . import oracle, rotations, shapes
 from .names import Array
 from .request import Derivative, Operation, Pair, Request
 
 _OF_X = {"source": "x", "table": "encoding", "offsets": "offset", "factor": "scale"}
-_OF_POINTS = _OF_X | {"table": "weights", "positions": "points", "factor": "amplitude"}
+_OF_POINTS = {"positions": "points", "weights": "weights", "factor": "amplitude"}
 
 ADD = Operation(
     "add",
     _OF_X,
-    carrier="source",
-    leaders=("source",),
+    tokens_from="source",
+    result_like=("source",),
     shape_rule=shapes.sequence,
-    combine="add",
+    combine=plan.ADD,
     formula=oracle.add,
     derivative=Derivative.SUM,
     in_place=True,
@@ -28,40 +30,40 @@ ADD = Operation(
 CONCAT = Operation(
     "concat",
     _OF_X,
-    carrier="source",
-    leaders=("source",),
+    tokens_from="source",
+    result_like=("source",),
     shape_rule=shapes.sequence,
-    combine="write",
+    combine=plan.WRITE,
     formula=oracle.concat,
     derivative=Derivative.CONCATENATION,
 )
 EMBED = Operation(
     "embed",
     _OF_X | {"source": "weight"},
-    carrier="ids",
-    leaders=("source",),
+    tokens_from="ids",
+    result_like=("source",),
     shape_rule=shapes.sequence,
-    combine="add",
+    combine=plan.ADD,
     formula=oracle.add,
     derivative=Derivative.LOOKUP,
 )
 ENCODE = Operation(
     "encode",
     _OF_X,
-    carrier="positions",
-    leaders=("table", "positions"),
+    tokens_from="positions",
+    result_like=("table", "positions"),
     shape_rule=shapes.sequence,
-    combine="write",
+    combine=plan.WRITE,
     formula=oracle.encode,
     derivative=Derivative.CONCATENATION,  # to nothing
 )
 ROTATE = Operation(
     "rotate",
-    _OF_X | {"table": "cos", "phase": "sin"},
-    carrier="source",
-    leaders=("source",),
+    _OF_X | {"cos": "cos", "sin": "sin"},
+    tokens_from="source",
+    result_like=("source",),
     shape_rule=rotations.shape_rule,
-    combine="rotate",
+    combine=plan.ROTATE,
     formula=oracle.rotate,
     derivative=Derivative.ROTATION,
     in_place=True,
@@ -73,10 +75,10 @@ _OF_QUERIES, _OF_KEYS = (
 FEATURES = Operation(
     "features",
     _OF_POINTS,
-    carrier="positions",
-    leaders=("positions",),
+    tokens_from="positions",
+    result_like=("positions",),
     shape_rule=shapes.features,
-    combine="write",
+    combine=plan.WRITE,
     formula=oracle.features,
     derivative=Derivative.FEATURES,
 )
@@ -84,10 +86,10 @@ FEATURES = Operation(
 PULLBACK = Operation(
     "pullback",
     _OF_POINTS,
-    carrier="positions",
-    leaders=("positions",),
+    tokens_from="positions",
+    result_like=("positions",),
     shape_rule=shapes.gradient_of_points,
-    combine="pullback",
+    combine=plan.PULLBACK,
     formula=None,
     derivative=None,
 )

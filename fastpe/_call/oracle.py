@@ -114,9 +114,9 @@ def _rotary_frequencies(rotary: Rotary, dim: int) -> np.ndarray:
 
 def _cos_and_sin(problem: Problem, request: Request, rotary: Rotary) -> list[np.ndarray]:
     arrays, where = request.arrays, _positions(problem, request)
-    if arrays.table is not None:
-        rows = ... if problem.axes.table else where.astype(np.int64)
-        return [each[rows].astype(np.float64) for each in (arrays.table, arrays.phase)]
+    if arrays.cos is not None:
+        rows = ... if problem.axes.cos else where.astype(np.int64)
+        return [each[rows].astype(np.float64) for each in (arrays.cos, arrays.sin)]
     where = where[..., None] if rotary.axes is None else where[..., list(rotary.axes)]
     angles = where * _rotary_frequencies(rotary, problem.encoded)
     return [scalings.amplitude(rotary.scaling) * wave(angles) for wave in (np.cos, np.sin)]
@@ -174,7 +174,7 @@ def features(problem: Problem, request: Request) -> np.ndarray:
     if isinstance(encoding, Nerf):
         return _nerf(arrays.positions.astype(np.float64), encoding)
     assert isinstance(encoding, Fourier)
-    angles = arrays.positions.astype(np.float64) @ arrays.table.astype(np.float64).T
+    angles = arrays.positions.astype(np.float64) @ arrays.weights.astype(np.float64).T
     angles += 0 if arrays.phase is None else arrays.phase.astype(np.float64)
     waves = _columns(angles, encoding.layout, encoding.cos_first)
     return _factor(request, request.options.amplitude) * waves[..., : problem.encoded]

@@ -8,27 +8,17 @@ from __future__ import annotations
 import enum
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from fastpe_kernels.plan import Combination
+
 from .._spec import Spec
+from .inputs import Arrays as Arrays
 from .names import Array, Backend
 
 Shape = tuple[int, ...]
-
-
-class Arrays(NamedTuple):
-    """The inputs, or something about each."""
-
-    source: Array = None  # x, an embedding matrix, or a gradient
-    table: Array = None  # a learned table, Fourier weights, or a rotation's cosines
-    positions: Array = None  # or coordinates, or points
-    ids: Array = None
-    mask: Array = None
-    offsets: Array = None
-    phase: Array = None  # of Fourier features, or a rotation's sines
-    factor: Array = None  # 0-d, in place of `Options.scale` or `Options.amplitude`
 
 
 class Layout(NamedTuple):
@@ -57,6 +47,8 @@ class Problem(NamedTuple):
     first: int = 0
     #: Of the source and the result, or -1. Everything else here has the channels last.
     channel_axis: int = -1
+    #: Any results after the first, each with its field of the kernels' `Addresses`.
+    extra: tuple[tuple[str, Layout], ...] = ()
 
 
 class Derivative(enum.Enum):
@@ -75,20 +67,23 @@ class Operation:
 
     #: That of its PyTorch operator, which saved programs hold.
     name: str
-    #: What the caller knows the inputs as, where that is not their field of `Arrays`.
+    #: What the caller knows the inputs as, by their fields of `Arrays`. A field that is left out
+    #: has its own name, but one that shares an operator's argument with another must be here.
     arguments: Mapping[str, str]
     #: The input whose leading axes are the tokens.
-    carrier: str
+    tokens_from: str
     #: The result takes its library and device from the first of these that is given.
-    leaders: tuple[str, ...]
+    result_like: tuple[str, ...]
     shape_rule: Callable[[Options, Arrays], Problem]
     #: What the kernel does with the encoding.
-    combine: Literal["add", "write", "rotate", "pullback"]
+    combine: Combination
     #: The oracle. None for what is only ever a gradient, as is its derivative.
     formula: Callable[[Problem, Request], np.ndarray] | None
     derivative: Derivative | None
     #: Whether `out` may be the source.
     in_place: bool = False
+    #: How many arrays it returns. The shape rule describes any further ones in `Problem.extra`.
+    results: int = 1
 
 
 class Options(NamedTuple):
@@ -118,12 +113,16 @@ class Options(NamedTuple):
     #: length counts those too, so that both get the same frequencies.
     extra_length: int = 0
 
-    def leader(self, arrays: Arrays) -> str:
+    def like_field(self, arrays: Arrays) -> str:
         """The input whose library and device the result takes."""
-        for field in self.operation.leaders:
+        for field in self.operation.result_like:
             if getattr(arrays, field) is not None:
                 break
         return field
+
+    def like_name(self, arrays: Arrays) -> str:
+        """What the caller knows that input as."""
+        return self.name(self.like_field(arrays))
 
     def name(self, field: str) -> str:
         if field == "positions" and getattr(self.encoding, "axes", None):
@@ -137,8 +136,12 @@ class Request(NamedTuple):
     offset: int = 0
     out: Array = None
 
-    def leading_array(self) -> Array:
-        return getattr(self.arrays, self.options.leader(self.arrays))
+    def like(self) -> Array:
+        return getattr(self.arrays, self.options.like_field(self.arrays))
+
+    def given(self) -> list[tuple[str, Array]]:
+        """The name and the value of each array that it has, `out` among them."""
+        return [*self.arrays.given(), *([] if self.out is None else [("out", self.out)])]
 
     def having(self, **changes: Any) -> Request:
         """With other options, arrays, offset or out, by their fields' names."""
@@ -157,3 +160,10 @@ class Pair(NamedTuple):
 
 def each_of(asked: Request | Pair) -> tuple[Request, ...]:
     return tuple(asked) if isinstance(asked, Pair) else (asked,)
+
+
+def map_requests(function: Callable[[Request], Array], asked: Request | Pair) -> Array:
+    """The function's result for a single request, or the tuple of its results for a pair."""
+    if isinstance(asked, Pair):
+        return function(asked.queries), function(asked.keys)
+    return function(asked)

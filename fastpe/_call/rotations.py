@@ -31,7 +31,7 @@ def _rotated(rotary: Rotary, name: str, shape: Shape) -> tuple[int, int]:
 
 def _per_token(given: Arrays, name: str, pairs: int) -> bool:
     """Whether cos and sin have a row for each token, and not for each position."""
-    cos, sin, shape = given.table.shape, given.phase.shape, given.source.shape
+    cos, sin, shape = given.cos.shape, given.sin.shape, given.source.shape
     if cos != sin:
         raise ValueError(f"cos has shape {cos} and sin {sin}, but they must have one shape")
     fits = len(cos) == len(shape) and all(
@@ -55,8 +55,8 @@ def shape_rule(options: Options, given: Arrays) -> Problem:
     assert isinstance(options.encoding, Rotary)
     first, width = _rotated(options.encoding, name, given.source.shape)
     axes = problem.axes
-    if given.table is not None and _per_token(given, name, width // 2):
-        axes = axes._replace(table=axes.source, phase=axes.source)
+    if given.cos is not None and _per_token(given, name, width // 2):
+        axes = axes._replace(cos=axes.source, sin=axes.source)
     return problem._replace(axes=axes, encoded=width, copied=problem.encoded - width, first=first)
 
 

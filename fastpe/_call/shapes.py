@@ -8,17 +8,18 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping, Sequence
 
-from .._spec import Cells, Fourier, Learned, Nerf, Spec
+from .._spec import Cells, Fourier, Nerf, Spec
 from ..encodings import Grid, Rotary, Sinusoidal
 from . import scalings, values, views
-from .names import FLOATS, Array
+from .inputs import INPUTS, INTEGERS, REALS, Dtypes
+from .names import Array
 from .request import Arrays, Layout, Options, Problem, Shape
 
 HOST = "the host"
 
 
 def is_integer(dtype: str) -> bool:
-    return dtype.startswith(("int", "uint"))
+    return dtype.startswith(INTEGERS.prefixes)
 
 
 def grid_of(encoding: object) -> Grid | None:
@@ -32,30 +33,18 @@ def follows_length(encoding: Spec) -> bool:
     return scalings.trained_length(scaling) is not None and "length" not in (scaling or ())
 
 
-def reads_rows(options: Options, given: Arrays) -> bool:
-    """Whether the encoding is the caller's own: a learned table, or cosines and sines."""
-    return given.table is not None and isinstance(options.encoding, (Learned, Rotary))
+def looks_up(problem: Problem, given: Arrays) -> bool:
+    """Whether the positions are indices into a learned table, or into cosines and sines."""
+    return given.rows is not None and problem.axes.cos is None
 
 
-def looks_up(options: Options, problem: Problem, given: Arrays) -> bool:
-    """Whether the positions are indices of those rows."""
-    return reads_rows(options, given) and problem.axes.table is None
-
-
-def is_bulky(options: Options, field: str) -> bool:
-    """Whether it must be on the result's device. Anything small may come from the host."""
-    return field in ("source", "out") or (
-        field in ("table", "phase") and isinstance(options.encoding, (Learned, Rotary))
-    )
-
-
-def check_places(options: Options, places: Mapping[str, str], leader: str) -> None:
+def check_places(options: Options, places: Mapping[str, str], like: str) -> None:
     """`places` names the device of each array, by its field or as "out", or says `HOST`."""
     for field, place in places.items():
-        if place != places[leader] and (place != HOST or is_bulky(options, field)):
+        if place != places[like] and (place != HOST or field == "out" or INPUTS[field].bulky):
             raise ValueError(
-                f"{options.name(field)} is on {place}, but {options.name(leader)} is on "
-                f"{places[leader]}: move one of them"
+                f"{options.name(field)} is on {place}, but {options.name(like)} is on "
+                f"{places[like]}: move one of them"
             )
 
 
@@ -66,27 +55,28 @@ def grid_blocks(grid: Grid, width: int) -> list[tuple[int, int]]:
     return list(zip(grid.order or range(count), widths, strict=True))
 
 
-def _check_dtypes(options: Options, given: Arrays) -> None:
-    of_points = isinstance(options.encoding, (Fourier, Nerf))
-    for field, layout in zip(Arrays._fields, given, strict=True):
-        if layout is None:
-            continue
-        real, whole = layout.dtype in FLOATS, is_integer(layout.dtype)
-        if field in ("ids", "offsets"):
-            allowed, needed = whole, "integers"
-        elif field == "mask":
-            allowed, needed = whole or layout.dtype == "bool", "bool or 0/1 integers"
-        elif field == "positions" and reads_rows(options, given):
-            rows = "a learned table" if isinstance(options.encoding, Learned) else "cos and sin"
-            allowed, needed = whole, f"integers to look up {rows}"
-        elif field == "factor" or (field != "source" and of_points != (field == "positions")):
-            allowed, needed = real or whole, "integers or floats of at most 64 bits"
-        else:
-            allowed, needed = real, "float16, bfloat16, float32 or float64"
-            if whole and options.name(field) == "x":
+def _allowed_dtypes(options: Options, given: Arrays, field: str) -> Dtypes:
+    """Those that the input is declared with, except where positions have a narrower use."""
+    if field == "positions" and given.rows is not None:
+        rows = "cos and sin" if given.table is None else "a learned table"
+        return INTEGERS._replace(words=f"integers to look up {rows}")
+    if field == "positions" and isinstance(options.encoding, (Fourier, Nerf)):
+        return REALS  # The features take the points' dtype.
+    return INPUTS[field].dtypes
+
+
+def _check_inputs(options: Options, given: Arrays) -> None:
+    for field, layout in given.given():
+        name, (prefixes, needed) = options.name(field), _allowed_dtypes(options, given, field)
+        if not layout.dtype.startswith(prefixes):
+            if name == "x" and is_integer(layout.dtype):
                 needed += "; to look up token ids and add positions, use fastpe.embed"
-        if not allowed:
-            raise TypeError(f"{options.name(field)} has dtype {layout.dtype}, but must be {needed}")
+            raise TypeError(f"{name} has dtype {layout.dtype}, but must be {needed}")
+        if INPUTS[field].shape == "scalar" and layout.shape:
+            raise TypeError(
+                f"{name} must be a Python number or a 0-d array, not an array of shape "
+                f"{layout.shape}"
+            )
 
 
 def _check_matrix(name: str, shape: Shape, meaning: str) -> None:
@@ -138,7 +128,7 @@ def _holds(tokens: Shape, grid: Grid) -> bool:
 
 
 def _counted(options: Options, tokens: Shape, rank: int, whose: _Whose) -> tuple[int, ...]:
-    if options.operation.carrier == "positions":  # whose axis is not the caller's choice
+    if options.operation.tokens_from == "positions":  # whose axis is not the caller's choice
         rank = len(tokens)
     if not tokens:
         counted: tuple[int, ...] = ()
@@ -202,35 +192,38 @@ def _align_offsets(shape: Shape, tokens: Shape, seq: int, whose: _Whose) -> tupl
 
 def sequence(options: Options, given: Arrays) -> Problem:
     """The rule for tokens that have positions."""
-    carrier = options.operation.carrier
-    shape, grid = getattr(given, carrier).shape, grid_of(options.encoding)
-    whose = _Whose(options.name(carrier), shape)
+    tokens_from = options.operation.tokens_from
+    shape, grid = getattr(given, tokens_from).shape, grid_of(options.encoding)
+    whose = _Whose(options.name(tokens_from), shape)
     tail = (len(grid.shape),) if grid else ()
     if isinstance(options.encoding, Rotary) and options.encoding.axes is not None:
         tail = (max(options.encoding.axes) + 1,)
     if options.channel_axis != -1:
         whose.name += ", with its channels moved last,"
-    if carrier == "source" and len(shape) < 2:
+    if tokens_from == "source" and len(shape) < 2:
         raise ValueError(
             f"{whose.name} has shape {shape}, but needs at least two axes: positions, channels"
         )
-    if carrier == "ids" and not shape:
+    if tokens_from == "ids" and not shape:
         raise ValueError("ids has shape (), but needs a sequence axis: pass [id] for one token")
-    if carrier == "positions" and grid and shape[-1:] != tail:
+    if tokens_from == "positions" and grid and shape[-1:] != tail:
         raise ValueError(f"positions has shape {shape}, but a Grid needs (..., {len(grid.shape)})")
-    tokens = shape[:-1] if carrier == "source" or (carrier == "positions" and grid) else shape
+    tokens = (
+        shape[:-1] if tokens_from == "source" or (tokens_from == "positions" and grid) else shape
+    )
     counted = _counted(options, tokens, len(shape), whose)
 
-    axes: dict[str, tuple[int, ...]] = {carrier: tuple(range(len(tokens)))}
-    for field, extra in (("positions", tail), ("mask", ())):
-        if field != carrier and (layout := getattr(given, field)) is not None:
+    axes: dict[str, tuple[int, ...]] = {tokens_from: tuple(range(len(tokens)))}
+    for field, layout in given.given():
+        if field != tokens_from and INPUTS[field].shape == "tokens":
+            extra = tail if field == "positions" else ()
             axes[field] = _align(options.name(field), layout.shape, extra, tokens, counted, whose)
     if given.offsets is not None:
         if grid:
             raise ValueError("offset is an array, but a Grid takes none: pass positions instead")
         axes["offsets"] = _align_offsets(given.offsets.shape, tokens, counted[0], whose)
 
-    if carrier == "ids":
+    if tokens_from == "ids":
         _check_matrix("weight", given.source.shape, "one row for each id")
         if given.source.shape[0] == 0:
             raise ValueError(f"weight has shape {given.source.shape}, but needs at least one row")
@@ -260,7 +253,7 @@ def features(options: Options, given: Arrays) -> Problem:
             )
         copied = inputs if encoding.keeps_input and options.order == 0 else 0
     else:
-        weights = given.table.shape
+        weights = given.weights.shape
         _check_matrix("weights", weights, "(frequencies, in_dim)")
         if weights[1] != inputs:
             raise ValueError(
@@ -316,28 +309,23 @@ def _seq_axis(options: Options, shape: Shape, channels: int) -> int:
 
 def check(options: Options, given: Arrays) -> Problem:
     """`given` holds the `Layout` of each input."""
-    for field in (options.operation.carrier, options.leader(given)):
+    for field in (options.operation.tokens_from, options.like_field(given)):
         if getattr(given, field) is None:
             raise TypeError(f"{options.name(field)} is None, but must be an array")
-    _check_dtypes(options, given)
+    _check_inputs(options, given)
     for name, factor in (("scale", options.scale), ("amplitude", options.amplitude)):
         values.check_finite(name, factor)
-    if given.factor is not None and given.factor.shape:
-        raise TypeError(
-            f"{options.name('factor')} must be a Python number or a 0-d array, not an array of "
-            f"shape {given.factor.shape}"
-        )
     axis = -1 if options.channel_axis == -1 else _channel_axis(options, given.source.shape)
     if axis != -1:
         options = options._replace(axis=_seq_axis(options, given.source.shape, axis))
-    problem = options.operation.shape_rule(options, views.layouts(options, given, axis))
+    problem = options.operation.shape_rule(options, views.layouts(given, axis))
     if axis == -1:
         return problem
     return problem._replace(shape=views.channels_at(problem.shape, axis), channel_axis=axis)
 
 
 def check_offset(options: Options, problem: Problem, offset: int) -> None:
-    if problem.axes.table is not None and offset:
+    if problem.axes.cos is not None and offset:
         raise ValueError(f"offset is {offset}, but cos and sin have a row for each token already")
     if grid_of(options.encoding) and offset:
         raise ValueError(f"offset is {offset}, but a Grid takes none: pass positions instead")

@@ -58,13 +58,6 @@ def real(name: str, value: object) -> float:
     raise TypeError(f"{name} must be a Python number, not {type(value).__name__} ({value!r})")
 
 
-def factor(name: str, value: Any) -> tuple[float, Any]:
-    """A scale or an amplitude as a number and a 0-d array, of which one is 1 or None."""
-    if hasattr(value, "shape") and not isinstance(value, np.generic):
-        return 1.0, value
-    return real(name, value), None
-
-
 def width(name: str, value: Any) -> int:
     """An `integer` that `jit.trace` fixes, with its usual warning, if it is an input's size."""
     return integer(name, int(value) if tracing.is_size(value) else value)

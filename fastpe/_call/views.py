@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from .._spec import Learned
 from ..encodings import Grid
 from .names import Array
 from .request import Arrays, Layout, Options, Problem, Request, Shape
@@ -22,16 +21,14 @@ def layout_last(layout: Layout, axis: int) -> Layout:
     return layout._replace(shape=channels_last(layout.shape, axis), strides=strides)
 
 
-def _has_spare_axes(options: Options, table: Array) -> bool:
-    if not isinstance(options.encoding, Learned) or len(table.shape) <= 2:
-        return False
-    return all(n == 1 for n in table.shape[:-2])
+def _has_spare_axes(table: Array) -> bool:
+    return table is not None and len(table.shape) > 2 and all(n == 1 for n in table.shape[:-2])
 
 
-def layouts(options: Options, given: Arrays, axis: int) -> Arrays:
+def layouts(given: Arrays, axis: int) -> Arrays:
     if axis != -1:
         given = given._replace(source=layout_last(given.source, axis))
-    if _has_spare_axes(options, table := given.table):
+    if _has_spare_axes(table := given.table):
         given = given._replace(
             table=table._replace(shape=table.shape[-2:], strides=table.strides[-2:])
         )
@@ -67,19 +64,16 @@ def options_for(problem: Problem, options: Options, sized: bool = True) -> Optio
     return options._replace(axis=problem.counted[-1], channel_axis=-1, usual_axis=False)
 
 
-def arrays(problem: Problem, options: Options, given: Arrays) -> Arrays:
+def arrays(problem: Problem, given: Arrays) -> Arrays:
     """For inputs or their tangents, any of which may be None."""
     if given.source is not None:
         given = given._replace(source=last(given.source, problem.channel_axis))
-    if given.table is not None and _has_spare_axes(options, given.table):
+    if _has_spare_axes(given.table):
         given = given._replace(table=given.table.reshape(given.table.shape[-2:]))
     return given
 
 
 def plain(problem: Problem, request: Request, sized: bool = True) -> Request:
     """Its result is the request's own once `back` has been applied."""
-    options, given = (
-        options_for(problem, request.options, sized),
-        arrays(problem, request.options, request.arrays),
-    )
-    return Request(options, given, request.offset)
+    options = options_for(problem, request.options, sized)
+    return Request(options, arrays(problem, request.arrays), request.offset)

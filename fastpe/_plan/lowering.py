@@ -6,6 +6,7 @@ import math
 
 from fastpe_kernels.plan import (
     ITEMSIZE,
+    Addresses,
     Axis,
     Combination,
     Cursor,
@@ -20,12 +21,17 @@ from fastpe_kernels.plan import (
 )
 
 from .._call import scalings, views
-from .._call.request import Arrays, Layout, Options, Problem
-from .._call.shapes import grid_of, is_integer, reads_rows
+from .._call.request import Arrays, Layout, Options, Problem, Request
+from .._call.shapes import grid_of, is_integer
 from .._spec import Fourier, Learned, Nerf
 from ..encodings import Grid, Rotary, Sinusoidal
 from .projection import fuses
 from .waves import Recipe, waves
+
+
+def _in_kernel(field: str) -> str:
+    """The kernels' name for an input. They read given cosines as they read a learned table."""
+    return {"cos": "table", "sin": "sines"}.get(field, field)
 
 
 def contiguous(shape: tuple[int, ...], dtype: str, device: int | None) -> Layout:
@@ -56,30 +62,28 @@ def recipe(options: Options, problem: Problem, given: Arrays, kind: EncodingKind
         options.encoding,
         kind,
         int(problem.encoded),
-        int(given.table.shape[0] if fourier else problem.coordinates or 1),
-        options.order + (options.operation.combine == "pullback"),
+        int(given.weights.shape[0] if fourier else problem.coordinates or 1),
+        options.order + options.operation.combine.reduces,
         stepped=isinstance(options.encoding, Grid) and given.positions is None,
         backwards=options.backwards,
     )
 
 
-def copies_points(options: Options, problem: Problem) -> bool:
+def _copies_points(options: Options, problem: Problem) -> bool:
     """Whether the result begins with the points themselves, which are then the source too."""
-    of_points = isinstance(options.encoding, Nerf) and options.operation.combine == "write"
+    of_points = isinstance(options.encoding, Nerf) and not options.operation.combine.reduces
     return of_points and problem.copied > 0
 
 
 def _combination(options: Options) -> Combination:
     combine, encoding = options.operation.combine, options.encoding
-    if combine != "rotate":
-        return combine
-    assert isinstance(encoding, Rotary)
-    return "halves" if encoding.layout == "halves" else "pairs"
+    interleaved = isinstance(encoding, Rotary) and encoding.layout == "interleaved"
+    return combine._replace(pairing="pairs") if interleaved else combine
 
 
 def _kind(options: Options, problem: Problem, given: Arrays, on_gpu: bool) -> EncodingKind:
-    if reads_rows(options, given):
-        return "table" if problem.axes.table is None else "given"
+    if given.rows is not None:
+        return "table" if problem.axes.cos is None else "given"
     if isinstance(options.encoding, (Fourier, Nerf)):
         if not fuses(problem.coordinates or 1, on_gpu):
             return "select"
@@ -99,29 +103,38 @@ def _fold(axes: list[Axis]) -> tuple[Axis, ...]:
 
 def _axes(problem: Problem, given: Arrays, out: Layout, counts: bool) -> tuple[Axis, ...]:
     steps = [{"out": stride} for stride in out.strides[:-1]]
-    for field, layout, axes in zip(Arrays._fields, given, problem.axes, strict=True):
-        for k, axis in enumerate(axes or ()):
-            steps[axis][field] = layout.strides[k] if layout.shape[k] > 1 else 0
+    for field, layout in given.given():
+        for k, axis in enumerate(getattr(problem.axes, field) or ()):
+            steps[axis][_in_kernel(field)] = layout.strides[k] if layout.shape[k] > 1 else 0
     for axis in problem.counted if counts else ():
         steps[axis]["index"] = math.prod(problem.tokens[k] for k in problem.counted if k > axis)
     return _fold([Axis(n, Cursor(**step)) for n, step in zip(problem.tokens, steps, strict=True)])
 
 
-def plan(options: Options, problem: Problem, given: Arrays, out: Layout, target: Target) -> Plan:
-    given = views.layouts(options, given, problem.channel_axis)
+def plan(
+    request: Request,
+    problem: Problem,
+    layouts: dict[str, Layout],
+    addresses: dict[str, int],
+    target: Target,
+) -> Plan:
+    """`layouts` and `addresses` describe each array that the kernel uses, by its field or "out"."""
+    options, out = request.options, layouts["out"]
+    given = Arrays(**{field: each for field, each in layouts.items() if field != "out"})
+    given = views.layouts(given, problem.channel_axis)
     options, out = views.options_for(problem, options), views.layout_last(out, problem.channel_axis)
     kind, encoding = _kind(options, problem, given, out.device is not None), options.encoding
     table = None if isinstance(encoding, Learned) else waves(recipe(options, problem, given, kind))
-    if copies_points(options, problem):
+    if _copies_points(options, problem):
         given = given._replace(source=given.positions)
+        addresses = addresses | {"source": addresses["positions"]}
         problem = problem._replace(axes=problem.axes._replace(source=problem.axes.positions))
     if kind == "select":
-        given = given._replace(table=None, phase=None)
+        given = given._replace(weights=None, phase=None)
 
     copied = 0 if target is Target.IN_PLACE else problem.copied
     prefix = encoding.prefix if isinstance(encoding, Grid) else 0
-    dtypes = {field: each and each.dtype for field, each in given._asdict().items()}
-    del dtypes["source"]  # which is the result's
+    dtypes = {_in_kernel(field): each.dtype for field, each in given.given() if field != "source"}
     rotary = encoding if isinstance(encoding, Rotary) else None
     amplified_on_device = given.factor is not None and isinstance(encoding, Fourier)
     variant = Variant(
@@ -133,7 +146,7 @@ def plan(options: Options, problem: Problem, given: Arrays, out: Layout, target:
         prefixed=prefix > 0,
         amplified=table is not None and (amplitude(options) != 1 or amplified_on_device),
         copies=copied > 0,
-        passing=scalings.is_stretched(rotary.scaling if rotary else None),
+        transient_rates=scalings.is_stretched(rotary.scaling if rotary else None),
         **dtypes,
     )
 
@@ -150,11 +163,14 @@ def plan(options: Options, problem: Problem, given: Arrays, out: Layout, target:
         source_step=step(given.source, -1),
         source_rows=given.source.shape[0] if given.ids else 0,
         source_row_step=given.source.strides[0] if given.ids else 0,
-        table_rows=given.table.shape[0] if given.table else 0,
-        table_row_step=given.table.strides[0] if given.table and kind != "given" else 0,
-        table_step=step(given.table, -1),
+        table_rows=given.rows.shape[0] if kind == "table" else 0,
+        table_row_step=given.rows.strides[0] if kind == "table" else 0,
+        table_step=step(given.rows, -1),
         coordinate_step=step(given.positions, -1) if problem.coordinates else 0,
-        phase_row_step=given.phase.strides[0] if given.phase and kind == "table" else 0,
+        sines_row_step=given.sin.strides[0] if given.sin and kind == "table" else 0,
+        sines_step=step(given.sin, -1),
+        weights_row_step=given.weights.strides[0] if given.weights else 0,
+        weights_step=step(given.weights, -1),
         phase_step=step(given.phase, -1),
         prefix=prefix,
         scale=number(-1.0 if options.backwards else options.scale, variant),
@@ -163,7 +179,9 @@ def plan(options: Options, problem: Problem, given: Arrays, out: Layout, target:
     axes = _axes(
         problem, given, out, counts=(given.positions is None and kind != "given") or prefix > 0
     )
-    return Plan(variant, row, axes, table, target)
+    first = {_in_kernel(field): address for field, address in addresses.items()}
+    offset = request.offset + start(options)
+    return Plan(variant, Addresses(offset, **first), row, axes, table, target)
 
 
 def switched(usual: Plan, other: Plan, flag: Word) -> Plan:

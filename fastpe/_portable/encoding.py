@@ -151,7 +151,7 @@ def looked_up(tokens: Tokens, table: Array) -> Array:
     space, dtype = tokens.space, tokens.compute
     if name_of(table) == "float64":  # which the device may lack
         table = cast(table, dtype)
-    if tokens.problem.axes.table is not None:
+    if tokens.problem.axes.cos is not None:
         return space.real(table, dtype)
     if not space.plain_angles:
         return rows(space, table, tokens.moved(phases.of_integers(tokens.coordinates())), dtype)
@@ -225,7 +225,7 @@ def _of_points(tokens: Tokens) -> Array:
     space, arrays, found = tokens.space, tokens.request.arrays, tokens.waves("select")
     assert found.rows is not None
     dtype = "float64" if space.plain_angles else tokens.compute
-    points, weights = (space.real(each, dtype) for each in (arrays.positions, arrays.table))
+    points, weights = (space.real(each, dtype) for each in (arrays.positions, arrays.weights))
     if points.shape[-1] > _SUMMED_INPUTS or space.plain_angles:
         angles = points @ weights.T
     else:
@@ -245,7 +245,7 @@ def of(tokens: Tokens) -> Array:
     """For a rotation by positions, all its cosines and then all its sines."""
     options, arrays, space = tokens.request.options, tokens.request.arrays, tokens.space
     real = arrays.positions is not None and not shapes.is_integer(name_of(arrays.positions))
-    if shapes.reads_rows(options, arrays):
+    if arrays.table is not None:
         found = looked_up(tokens, arrays.table)
     elif isinstance(options.encoding, Fourier):
         amplitude = options.amplitude if arrays.factor is None else arrays.factor

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import numpy as np
 
+from fastpe_kernels import plan
+
 from .._call import shapes, views
 from .._call.names import FLOATS, Array
 from .._call.request import Arrays, Layout, Problem, Request
@@ -28,7 +30,7 @@ def check(request: Request) -> Problem:
 
 
 def _embedded(tokens: Tokens) -> Array:
-    space, (weight, _, _, ids, *_) = tokens.space, tokens.request.arrays
+    space, weight, ids = tokens.space, tokens.request.arrays.source, tokens.request.arrays.ids
     if space.plain_angles:
         return cast(weight[cast(ids, "int64")], tokens.compute)
     where = phases.of_integers(ids[..., None]).map(space.put)
@@ -54,7 +56,7 @@ def _write(tokens: Tokens) -> Array:
     space, problem, request = tokens
     found = cast(encoding.of(tokens), problem.dtype)
     found = space.xp.broadcast_to(found, (*problem.tokens, problem.encoded))
-    copied = [space.put(request.leading_array())] if problem.copied else []
+    copied = [space.put(request.like())] if problem.copied else []
     return channels.join_columns(space.xp, [*copied, found])
 
 
@@ -62,12 +64,12 @@ def _rotate(tokens: Tokens) -> Array:
     space, problem, (options, arrays, *_) = tokens
     rotary, x, half = options.encoding, space.put(arrays.source), problem.encoded // 2
     assert isinstance(rotary, Rotary)
-    if arrays.table is None:
+    if arrays.cos is None:
         both = encoding.of(tokens)
         cosine, sine = both[..., :half], both[..., half:]
     else:
         factors = rotary.amplitude, -rotary.amplitude if options.backwards else rotary.amplitude
-        found = (encoding.looked_up(tokens, each) for each in (arrays.table, arrays.phase))
+        found = (encoding.looked_up(tokens, each) for each in (arrays.cos, arrays.sin))
         cosine, sine = (scaled(space, *each) for each in zip(found, factors, strict=True))
     a, b = (cast(each, tokens.compute) for each in channels.split(space.xp, x, rotary, problem))
     first, second = (
@@ -85,7 +87,7 @@ def _empty(space: Space, problem: Problem, arrays: Arrays) -> Array:
     return space.xp.broadcast_to(total, problem.shape)
 
 
-_COMBINES = {"add": _add, "write": _write, "rotate": _rotate}
+_COMBINES = {plan.ADD: _add, plan.WRITE: _write, plan.ROTATE: _rotate}
 
 
 @np.errstate(invalid="ignore", over="ignore")

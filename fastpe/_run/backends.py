@@ -11,10 +11,14 @@ from fastpe_kernels.cpu import threads
 from fastpe_kernels.cuda import compiler, driver
 from fastpe_kernels.cuda import launch as cuda
 from fastpe_kernels.errors import BackendError
+from fastpe_kernels.plan import Plan
 from fastpe_kernels.replay.tape import Tape
 
+from .._arrays.base import ArrayProxy
+from .._arrays.registry import is_tensor
 from .._call import values
 from .._call.names import Array, Backend
+from .._call.request import Request
 
 
 def why_no_cuda() -> str | None:
@@ -69,9 +73,16 @@ def builtin(name: str, state: object = None) -> Callable[..., Array]:
     return _cpu().builtin.function(name, state)
 
 
-def launch(
-    tape: Tape, tasks: Sequence[kernels.Task], device: int | None, stream: object, tensors: bool
-) -> None:
-    if device is not None:
-        return kernels.launch(tape, tasks, lambda each: cuda.prepare(each, device, stream))
-    return kernels.launch(tape, tasks, lambda each: _cpu().prepare(tape, each, tensors))
+def is_local(request: Request) -> bool:
+    """Whether a kernel runs it where its data is. The request's arrays are proxies."""
+    on_gpu = request.like().layout.device is not None
+    return request.options.backend in (None, "cuda" if on_gpu else "cpu")
+
+
+def launch(tape: Tape, plans: Sequence[Plan], like: ArrayProxy, stream: object) -> None:
+    """On the device of the array `like`."""
+    if (device := like.layout.device) is not None:
+        return kernels.launch(tape, plans, lambda each: cuda.prepare(each, device, stream))
+    return kernels.launch(
+        tape, plans, lambda each: _cpu().prepare(tape, each, is_tensor(like.value))
+    )

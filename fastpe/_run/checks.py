@@ -1,48 +1,40 @@
-"""Everything that a call is checked for, before anything is written. Its arrays are `Operand`s."""
+"""Everything that a call is checked for before anything is written. Its arrays are proxies."""
 
 from __future__ import annotations
 
-from fastpe_kernels.plan import ITEMSIZE, Target
+from fastpe_kernels.plan import ITEMSIZE
 from fastpe_kernels.replay.program import MAX_RANK
 from fastpe_kernels.replay.tape import Tape
 
-from .._arrays.base import Operand
+from .._arrays.base import ArrayProxy
 from .._call import shapes
 from .._call.request import Arrays, Problem, Request
 from .._call.values import MAX_OFFSET
 from . import backends, indices, overlap
 
 
-def _place(array: Operand) -> str:
+def _place(array: ArrayProxy) -> str:
     return shapes.HOST if array.layout.device is None else f"cuda:{array.layout.device}"
 
 
-def _given(request: Request) -> dict[str, Operand]:
-    named = request.arrays._asdict() | {"out": request.out}
-    return {field: each for field, each in named.items() if each is not None}
-
-
-def check_out_memory(tape: Tape, request: Request) -> Target:
+def check_out_memory(tape: Tape, request: Request) -> None:
     """Refuses an `out` that cannot be written, or whose writing would disturb an input."""
-    options, out, target = request.options, request.out, Target.APART
+    options, out = request.options, request.out
     if out is None:
-        return Target.FRESH
+        return
     out.library.check_writable(tape, out)
     if overlap.overlaps_itself(out.layout):
         raise ValueError(
             f"out has strides {out.layout.strides}, so its elements share memory: pass a copy"
         )
-    for field, each in _given(request._replace(out=None)).items():
+    for field, each in request.arrays.given():
         in_place = field == "source" and options.operation.in_place
-        if in_place and overlap.same_elements(each, out):
-            target = Target.IN_PLACE
-        elif overlap.overlap(tape, each, out):
+        if not (in_place and overlap.same_elements(each, out)) and overlap.overlap(tape, each, out):
             remedy = "x itself or " * in_place
             raise ValueError(f"out overlaps {options.name(field)}: pass {remedy}a separate array")
-    return target
 
 
-def _extremes(tape: Tape, array: Operand) -> list[int]:
+def _extremes(tape: Tape, array: ArrayProxy) -> list[int]:
     shape, dtype, strides, _ = array.layout
     kind = ITEMSIZE[dtype], int(dtype.startswith("int"))
     return tape.ask_each(backends.builtin("cpu.extremes"), array.address, *kind, *shape, *strides)
@@ -60,13 +52,13 @@ def _surely_inside(tape: Tape, problem: Problem, request: Request) -> bool:
         least, greatest = _extremes(tape, arrays.ids)
         if least < 0 or greatest >= arrays.source.shape[0]:
             return False
-    if not shapes.looks_up(request.options, problem, arrays):
+    if not shapes.looks_up(problem, arrays):
         return True
     if arrays.positions is None:
         least, greatest = 0, problem.tokens[problem.counted[0]] - 1
     else:
         least, greatest = _extremes(tape, arrays.positions)
-    return first + least >= 0 and last + greatest < arrays.table.shape[-2]
+    return first + least >= 0 and last + greatest < arrays.rows.shape[-2]
 
 
 def check_alike(queries: Request, keys: Request) -> None:
@@ -89,13 +81,13 @@ def check_apart(tape: Tape, queries: Request, keys: Request) -> None:
             raise ValueError(f"{clash}: pass (q, k) themselves, or separate arrays")
 
 
-def check(tape: Tape, request: Request) -> tuple[Problem, Target]:
+def check(tape: Tape, request: Request) -> Problem:
     """Everything but the arrays' values, which `check_indices` reads."""
-    options, given = request.options, _given(request)
+    options, given = request.options, dict(request.given())
     problem = shapes.check(options, Arrays(*(each and each.layout for each in request.arrays)))
     places = {field: _place(each) for field, each in given.items()}
-    shapes.check_places(options, places, options.leader(request.arrays))
-    library = request.leading_array().library
+    shapes.check_places(options, places, options.like_field(request.arrays))
+    library = request.like().library
     if options.backend == "portable" and not library.has_operations:
         raise backends.BackendError(
             f'backend="portable" cannot run on a {library.name} device array, which has no '
@@ -106,12 +98,13 @@ def check(tape: Tape, request: Request) -> tuple[Problem, Target]:
     shapes.check_offset(options, problem, request.offset)
     for field, each in given.items():
         each.library.guard_memory(tape, each, options.name(field))
-    return problem, check_out_memory(tape, request)
+    check_out_memory(tape, request)
+    return problem
 
 
 def check_indices(tape: Tape, problem: Problem, request: Request) -> None:
     """For data on the host. On a GPU, reading the values would make the host wait."""
-    if request.leading_array().layout.device is None:
-        natively = request.options.backend in (None, "cpu") and len(problem.tokens) <= MAX_RANK
+    if request.like().layout.device is None:
+        natively = backends.is_local(request) and len(problem.tokens) <= MAX_RANK
         if not (natively and _surely_inside(tape, problem, request)):
             tape.call(indices.check, problem, request)

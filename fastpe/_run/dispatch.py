@@ -2,37 +2,23 @@
 
 from __future__ import annotations
 
-import inspect
+import functools
 import sys
 from collections.abc import Callable
 from types import ModuleType
-from typing import TypeVar
 
 from fastpe_kernels import loading
 
 from .._arrays.registry import is_jax, is_tensor
 from .._call import tracing
 from .._call.names import Array
-from .._call.request import Pair, Request, each_of
-from .execute import execute, execute_pair, perform
-from .replay import Miss, Replayer
-
-_Function = TypeVar("_Function", bound=Callable[..., object])
-_PUBLIC: dict[Callable[..., Request | Pair], Callable[..., Array]] = {}
-
-
-def parsed_by(parse: Callable[..., Request | Pair]) -> Callable[[_Function], _Function]:
-    """Marks the function that has `parse`'s arguments, which is what an fx graph will call."""
-
-    def mark(function: _Function) -> _Function:
-        _PUBLIC[parse] = function
-        return function
-
-    return mark
+from .._call.request import Pair, Request, each_of, map_requests
+from . import pipeline, replay
+from .replay import Entry, Miss
 
 
 @loading.once
-def _tensors() -> ModuleType:
+def _torch() -> ModuleType:
     from .._torch import dispatch
 
     return dispatch
@@ -45,32 +31,35 @@ def _jax() -> ModuleType:
     return jax
 
 
-def _serve(miss: Miss) -> Array:
+def _route(function: Callable[..., Array], miss: Miss) -> Array:
     if miss.key is None and tracing.is_proxy(*miss.arguments):
-        named = inspect.signature(miss.parse).bind(*miss.arguments).arguments
-        return tracing.defer(_PUBLIC[miss.parse], **named)
-    request = miss.request()
-    arrays = [array for each in each_of(request) for array in each.arrays]
+        named = dict(zip(miss.names, miss.arguments, strict=True))
+        outs = tuple(named.pop(name, None) for name in ("out_q", "out_k"))
+        return tracing.defer(function, **named, **{} if outs[0] is None else {"out": outs})
+    asked = miss.request()
+    arrays = [array for each in each_of(asked) for array in each.arrays]
     if any(map(is_jax, arrays)):
-        results = tuple(map(_jax().serve, each_of(request)))
-        return results if isinstance(request, Pair) else results[0]
+        return map_requests(_jax().evaluate, asked)
     if any(map(is_tensor, arrays)):
-        return _tensors().serve(miss, request)
-    if miss.can_record(request):
-        return miss.record(perform)
-    return execute_pair(request) if isinstance(request, Pair) else execute(request)
+        return _torch().route(miss, asked)
+    return miss.record(pipeline.run) if miss.can_record(asked) else pipeline.execute(asked)
 
 
-_REPLAYER = Replayer(_serve)
+def public(function: Callable[..., Array], parse: Callable[..., Request | Pair]) -> Entry:
+    """The entry of a public function, which passes all its arguments on by their names.
+
+    Under `fx.symbolic_trace`, the graph gets a call of that function.
+    """
+    return Entry(parse, functools.partial(_route, function))
 
 
-def entry() -> Callable[..., Array]:
-    """`entry()(parse, *arguments)` is the result of the request `parse(*arguments)`.
+def dispatcher() -> Callable[..., Array]:
+    """`dispatcher()(entry, **arguments)` makes a call.
 
-    It is native code, except for torch.compile, which cannot trace that.
+    The dispatcher is native code, except for torch.compile, which cannot trace that.
     """
     if "torch._dynamo" in sys.modules and sys.modules["torch"].compiler.is_dynamo_compiling():
         import fastpe._torch.compiled as compiled
 
         return compiled.call
-    return _REPLAYER.call
+    return replay.call

@@ -16,15 +16,15 @@ from .._call.names import Array
 from .._call.request import Arrays, Options, Request
 from .._portable import operations
 from .._portable.space import Space
-from . import indices
-from .execute import execute
+from . import lengths
+from .pipeline import execute
 
 _SPACE = Space(
     jnp, jnp.asarray, functools.partial(jnp.arange, dtype="int32"), jax.lax.stop_gradient
 )
 
 
-def _evaluate(options: Options, arrays: Arrays) -> Array:
+def _traceable(options: Options, arrays: Arrays) -> Array:
     request = Request(options, arrays)
     return operations.evaluate(_SPACE, operations.check(request), request)
 
@@ -32,7 +32,7 @@ def _evaluate(options: Options, arrays: Arrays) -> Array:
 @functools.lru_cache(maxsize=32)
 def _program(options: Options) -> Callable[[Arrays], Array]:
     """One program holds about 2 MiB, and `jax.jit` alone would keep thousands of them."""
-    return jax.jit(functools.partial(_evaluate, options))
+    return jax.jit(functools.partial(_traceable, options))
 
 
 def _eagerly(request: Request, dtype: str) -> Array:
@@ -54,7 +54,7 @@ def _on_host(array: Array, name: str) -> np.ndarray:
 
 
 @standard_rules()
-def serve(request: Request) -> Array:
+def evaluate(request: Request) -> Array:
     options, traced = request.options, any(isinstance(a, jax.core.Tracer) for a in request.arrays)
     if request.out is not None:
         raise TypeError("out is given, but JAX arrays cannot be written to: use the result")
@@ -81,7 +81,7 @@ def serve(request: Request) -> Array:
             raise ValueError(
                 "this scaling follows the length, which is traced: fix it with at_length()"
             )
-        request = indices.at_its_length(problem, request)
+        request = lengths.at_its_length(problem, request)
         request = request.having(extra_length=0)
         stepwise |= scalings.is_stretched(getattr(request.options.encoding, "scaling", None))
     if stepwise:

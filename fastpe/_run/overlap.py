@@ -9,11 +9,11 @@ import numpy as np
 from fastpe_kernels.plan import ITEMSIZE
 from fastpe_kernels.replay.tape import Tape, greatest, least
 
-from .._arrays.base import Operand
+from .._arrays.base import ArrayProxy
 from .._call.request import Layout
 
 
-def _extent(array: Operand) -> tuple[int, int]:
+def _extent(array: ArrayProxy) -> tuple[int, int]:
     shape, dtype, strides, _ = array.layout
     reaches = [(size - 1) * stride for size, stride in zip(shape, strides, strict=True)]
     first = array.address + sum(least(reach, 0) for reach in reaches)
@@ -39,14 +39,14 @@ def _share_an_element(a: Layout, a_address: int, b: Layout, b_address: int) -> b
         return True
 
 
-def same_elements(a: Operand, b: Operand) -> bool:
+def same_elements(a: ArrayProxy, b: ArrayProxy) -> bool:
     if (a.address, a.layout._replace(strides=())) != (b.address, b.layout._replace(strides=())):
         return False
     strides = zip(a.shape, a.layout.strides, b.layout.strides, strict=True)
     return all(s == t or n == 1 for n, s, t in strides)
 
 
-def overlap(tape: Tape, a: Operand, b: Operand) -> bool:
+def overlap(tape: Tape, a: ArrayProxy, b: ArrayProxy) -> bool:
     if a.layout.device != b.layout.device or 0 in a.shape + b.shape:
         return False
     (a_first, a_last), (b_first, b_last) = _extent(a), _extent(b)

@@ -1,187 +1,217 @@
-"""The steps of every call, in order: check, allocate, plan and launch.
+"""The steps of every call on arrays that hold values, in order: check, allocate, plan and launch.
 
-This runs on a tape, and so only for the first call of its kind. What must happen in Python at every
-call goes through `tape.call`, `tape.ask` or `tape.effect`.
+`run` has the steps. It runs on a tape, and so only for the first call of its kind: what must happen
+in Python at every call goes through `tape.call`, `tape.ask` or `tape.effect`. `execute` is the way
+to it for code that has a request in hand, with no gradient or trace to keep.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import Any, NamedTuple
+import logging
+
+import numpy as np
 
 from fastpe_kernels.cuda import driver
-from fastpe_kernels.launch import Task
-from fastpe_kernels.plan import Call, Target
-from fastpe_kernels.replay.tape import Held, Tape
+from fastpe_kernels.plan import Plan, Target
+from fastpe_kernels.replay.tape import Tape, TracedObject
 
 from .._arrays import registry
-from .._arrays.base import Operand
-from .._call import scalings, shapes, values
+from .._arrays.base import ArrayProxy
+from .._arrays.numpy import NUMPY, in_byte_order
+from .._call import operations, shapes, values
 from .._call.names import Array
-from .._call.request import Arrays, Layout, Pair, Problem, Request, each_of
+from .._call.request import Arrays, Layout, Options, Pair, Problem, Request, each_of
 from .._plan import lowering, projection, waves
-from ..encodings import Rotary
-from . import backends, checks, indices, operands, transfer
+from . import backends, checks, lengths, overlap, proxies, replay, transfer
 
-Execute = Callable[[Request], Array]
-
-
-class _Checked(NamedTuple):
-    request: Request
-    problem: Problem
-    target: Target
-    #: For dynamic NTK scaling beyond its trained length, this call's length.
-    length: int | None = None
-    #: For longrope that is decided on a GPU: its long form, and the address of the deciding bool.
-    switch: tuple[Rotary, int] | None = None
+_log = logging.getLogger("fastpe.plan")
 
 
-def _with_its_factor(tape: Tape, job: _Checked) -> _Checked:
+def _with_plain_numbers(tape: Tape, request: Request) -> Request:
     """A scale or an amplitude that is an array on the host goes to the kernel as a number."""
-    factor, name = job.request.arrays.factor, job.request.options.name("factor")
+    factor, name = request.arrays.factor, request.options.name("factor")
     if factor is None or factor.layout.device is not None:
-        return job
+        return request
     value = tape.ask_real(float, factor)
     values.check_finite(name, value)
-    return job._replace(request=job.request.having(**{name: value}, factor=None))
+    return request.having(**{name: value}, factor=None)
 
 
-def _with_their_length(tape: Tape, jobs: list[_Checked]) -> list[_Checked]:
-    """For a scaling that follows the length, which is the same for all the jobs of a call.
-
-    Each gets a rotation that stands for all lengths on this side of the trained one.
-    """
-    request, problem = jobs[0].request, jobs[0].problem
-    rotary, positions = request.options.encoding, request.arrays.positions
-    assert isinstance(rotary, Rotary) and rotary.scaling is not None
-    trained = scalings.trained_length(rotary.scaling) or 0
-    dynamic = rotary.scaling["rope_type"] == "dynamic"
-
-    def fixed_at(length: int, /, **more: Any) -> list[_Checked]:
-        fixed = rotary.at_length(length)
-        return [job._replace(request=job.request.having(encoding=fixed), **more) for job in jobs]
-
-    where = [each for each in (positions, request.arrays.offsets) if each is not None]
-    on_gpu = any(each.layout.device is not None for each in where) and _is_launched(request)
-    if on_gpu and not dynamic and request.arrays.source.library.has_operations:
-        flag = operands.address_of(tape, tape.call(indices.is_longer, problem, request, trained))
-        return fixed_at(trained, switch=(rotary.at_length(trained + 1), flag))
-    if where:
-        length = tape.ask(indices.length, problem, request)
-    else:
-        length = request.offset + problem.tokens[problem.counted[0]] + request.options.extra_length
-    if length <= trained or not dynamic:
-        return fixed_at(trained + (length > trained))
-    if _is_launched(request) and (positions is None or shapes.is_integer(positions.layout.dtype)):
-        return fixed_at(trained + 1, length=length)
-    return fixed_at(int(length))
+def _allocate(tape: Tape, problem: Problem, request: Request) -> dict[str, TracedObject]:
+    """The results, by their fields of the kernels' `Addresses`."""
+    like: ArrayProxy = request.like()
+    results = {
+        "out": request.out or like.library.allocate(tape, problem.shape, problem.dtype, like)
+    }
+    for field, layout in problem.extra:
+        results[field] = like.library.allocate(tape, layout.shape, layout.dtype, like)
+    return results
 
 
-def _is_launched(request: Request) -> bool:
-    """Whether it runs where its data is."""
-    on_gpu = request.leading_array().layout.device is not None
-    return request.options.backend in (None, "cuda" if on_gpu else "cpu")
-
-
-def _stream(tape: Tape, like: Operand, device: int) -> Held:
-    incarnation = driver.incarnation(device)
+def _stream(tape: Tape, like: ArrayProxy) -> object:
+    if like.layout.device is None:
+        return 0
+    incarnation = driver.incarnation(like.layout.device)
     if like.library.outlives_a_reset:
-        tape.expect(incarnation, driver.incarnation, device)
+        tape.expect(incarnation, driver.incarnation, like.layout.device)
     return like.library.current_stream(tape, like)
 
 
-def _task(tape: Tape, job: _Checked, result: Held, stream: object) -> Task:
-    request, problem, target, length, switch = job
-    options, arrays, device = request.options, request.arrays, request.leading_array().layout.device
-    layouts: dict[str, Layout] = {}
-    addresses: dict[str, int] = {}
-    for field, each in arrays._asdict().items():
-        if each is not None and each.layout.device == device:
-            layouts[field], addresses[field] = each.layout, each.address
-        elif each is not None:  # a small host argument beside data on a GPU
-            copy = tape.call(transfer.resident, each, device)
-            layouts[field] = lowering.contiguous(each.shape, each.layout.dtype, device)
-            addresses[field] = tape.ask(transfer.address_on, copy, stream)
-    if projection.is_needed(options, problem, on_gpu=device is not None):
-        inputs = arrays.positions, arrays.table, arrays.phase
-        angles = tape.call(registry.compute, projection.project, *inputs)
-        addresses["positions"], layouts["positions"] = operands.locate(tape, angles)
-    if lowering.copies_points(options, problem):
-        addresses["source"] = addresses["positions"]
-
+def _target(request: Request) -> Target:
     if request.out is None:
-        out = lowering.contiguous(problem.shape, problem.dtype, device)
-        addresses["out"] = operands.address_of(tape, result)
-    else:
-        out, addresses["out"] = request.out.layout, request.out.address
-    plan = lowering.plan(options, problem, Arrays(**layouts), out, target)
-    if switch is not None:
-        long_form, flag = switch
-        other = options._replace(encoding=long_form)
-        plan = lowering.switched(
-            plan, lowering.plan(other, problem, Arrays(**layouts), out, target), flag
-        )
-    if length is not None:
-        how = options.encoding, problem.encoded, length, options.backwards
-        rates = tape.call(waves.dynamic_rates, *how)
-        if device is None:
-            plan = plan._replace(rates=operands.address_of(tape, rates))
+        return Target.FRESH
+    in_place = request.options.operation.in_place
+    if in_place and overlap.same_elements(request.arrays.source, request.out):
+        return Target.IN_PLACE
+    return Target.APART
+
+
+def _plan(
+    tape: Tape,
+    problem: Problem,
+    request: Request,
+    results: dict[str, TracedObject],
+    decision: lengths.Decision | None,
+    stream: object,
+) -> Plan:
+    options, arrays, device = request.options, request.arrays, request.like().layout.device
+
+    def on_device(host: TracedObject) -> int:
+        """The address of a small host array's copy on the GPU."""
+        copy = tape.call(transfer.resident, host, device)
+        address: int = tape.ask(transfer.address_on, copy, stream)
+        return address
+
+    layouts: dict[str, Layout] = {"out": lowering.contiguous(problem.shape, problem.dtype, device)}
+    addresses: dict[str, int] = {}
+    for field, each in request.given():
+        if each.layout.device == device:
+            layouts[field], addresses[field] = each.layout, each.address
         else:
-            copy = tape.call(transfer.resident, rates, device)
-            plan = plan._replace(rates=tape.ask(transfer.address_on, copy, stream))
-    return Task(plan, Call(request.offset + lowering.start(options), **addresses))
+            layouts[field] = lowering.contiguous(each.shape, each.layout.dtype, device)
+            addresses[field] = on_device(each)
+    if projection.is_needed(options, problem, on_gpu=device is not None):
+        inputs = arrays.positions, arrays.weights, arrays.phase
+        angles = tape.call(registry.compute, projection.project, *inputs)
+        addresses["positions"], layouts["positions"] = proxies.locate(tape, angles)
+    for field, result in results.items():
+        if result is not request.out:
+            addresses[field] = proxies.address_of(tape, result)
+
+    plan = lowering.plan(request, problem, layouts, addresses, _target(request))
+    if decision and decision.switch:
+        long_form, flag = decision.switch
+        other = request.having(encoding=long_form)
+        plan = lowering.switched(
+            plan, lowering.plan(other, problem, layouts, addresses, plan.target), flag
+        )
+    if decision and decision.length is not None:
+        how = options.encoding, problem.encoded, decision.length, options.backwards
+        rates = tape.call(waves.dynamic_rates, *how)
+        plan = plan._replace(
+            rates=proxies.address_of(tape, rates) if device is None else on_device(rates)
+        )
+    _log.debug("%s", plan)
+    return plan
 
 
-def _elsewhere(tape: Tape, job: _Checked, result: Held, execute: Execute) -> None:
-    request, problem = job.request, job.problem
+def _elsewhere(tape: Tape, problem: Problem, request: Request, out: TracedObject) -> None:
+    """For a backend that was asked for by name, and is not the kernel for where the data is."""
     if request.options.backend == "reference":
-        tape.effect(transfer.by_reference, problem, request, result)
+        tape.effect(transfer.by_reference, problem, request, out)
     elif request.options.backend == "portable":
-        tape.effect(transfer.portably, problem, request, result)
+        tape.effect(transfer.portably, problem, request, out)
     elif request.options.backend == "cpu":
-        tape.effect(transfer.through_host, request, result, execute)
+        tape.effect(transfer.through_host, request, out, execute)
     else:
-        tape.effect(transfer.through_device, problem, request, result, execute)
+        tape.effect(transfer.through_device, problem, request, out, execute)
 
 
-def perform(tape: Tape, asked: Request | Pair, execute: Execute) -> Held:
-    """`execute` runs what a request turns into, if it is for another place."""
-    jobs = []
+def run(tape: Tape, asked: Request | Pair) -> TracedObject:
+    """The result, or a tuple of several. The request's arrays are `ArrayProxy`s."""
+    checked = []
     for each in each_of(asked):
         each = each.having(axis=int(each.options.axis), order=int(each.options.order))
-        jobs.append(_with_its_factor(tape, _Checked(each, *checks.check(tape, each))))
+        checked.append((checks.check(tape, each), _with_plain_numbers(tape, each)))
     if isinstance(asked, Pair):
         checks.check_alike(*asked)
         checks.check_apart(tape, *asked)
-    request = jobs[0].request
-    like: Operand = request.leading_array()
-    device = like.layout.device
-    if request.options.backend == "cuda" and device is None:
+    first = each_of(asked)[0]
+    like: ArrayProxy = first.like()
+    if first.options.backend == "cuda" and like.layout.device is None:
         tape.call(backends.require_cuda)
 
     # Allocating comes before any index is read, so that an impossible size fails at once.
-    results = [
-        job.request.out
-        or like.library.allocate(
-            tape, job.problem.shape, job.problem.dtype, job.request.leading_array()
-        )
-        for job in jobs
-    ]
-    filled = [k for k, job in enumerate(jobs) if 0 not in job.problem.shape]
-    pending = [jobs[k] for k in filled]
-    for job in pending:
-        checks.check_indices(tape, job.problem, job.request)
-    if pending and shapes.follows_length(request.options.encoding):
-        pending = _with_their_length(tape, pending)
-    work = [(job, results[k]) for job, k in zip(pending, filled, strict=True)]
-    if not _is_launched(request):
-        for job, result in work:
-            _elsewhere(tape, job, result, execute)
+    results = [_allocate(tape, *each) for each in checked]
+    work = [(p, r, made) for (p, r), made in zip(checked, results, strict=True) if 0 not in p.shape]
+    for problem, request, _ in work:
+        checks.check_indices(tape, problem, request)
+    decision = None
+    if work and shapes.follows_length(first.options.encoding):
+        decision = lengths.decide(tape, *work[0][:2])  # A call has one length, also for q and k.
+        work = [(p, r.having(encoding=decision.rotary), made) for p, r, made in work]
+
+    if not backends.is_local(first):
+        for problem, request, made in work:
+            _elsewhere(tape, problem, request, made["out"])
     elif work:
-        stream = 0 if device is None else _stream(tape, like, device)
-        tasks = [_task(tape, job, result, stream) for job, result in work]
-        backends.launch(tape, tasks, device, stream, registry.is_tensor(like.value))
-    for job in jobs:
-        if job.request.out is not None:
-            like.library.written(tape, job.request.out)
-    return tape.together(*results) if isinstance(asked, Pair) else results[0]
+        stream = _stream(tape, like)
+        backends.launch(tape, [_plan(tape, *each, decision, stream) for each in work], like, stream)
+    for each in each_of(asked):
+        if each.out is not None:
+            like.library.written(tape, each.out)
+    arrays = [array for made in results for array in made.values()]
+    return tape.together(*arrays) if len(arrays) > 1 else arrays[0]
+
+
+def _from_fields(offset: int, out: Array, *fields: Array) -> Request:
+    """A request is passed as its fields, since native code reads no tuple."""
+    count = len(Options._fields)
+    return Request(Options(*fields[:count]), Arrays(*fields[count:]), offset, out)
+
+
+def _pair_from_fields(keys: Array, out: Array, *fields: Array) -> Pair:
+    return operations.paired(_from_fields(*fields), keys, out)
+
+
+_SINGLE = replay.Entry(_from_fields, lambda miss: miss.record(run))
+_PAIR = replay.Entry(_pair_from_fields, lambda miss: miss.record(run))
+
+
+def execute_ready(options: Options, offset: int, *arrays: Array) -> Array:
+    """`execute` for the first few fields of `Arrays`, if the kernels can use each as it is."""
+    return replay.call(_SINGLE, offset, None, *options, *arrays)
+
+
+def _readable(request: Request) -> Request:
+    """With each array converted that the kernels cannot use as it is, such as a list."""
+    options, like = request.options, request.like()
+    converted = {
+        field: registry.library_of(each, options.name(field)).readable(each)
+        for field, each in request.arrays.given()
+    }
+    if request.out is not None:
+        library = NUMPY if like is None else registry.library_of(like)
+        if (own := registry.library_of(request.out, "out")) is not library:
+            raise ValueError(
+                f"out is a {own.name} array, but {options.like_name(request.arrays)} is "
+                f"a {library.name} one: they must be of the same library"
+            )
+        return Request(options, Arrays(**converted), request.offset, library.writable(request.out))
+    return Request(options, Arrays(**converted), request.offset)
+
+
+def _as_asked(request: Request, result: Array) -> Array:
+    if isinstance(result, np.ndarray):
+        result = in_byte_order(result, request.like() if request.out is None else request.out)
+    return result if request.out is None else request.out
+
+
+def execute(asked: Request | Pair) -> Array:
+    """The result of a request on arrays of any library, or lists. It is replayed if it can be."""
+    if isinstance(asked, Request):
+        options, arrays, offset, out = _readable(asked)
+        return _as_asked(asked, replay.call(_SINGLE, offset, out, *options, *arrays))
+    (options, arrays, offset, out), keys = map(_readable, asked)
+    results = replay.call(_PAIR, keys.arrays.source, keys.out, offset, out, *options, *arrays)
+    return tuple(map(_as_asked, asked, results))

@@ -1,102 +1,143 @@
 """Replay: the one way that a call avoids running Python.
 
-A `Replayer` is called with a function that makes a `Request`, and that function's arguments. The
-first call of its kind runs the ordinary code on traced sizes, and so leaves a recording: the
-integer arithmetic, every comparison as a guard, and the few calls that allocate and launch. Native
-code runs that for each later call whose guards hold, at whatever sizes. A check is a comparison, so
-none can be skipped: a call that would fail one fits no recording, and meets the check itself.
+Checking and planning a call takes most of a millisecond in Python, while a small kernel takes a
+microsecond. So the first call of its kind runs the ordinary code on traced sizes, and leaves a
+recording: the integer arithmetic, every comparison as a guard, and the few calls that allocate and
+launch. Native code runs that for each later call whose guards hold, at whatever sizes.
+
+    call(entry, x=np.zeros((4, 8)))  # No recording fits, so `entry.route` gets a `Miss`.
+    call(entry, x=np.zeros((9, 8)))  # This is replayed.
+
+A check is a comparison, so none can be skipped: a call that would fail one fits no recording, and
+meets the check itself. With FASTPE_REPLAY=0 nothing is recorded, and every call is a miss.
 """
 
 from __future__ import annotations
 
+import contextlib
+import logging
+import os
 from collections.abc import Callable, Hashable
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from fastpe_kernels import memo
 from fastpe_kernels.errors import BackendError
 from fastpe_kernels.replay import assembler
+from fastpe_kernels.replay.listing import listing
 from fastpe_kernels.replay.program import Player, Recording
-from fastpe_kernels.replay.tape import Held, Tape
+from fastpe_kernels.replay.tape import Tape, TracedObject
 
 from .._arrays.registry import library_of
 from .._call.names import Array
-from .._call.request import Pair, Request
-from . import backends, operands
+from .._call.request import Pair, Request, each_of
+from . import backends, proxies
 
 #: Under one key: for other widths, and for sizes that choose another kernel. The oldest go first.
 MOST_RECORDINGS = 256
 
-#: Carries out a request whose arrays are `Operand`s, and gives its result.
-Perform = Callable[[Tape, Request | Pair], Held]
-Recordings = dict[Hashable, tuple[Recording, ...]]
+_recordings: dict[Hashable, tuple[Recording, ...]] = memo.cache()
+_log = logging.getLogger("fastpe.replay")
+
+
+@dataclass(frozen=True, eq=False)
+class Entry:
+    """A way in, such as a public function or a PyTorch operator. It is part of a call's key."""
+
+    #: Makes a request of the call's arguments.
+    parse: Callable[..., Request | Pair]
+    #: Runs a call that no recording fits, and may record it.
+    route: Callable[[Miss], Array]
+
+
+proxies.READERS[Entry] = proxies.CONSTANT
 
 
 class Miss(NamedTuple):
     """A call that no recording fits."""
 
-    recordings: Recordings
-    #: None if native code could not read some argument.
+    #: None if the call cannot be replayed, as when native code cannot read some argument.
     key: Hashable
+    #: The sizes and addresses as native code read them.
     inputs: bytes
-    parse: Callable[..., Request | Pair]
+    entry: Entry
+    #: The last of these were passed as keywords, with those `names`.
     arguments: tuple[object, ...]
+    names: tuple[str, ...]
 
     def request(self) -> Request | Pair:
-        return self.parse(*self.arguments)
+        count = len(self.arguments) - len(self.names)
+        keywords = dict(zip(self.names, self.arguments[count:], strict=True))
+        return self.entry.parse(*self.arguments[:count], **keywords)
 
-    def can_record(self, request: Request | Pair) -> bool:
-        """Whether its arrays are the arguments themselves, with nothing to convert."""
-        if isinstance(request, Pair):
-            return all(map(self.can_record, request))
+    def can_record(self, asked: Request | Pair) -> bool:
+        """Whether the request's arrays are the arguments themselves, with nothing to convert."""
         if self.key is None:
             return False
-        given = {id(each) for each in self.arguments if operands.is_array(each)}
-        arrays = [each for each in (*request.arrays, request.out) if each is not None]
-        if not all(id(each) in given for each in arrays):
-            return False
-        leader = request.leading_array()
-        if leader is None or (
-            request.out is not None and library_of(request.out) is not library_of(leader)
-        ):
-            return False
-        return all(library_of(each).is_ready(each) for each in arrays)
+        passed = {id(each) for each in self.arguments if proxies.is_array(each)}
+        for request in each_of(asked):
+            like, out = request.like(), request.out
+            arrays = [each for each in (*request.arrays, out) if each is not None]
+            if like is None or not all(id(each) in passed for each in arrays):
+                return False
+            if out is not None and library_of(out) is not library_of(like):
+                return False
+            if not all(library_of(each).is_ready(each) for each in arrays):
+                return False
+        return True
 
-    def record(self, perform: Perform) -> Array:
+    def record(self, run: Callable[[Tape, Request | Pair], TracedObject]) -> Array:
+        """The result of `run` on the request, whose arrays it gets as `ArrayProxy`s."""
         tape = Tape()
         try:
-            stand_ins = [operands.stand_in(tape, each) for each in self.arguments]
-            result = perform(tape, self.parse(*stand_ins))
-            if self.key is not None and assembler.packed_inputs(tape) != self.inputs:
-                operands.distrust(self.arguments)
-            elif self.key is not None and (recording := assembler.assemble(tape, result)):
-                others = self.recordings.get(self.key, ())[: MOST_RECORDINGS - 1]
-                size = len(recording.program)
-                if not memo.fits(size):  # the others are about to go, with the tables they hold
-                    others = ()
-                memo.remember(self.recordings, self.key, (recording, *others), size)
+            if self.key is None:
+                return run(tape, proxies.untraced(tape, self.request())).value
+            given = tuple(proxies.proxy(tape, each) for each in self.arguments)
+            result = run(tape, self._replace(arguments=given).request())
+            if assembler.packed_inputs(tape) != self.inputs:
+                proxies.distrust(self.arguments)
+            elif recording := assembler.assemble(tape, result):
+                self._keep(recording)
             return result.value
         finally:
             tape.erase()
 
+    def _keep(self, recording: Recording) -> None:
+        others, size = _recordings.get(self.key, ())[: MOST_RECORDINGS - 1], len(recording.program)
+        if not memo.fits(size):  # The others are about to go, with the tables that they hold.
+            others = ()
+        memo.remember(_recordings, self.key, (recording, *others), size)
+        if _log.isEnabledFor(logging.DEBUG):
+            unnamed = (f"argument{k}" for k in range(len(self.arguments) - len(self.names)))
+            named = zip((*unnamed, *self.names), self.arguments, strict=True)
+            inputs = [name for each in named for name in proxies.input_names(*each)]
+            _log.debug("%s", listing(recording, inputs))
 
-class Replayer:
-    """`call(parse, *arguments)` replays, or else leaves the call to `serve`."""
 
-    def __init__(self, serve: Callable[[Miss], Array]) -> None:
-        self._serve = serve
-        self._recordings: Recordings = memo.cache()
-        self.call: Callable[..., Array] = self._start
+def _in_python(entry: Entry, /, *arguments: object, **keywords: object) -> Array:
+    return entry.route(Miss(None, b"", entry, (*arguments, *keywords.values()), tuple(keywords)))
 
-    def _start(self, *given: object) -> Array:
-        try:
-            player = Player(operands.READERS, self._recordings.get, self._miss)
-            self.call = backends.builtin("replay.interpreter", player)
-        except BackendError:  # The backends that need no compiled code can run without replay.
-            self.call = lambda *given: self._miss(None, b"", given)
-        return self.call(*given)
 
-    def _miss(self, key: Hashable, inputs: bytes, given: tuple[Array, ...]) -> Array:
-        if key is None and sum(map(operands.admit, given)):
-            return self.call(*given)
-        parse, *arguments = given
-        return self._serve(Miss(self._recordings, key, inputs, parse, tuple(arguments)))
+def _miss(key: Hashable, inputs: bytes, given: tuple[Array, ...], names: Array) -> Array:
+    names = names or ()
+    if key is None and sum(map(proxies.admit, given)):  # A type has only now been met.
+        count = len(given) - len(names)
+        return call(*given[:count], **dict(zip(names, given[count:], strict=True)))
+    return given[0].route(Miss(key, inputs, given[0], given[1:], names))
+
+
+def _start(*arguments: object, **keywords: object) -> Array:
+    """The first `call` of a process, which replaces itself with the native interpreter."""
+    global call
+    chosen: Callable[..., Array] = _in_python
+    if os.environ.get("FASTPE_REPLAY") != "0":
+        # If Numba cannot compile, the backends that need no compiled code still run.
+        with contextlib.suppress(BackendError):
+            player = Player(proxies.READERS, _recordings.get, _miss)
+            chosen = backends.builtin("replay.interpreter", player)
+    call = chosen
+    return call(*arguments, **keywords)
+
+
+#: `call(entry, *arguments, **keywords)` is the result of `entry.parse` of those.
+call: Callable[..., Array] = _start

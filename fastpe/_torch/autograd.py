@@ -14,9 +14,9 @@ from .._arrays.torch import has_kernels
 from .._call import shapes, views
 from .._call.names import Array
 from .._call.request import Arrays, Layout, Operation, Options, Request
-from .._run.execute import execute, execute_ready
+from .._run.pipeline import execute, execute_ready
 from . import batching, derivatives, internals
-from .derivatives.site import Site
+from .derivatives.saved import SavedCall
 from .schemas import call_operator
 from .state import holds_values, needs_gradient
 
@@ -74,25 +74,25 @@ def _layout(shape: torch.Size, dtype: torch.dtype) -> Layout:
     return Layout(tuple(shape), short_name(dtype))
 
 
-def _site(ctx: Context, arrays: tuple[Array, ...]) -> Site:
+def _saved_call(ctx: Context, arrays: tuple[Array, ...]) -> SavedCall:
     settings, described = ctx.call
     layouts = Arrays(*(each and _layout(*each) for each in described))
     # A backend that was forced applies to the call itself, and derivatives run where the data is.
     request = settings.request(arrays).having(backend=None)
     problem = shapes.check(request.options, layouts)
-    layouts = views.layouts(request.options, layouts, problem.channel_axis)
+    layouts = views.layouts(layouts, problem.channel_axis)
     plain = problem._replace(shape=views.channels_last(problem.shape, problem.channel_axis))
-    return Site(views.plain(problem, request), plain, layouts, run)
+    return SavedCall(views.plain(problem, request), plain, layouts, run)
 
 
 def _backward(ctx: Context, gradient: Tensor | None) -> tuple[Tensor | None, ...]:
     found = {}
     if gradient is not None:
-        site = _site(ctx, ctx.saved_tensors)
-        pull = derivatives.rule(site.request.options.operation).pull
+        saved = _saved_call(ctx, ctx.saved_tensors)
+        vjp = derivatives.rule(saved.request.options.operation).vjp
         with torch.autocast("cuda" if gradient.is_cuda else "cpu", enabled=False):
-            axis = site.problem.channel_axis
-            found = pull(site, views.last(gradient, axis), _wanted(ctx.needs_input_grad))
+            axis = saved.problem.channel_axis
+            found = vjp(saved, views.last(gradient, axis), _wanted(ctx.needs_input_grad))
         if "source" in found:
             found["source"] = views.back(found["source"], axis)
         if "table" in found:
@@ -110,9 +110,9 @@ def _jvp(ctx: Context, _settings: None, *given: Tensor | None) -> Tensor:
     tangents = Arrays(*(t if t is not None and t.is_floating_point() else None for t in given))
     on_gpu = any(each is not None and each.is_cuda for each in primals)
     with internals.forward_mode(True), torch.autocast("cuda" if on_gpu else "cpu", enabled=False):
-        site = _site(ctx, primals)
-        pushed = derivatives.push(site, views.arrays(site.problem, site.request.options, tangents))
-        return views.back(pushed, site.problem.channel_axis).contiguous()
+        saved = _saved_call(ctx, primals)
+        tangent = derivatives.jvp(saved, views.arrays(saved.problem, tangents))
+        return views.back(tangent, saved.problem.channel_axis).contiguous()
 
 
 class _Replayed(torch.autograd.Function):

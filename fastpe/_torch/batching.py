@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from .._call import shapes, views
+from .._call.inputs import INPUTS
 from .._call.names import Array
 from .._call.request import Arrays, Request
 from .._portable.operations import layouts
@@ -42,15 +43,15 @@ def mapped(request: Request, dims: Arrays, size: int, run: Callable[[Request], T
         )
         result = mapped(last, Arrays(*(each if each is None else 0 for each in dims)), size, run)
         return result.movedim(-1, problem.channel_axis % (result.ndim - 1) + 1).contiguous()
-    batched = {name for name, dim in zip(Arrays._fields, dims, strict=True) if dim is not None}
-    per_token = {name for name in Arrays._fields if getattr(problem.axes, name) is not None}
+    batched = {name for name, _ in dims.given()}
+    per_token = {name for name, _ in problem.axes.given()}
     if batched - per_token or (shapes.follows_length(options.encoding) and batched != {"source"}):
         # Each example has its own table, weights or frequencies, so each needs its own launch.
         results = [
             run(request.having(**{name: getattr(arrays, name)[i] for name in batched}))
             for i in range(size)
         ]
-        like = getattr(arrays, options.leader(arrays))
+        like = getattr(arrays, options.like_field(arrays))
         dtype = getattr(torch, problem.dtype)
         return torch.stack(results) if size else like.new_empty((0, *problem.shape), dtype=dtype)
 
@@ -70,9 +71,9 @@ def mapped(request: Request, dims: Arrays, size: int, run: Callable[[Request], T
     if "offsets" in per_token:  # one per batch row no longer says what is meant
         positions = tokens.positions(whole, request, arrays.offsets.device)
         changes |= {"positions": positions, "offsets": None, "offset": 0}
-    waves = {"table", "phase"} if batched & {"table", "phase"} else set()  # which have one shape
-    for name in {options.operation.carrier, "source", *waves} & per_token:
-        changes[name] = changes[name].expand(size, *changes[name].shape[1:])
-    if not counted and "mask" in changes:
-        changes["mask"] = changes["mask"].expand(size)
+    for name in per_token:  # The shape rules let only the small inputs be shared by broadcasting.
+        if name == options.operation.tokens_from or INPUTS[name].bulky:
+            changes[name] = changes[name].expand(size, *changes[name].shape[1:])
+        elif not counted and INPUTS[name].shape == "tokens":  # The mapped axis is now counted.
+            changes[name] = changes[name].expand(size)
     return run(request.having(axis=counted[-1] if counted else -1, **changes))

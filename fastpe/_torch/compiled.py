@@ -5,8 +5,6 @@ Each global that is read here, or below, becomes a guard that every compiled cal
 
 from __future__ import annotations
 
-from collections.abc import Callable
-
 import numpy as np
 import torch
 from torch import Tensor
@@ -15,7 +13,8 @@ from .._call.names import Array
 from .._call.operations import OPERATIONS
 from .._call.request import Arrays, Pair, Request
 from .._call.shapes import follows_length
-from .._run.execute import execute
+from .._run.pipeline import execute
+from .._run.replay import Entry
 from . import autograd, dispatch, portable
 from .internals import transforms_active
 from .schemas import call_operator, from_arguments, to_arguments
@@ -38,7 +37,7 @@ def _in_standard_operations(name: str, **named: object) -> Tensor:
 
 
 def _operator(request: Request) -> Tensor:
-    like = request.leading_array()
+    like = request.like()
     native = like.is_cpu and request.options.backend != "portable"  # with no global to guard
     # A scaling that follows the length keeps the operator, to read the positions as it runs.
     if not native and portable.is_wanted(request) and not follows_length(request.options.encoding):
@@ -52,16 +51,18 @@ def _on_numpy(request: Request) -> Array:
     """Dynamo holds NumPy's arrays as tensors, so this copies nothing."""
     arrays = Arrays(*[each if each is None else adopt(each) for each in request.arrays])
     out = None if request.out is None else torch.from_numpy(request.out)
-    result = dispatch.through(_operator, Request(request.options, arrays, request.offset, out))
+    result = dispatch.with_plain_tensors(
+        _operator, Request(request.options, arrays, request.offset, out)
+    )
     return result.numpy() if out is None else request.out
 
 
-def call(parse: Callable[..., Request | Pair], *arguments: object) -> Array:
-    asked = parse(*arguments)
+def call(entry: Entry, **arguments: object) -> Array:
+    asked = entry.parse(**arguments)
     if not isinstance(asked, Pair):
         return _single(asked)
     if isinstance(asked.queries.arrays.source, Tensor):
-        return dispatch.through(_operator, asked)
+        return dispatch.with_plain_tensors(_operator, asked)
     return _single(asked.queries), _single(asked.keys)
 
 
@@ -78,7 +79,7 @@ def _single(request: Request) -> Array:
     if ordinary and arrays:
         return _operator(request)
     if any(isinstance(each, Tensor) for each in arrays):
-        return dispatch.through(_operator, request)
+        return dispatch.with_plain_tensors(_operator, request)
     if all(isinstance(each, _OF_NUMPY) for each in (*arrays, request.out) if each is not None):
         return _on_numpy(request)
     return _outside_the_graph(request)

@@ -12,18 +12,19 @@ from torch import Tensor
 from fastpe_kernels import loading
 from fastpe_kernels.replay.tape import Tape
 
-from .._arrays.base import Operand
+from .._arrays.base import ArrayProxy
 from .._arrays.dtypes import short_name
 from .._arrays.numpy import NUMPY
-from .._arrays.registry import find, library_of
+from .._arrays.registry import find
 from .._arrays.torch import TORCH, on_device
 from .._call import shapes
+from .._call.inputs import INPUTS
 from .._call.names import Array
 from .._call.request import Arrays, Layout, Pair, Request, each_of
-from .._run import checks
-from .._run.execute import execute, execute_pair
+from .._run import checks, proxies
+from .._run.pipeline import execute
 from .._run.replay import Miss
-from . import autograd, internals, onnx, operators, portable, replay  # noqa: F401 (registers them)
+from . import autograd, guards, internals, onnx, operators, portable  # noqa: F401 (registers them)
 from .schemas import call_pair_operator
 from .state import holds_values, is_plain, needs_gradient
 from .tokens import adopt, check_together, refuse_meta
@@ -32,10 +33,10 @@ from .tokens import adopt, check_together, refuse_meta
 def _as_tensors(request: Request, keeps_host: bool) -> Request:
     """`keeps_host` leaves small arrays where they are, since the device may lack their dtype."""
     refuse_meta(request)
-    options, like = request.options, request.leading_array()
+    options, like = request.options, request.like()
     if not isinstance(like, Tensor):
         raise TypeError(
-            f"{options.name(options.leader(request.arrays))} is a {type(like).__name__}, so the "
+            f"{options.like_name(request.arrays)} is a {type(like).__name__}, so the "
             "result would be no tensor and would lose another argument's gradient: pass a tensor, "
             "or detach the other"
         )
@@ -54,7 +55,7 @@ def _as_tensors(request: Request, keeps_host: bool) -> Request:
                 raise TypeError(f"{options.name(field)} is sparse or nested, but must be dense")
             if not torch.compiler.is_dynamo_compiling():
                 TORCH.check_memory(array, options.name(field))
-            small = not (keeps_host or shapes.is_bulky(options, field))
+            small = not (keeps_host or INPUTS[field].bulky)
             if array.device != like.device and array.is_cpu and small:
                 array = on_device(array, like.device)
         arrays.append(array)
@@ -98,16 +99,14 @@ def _check_out(out: Array, tensors: list[Tensor]) -> None:
         )
 
 
-def _operand(tape: Tape, array: Array) -> Operand | None:
+def _proxy(tape: Tape, array: Array) -> ArrayProxy | None:
     """None for an array whose memory cannot be seen, or cannot be a tensor's."""
     if not (is_plain(array) if isinstance(array, Tensor) else isinstance(array, np.ndarray)):
         return None
-    operand, library = Operand(tape, array), library_of(array)
-    layout = library.layout(array)
-    if layout.device is not None:  # On MPS, addresses can be compared only within one storage.
-        layout = layout._replace(device=array.untyped_storage().data_ptr())
-    operand.library, operand.layout, operand.address = library, layout, library.address(array)
-    return operand
+    proxy = proxies.plain_proxy(tape, array)
+    if proxy.layout.device is not None:  # On MPS, addresses can be compared only within a storage.
+        proxy.layout = proxy.layout._replace(device=array.untyped_storage().data_ptr())
+    return proxy
 
 
 def _check_out_memory(asked: Request | Pair) -> None:
@@ -120,15 +119,15 @@ def _check_out_memory(asked: Request | Pair) -> None:
     tape, requests = Tape(), []
     for each in each_of(asked):
         TORCH.check_memory(each.out, "out")
-        arrays = Arrays(*(_operand(tape, array) for array in each.arrays))
-        requests.append(each._replace(arrays=arrays, out=_operand(tape, each.out)))
+        arrays = Arrays(*(_proxy(tape, array) for array in each.arrays))
+        requests.append(each._replace(arrays=arrays, out=_proxy(tape, each.out)))
         checks.check_out_memory(tape, requests[-1])
     if isinstance(asked, Pair):
         checks.check_apart(tape, *requests)
     tape.erase()
 
 
-def through(run: Callable[[Request], Tensor], asked: Request | Pair) -> Array:
+def with_plain_tensors(run: Callable[[Request], Tensor], asked: Request | Pair) -> Array:
     """`run` takes tensors alone: dense, on one device, not sharded, and with no `out`."""
     outs, tensors = [each.out for each in each_of(asked)], _tensors(asked)
     for out in outs:
@@ -166,12 +165,12 @@ def _has_an_operator(pair: Pair, run: Callable[[Request], Tensor]) -> bool:
     return not (internals.transforms_active() or (run is _unsharded and onnx.is_exporting()))
 
 
-def serve(miss: Miss, asked: Request | Pair) -> Array:
+def route(miss: Miss, asked: Request | Pair) -> Array:
     """A request with a tensor among its inputs."""
     if portable.is_wanted(each_of(asked)[0]):
-        return through(_unsharded, asked)
-    if replay.can_record(miss, asked):
-        return miss.record(replay.perform)
+        return with_plain_tensors(_unsharded, asked)
+    if guards.can_record(miss, asked):
+        return miss.record(guards.run_guarded)
     if all(holds_values(each) and not needs_gradient(each) for each in _tensors(asked)):
-        return execute_pair(asked) if isinstance(asked, Pair) else execute(asked)
-    return through(_unsharded, asked)
+        return execute(asked)
+    return with_plain_tensors(_unsharded, asked)

@@ -58,7 +58,7 @@ def evaluate(
             "dynamic scaling and longrope cannot be exported to ONNX: fix them with at_length() "
             "of a constant"
         )
-    request, device = with_varying_factors(request), request.leading_array().device
+    request, device = with_varying_factors(request), request.like().device
 
     def put(array: Tensor | np.ndarray) -> Tensor:
         if isinstance(array, Tensor):

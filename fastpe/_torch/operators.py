@@ -10,32 +10,31 @@ from torch import Tensor
 
 from .._call.names import Array
 from .._call.operations import OPERATIONS, ROTATE
-from .._call.request import Operation, Pair, Request, each_of
+from .._call.request import Layout, Operation, Pair, Request, each_of, map_requests
 from .._portable.operations import problem_of
-from .._run import execute
-from .._run.replay import Miss, Replayer
-from . import autograd, batching, internals, onnx, pairs, portable, replay, schemas, tokens
+from .._run import pipeline, replay
+from .._run.replay import Entry, Miss
+from . import autograd, batching, guards, internals, onnx, pairs, portable, schemas, tokens
 from .state import is_plain, needs_gradient
 
 _Kernel = Callable[..., Array]
 _library = torch.library.Library("fastpe", "DEF")
 
 
-def _serve(miss: Miss) -> Array:
+def _route_at_autograd(miss: Miss) -> Array:
     """At the dispatcher's autograd key. A replay from here skips the second trip through it."""
-    request = miss.request()
-    if not portable.is_wanted(each_of(request)[0]) and replay.can_record(miss, request):
-        return miss.record(replay.perform)
-    return _unrecorded_pair(request) if isinstance(request, Pair) else _unrecorded(request)
+    asked = miss.request()
+    if not portable.is_wanted(each_of(asked)[0]) and guards.can_record(miss, asked):
+        return miss.record(guards.run_guarded)
+    return _unrecorded_pair(asked) if isinstance(asked, Pair) else _unrecorded(asked)
 
 
-def _serve_below(miss: Miss) -> Array:
+def _route_below_autograd(miss: Miss) -> Array:
     """Where inference mode enters, too."""
     asked = miss.request()
-    if not portable.is_wanted(each_of(asked)[0]):
-        return execute.serve(miss)
-    results = tuple(portable.evaluate(each, execute.execute) for each in each_of(asked))
-    return results if isinstance(asked, Pair) else results[0]
+    if portable.is_wanted(each_of(asked)[0]):
+        return map_requests(lambda each: portable.evaluate(each, pipeline.execute), asked)
+    return miss.record(pipeline.run) if miss.can_record(asked) else pipeline.execute(asked)
 
 
 def _unrecorded_pair(pair: Pair) -> Array:
@@ -63,40 +62,48 @@ def _unrecorded(request: Request) -> Tensor:
         return schemas.call_operator(request)
 
 
-def _through(replayer: Replayer, parse: _Kernel, first: object, *given: Array) -> Array:
-    """`first` is the operation, or a pair's keys."""
-    if len(given) > schemas.FIXED_COUNT:
-        given = schemas.fixed(given)
-    return replayer.call(parse, first, *given)
+def _kernel(entry: Entry, sizes_at: int, *given: Array) -> Array:
+    """What the dispatcher calls. It leaves out any trailing arguments that have their defaults."""
+    if len(given) > sizes_at and given[sizes_at] is not None:
+        given = schemas.with_sizes_in_text(given, sizes_at)
+    return replay.call(entry, *given)
 
 
-def _fake(operation: Operation, *given: Array) -> Tensor:
+def _fake(operation: Operation, *given: Array) -> Array:
     request = schemas.to_request(operation, *given)
     tokens.refuse_meta(request)
     problem = problem_of(request)
-    like: Tensor = request.leading_array()
-    return like.new_empty(problem.shape, dtype=getattr(torch, problem.dtype))
+    like: Tensor = request.like()
+    first, *others = (
+        like.new_empty(each.shape, dtype=getattr(torch, each.dtype))
+        for each in (Layout(problem.shape, problem.dtype), *dict(problem.extra).values())
+    )
+    return (first, *others) if others else first
 
 
 def _vmap(
     operation: Operation, info: batching.Info, dims: tuple[int | None, ...], *given: Array
 ) -> tuple[Tensor, int]:
     request = schemas.to_request(operation, *given)
-    axes = schemas.arrays_in(schemas.by_name(dims))
+    axes = schemas.arrays_in(operation, schemas.by_name(dims))
     return batching.mapped(request, axes, info.batch_size, autograd.run), 0
 
 
-def _register(
-    name: str, schema: str, parse: _Kernel, fake: _Kernel, vmap: _Kernel, *bound: Operation
-) -> None:
+def _register(name: str, schema: str, parse: _Kernel, fake: _Kernel, vmap: _Kernel) -> None:
+    routes = {"CompositeExplicitAutograd": _route_below_autograd, "Autograd": _route_at_autograd}
+    sizes_at = schemas.position_of("sizes", schema)
     # The tag makes Inductor leave an operator out of the CUDA graphs that it captures.
     for each, tags in ((name, ()), (name + schemas.UNCAPTURED, (torch.Tag.cudagraph_unsafe,))):
         _library.define(each + schema, tags=(torch.Tag.pt2_compliant_tag, *tags))
-        for key, replayer in _REPLAYERS.items():
-            _library.impl(each, functools.partial(_through, replayer, parse, *bound), key)
-        qualified = f"fastpe::{each}"
-        torch.library.register_fake(qualified, functools.partial(fake, *bound), lib=_library)
-        torch.library.register_vmap(qualified, functools.partial(vmap, *bound), lib=_library)
+        for key, route in routes.items():
+            _library.impl(each, functools.partial(_kernel, Entry(parse, route), sizes_at), key)
+        torch.library.register_fake(f"fastpe::{each}", fake, lib=_library)
+        torch.library.register_vmap(f"fastpe::{each}", vmap, lib=_library)
+
+
+def register(operation: Operation) -> None:
+    bound = (functools.partial(each, operation) for each in (schemas.to_request, _fake, _vmap))
+    _register(operation.name, schemas.schema(operation.results), *bound)
 
 
 def _fake_pair(keys: Tensor, queries: Tensor, *rest: Array) -> tuple[Tensor, Tensor]:
@@ -109,7 +116,6 @@ def _vmap_pair(info: batching.Info, dims: tuple[int | None, ...], *given: Array)
     return tuple(zip(*each, strict=True))
 
 
-_REPLAYERS = {"CompositeExplicitAutograd": Replayer(_serve_below), "Autograd": Replayer(_serve)}
 for _operation in OPERATIONS.values():
-    _register(_operation.name, schemas.SCHEMA, schemas.to_request, _fake, _vmap, _operation)
+    register(_operation)
 _register("rotate_qk", schemas.PAIR_SCHEMA, schemas.to_pair, _fake_pair, _vmap_pair)

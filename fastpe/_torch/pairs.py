@@ -8,7 +8,7 @@ from torch import Tensor
 from .._call import operations
 from .._call.names import Array
 from .._call.request import Pair
-from .._run.execute import execute_pair
+from .._run.pipeline import execute
 from . import autograd, internals
 from .autograd import Context, Settings
 from .schemas import call_pair_operator
@@ -30,7 +30,7 @@ class _Both(torch.autograd.Function):
         ctx.set_materialize_grads(False)
         ctx.save_for_backward(*arrays[1:])
         if all(each is None or holds_values(each) for each in (keys, *arrays)):
-            results = execute_pair(pair)
+            results = execute(pair)
         else:
             with internals.below_autograd():
                 results = call_pair_operator(request, keys)

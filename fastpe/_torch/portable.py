@@ -15,14 +15,14 @@ from .._call.names import Array
 from .._call.request import Arrays, Request
 from .._portable import operations
 from .._portable.space import Space
-from .._run import indices
+from .._run import indices, lengths
 from . import tokens
 from .schemas import with_varying_factors
 from .state import holds_values, traced, watched
 
 
 def is_wanted(request: Request) -> bool:
-    like = request.leading_array()
+    like = request.like()
     if not isinstance(like, Tensor):
         return False
     return request.options.backend == "portable" or not (has_kernels(like) or like.is_meta)
@@ -53,7 +53,7 @@ def _space(device: torch.device) -> Space:
 
 def evaluate(request: Request, on_host: Callable[[Request], Tensor]) -> Tensor:
     """Its small arrays may be NumPy's. `on_host` runs a backend that was asked for by name."""
-    options, like = request.options, request.leading_array()
+    options, like = request.options, request.like()
     if options.backend not in (None, "portable"):
         moved = (a if a is None else tokens.adopt(a).cpu() for a in request.arrays)
         return on_host(request._replace(arrays=Arrays(*moved))).to(like.device)
@@ -62,15 +62,15 @@ def evaluate(request: Request, on_host: Callable[[Request], Tensor]) -> Tensor:
         request = with_varying_factors(request)
     places = {
         field: shapes.HOST if each.is_cpu else str(each.device)
-        for field, each in request.arrays._asdict().items()
+        for field, each in request.arrays.given()
         if isinstance(each, Tensor)
     }
-    shapes.check_places(options, places, options.leader(request.arrays))
+    shapes.check_places(options, places, options.like_field(request.arrays))
     readable = all(holds_values(a) and a.is_cpu for a in request.arrays if isinstance(a, Tensor))
     if readable and 0 not in problem.shape:  # elsewhere a bad index gives NaN, as on a GPU
         indices.check(problem, request)
     if shapes.follows_length(options.encoding):
-        request = indices.at_its_length(problem, request)
+        request = lengths.at_its_length(problem, request)
     kind = like.device.type
     casts = torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind)
     with torch.autocast(kind, enabled=False) if casts else contextlib.nullcontext():

@@ -37,22 +37,33 @@ _ARGUMENTS = {
     "padding_idx": "int?",
     "backend": "str?",
 }
-#: These default to None. They hold what changes from one call of a compiled program to the next.
-_VARYING = {
-    "varying_scale": "Tensor?",  # `Arrays.factor`
-    "sizes": "SymInt[]?",  # if given, `encoding` is the `Spec`'s template
+#: The arguments that have been added since, with their defaults.
+_OPTIONAL = {
+    "varying_scale": ("Tensor?", None),  # `Arrays.factor`
+    "sizes": ("SymInt[]?", None),  # If these are given, `encoding` is the `Spec`'s template.
+    "channel_axis": ("int?", None),
+    "usual_axis": ("bool?", None),
+    "extra_length": ("SymInt", 0),
 }
-#: These too, and are passed only for channels that are not last.
-_CHANNELS = {"channel_axis": "int?", "usual_axis": "bool?"}
-FIXED_COUNT = len(_ARGUMENTS)
-_DECLARED = [f"{kind} {name}" for name, kind in _ARGUMENTS.items()]
-_DECLARED += [f"{kind} {name}=None" for name, kind in (_VARYING | _CHANNELS).items()]
-_DECLARED += ["SymInt extra_length=0"]
-SCHEMA = f"({', '.join(_DECLARED)}) -> Tensor"
+#: The inputs that travel under another's name, as they did in the first release.
+_RENAMED = {"cos": "table", "sin": "phase", "weights": "table", "factor": "varying_scale"}
+# Any other new input gets an argument of its own, at the end.
+_OPTIONAL |= {
+    field: ("Tensor?", None) for field in Arrays._fields if field not in _ARGUMENTS | _RENAMED
+}
+_NAMES = (*_ARGUMENTS, *_OPTIONAL)
+_DECLARED = ", ".join(
+    [f"{kind} {name}" for name, kind in _ARGUMENTS.items()]
+    + [f"{kind} {name}={default}" for name, (kind, default) in _OPTIONAL.items()]
+)
 #: That of `rotate_qk`: the keys, and then the arguments of the queries' rotation.
-PAIR_SCHEMA = f"(Tensor keys, {', '.join(_DECLARED)}) -> (Tensor, Tensor)"
+PAIR_SCHEMA = f"(Tensor keys, {_DECLARED}) -> (Tensor, Tensor)"
 #: Each operator has a twin with this ending, for the calls that `reads_on_host`.
 UNCAPTURED = "_uncaptured"
+
+
+def schema(results: int) -> str:
+    return f"({_DECLARED}) -> ({', '.join(['Tensor'] * results)})"
 
 
 def is_symbolic(number: float) -> bool:
@@ -72,7 +83,7 @@ def with_varying_factors(request: Request) -> Request:
     ):
         if not is_symbolic(number):
             continue
-        factor, like = None, request.leading_array()
+        factor, like = None, request.like()
         if number != 1:  # Under dynamic=True even the default is symbolic.
             device = like.device if like.is_cuda else "cpu"  # Other devices may lack float64.
             factor = torch.ones((), dtype=torch.float64, device=device) * number
@@ -92,7 +103,10 @@ def _encoding_arguments(encoding: _spec.Spec) -> dict[str, object]:
 def to_arguments(request: Request) -> dict[str, object]:
     options, arrays, *_ = with_varying_factors(request)
     encoding, scale = options.encoding, options.scale
-    rare: dict[str, object] = {} if arrays.factor is None else {"varying_scale": arrays.factor}
+    tensors = dict.fromkeys(("source", "table", "positions", "ids", "mask", "offsets", "phase"))
+    for field, array in arrays.given():
+        tensors[_RENAMED.get(field, field)] = array
+    rare: dict[str, object] = {}
     if follows_length(encoding):
         rare["extra_length"] = options.extra_length
     if options.channel_axis != -1:
@@ -102,13 +116,7 @@ def to_arguments(request: Request) -> dict[str, object]:
     elif isinstance(encoding, (_spec.Fourier, _spec.Nerf)):
         scale = options.amplitude
     return {
-        "source": arrays.source,
-        "table": arrays.table,
-        "positions": arrays.positions,
-        "ids": arrays.ids,
-        "mask": arrays.mask,
-        "offsets": arrays.offsets,
-        "phase": arrays.phase,
+        **tensors,
         "offset": request.offset,
         **_encoding_arguments(encoding),
         "scale": scale,
@@ -123,23 +131,27 @@ def to_arguments(request: Request) -> dict[str, object]:
 
 
 def by_name(given: tuple[Array, ...]) -> dict[str, Array]:
-    return dict(zip((*_ARGUMENTS, *_VARYING, *_CHANNELS, "extra_length"), given, strict=False))
+    return dict(zip(_NAMES, given, strict=False))
 
 
-def fixed(given: tuple[Array, ...]) -> tuple[Array, ...]:
-    """The same call with the sizes in its encoding's text, so that it can be replayed."""
-    named = by_name(given)
-    sizes = named.get("sizes")
-    if sizes is None or any(map(is_symbolic, sizes)):
-        return given
-    text = _spec.parse(named["encoding"], *sizes)._text
-    return tuple((named | {"encoding": text, "sizes": None}).values())
+def with_sizes_in_text(given: tuple[Array, ...], sizes_at: int) -> tuple[Array, ...]:
+    """The same arguments with the sizes written into the encoding, as replay can read no list."""
+    changed, text_at = list(given), sizes_at - _NAMES.index("sizes") + _NAMES.index("encoding")
+    if not any(map(is_symbolic, given[sizes_at])):
+        changed[text_at] = _spec.parse(given[text_at], *given[sizes_at])._text
+        changed[sizes_at] = None
+    return tuple(changed)
 
 
-def arrays_in(named: dict[str, Array]) -> Arrays:
+def position_of(name: str, schema: str) -> int:
+    return _NAMES.index(name) + (schema == PAIR_SCHEMA)
+
+
+def arrays_in(operation: Operation, named: dict[str, Array]) -> Arrays:
     """The tensors among the arguments, or what stands in their places."""
-    named = named | {"factor": named.get("varying_scale")}
-    return Arrays(**{field: named.get(field) for field in Arrays._fields})
+    fields = {_RENAMED[field]: field for field in _RENAMED if field in operation.arguments}
+    names = [name for name in named if name in Arrays._fields or name in fields]
+    return Arrays(**{fields.get(name, name): named[name] for name in names})
 
 
 def to_request(operation: Operation, *given: Array) -> Request:
@@ -170,7 +182,7 @@ def from_arguments(operation: Operation, named: dict[str, Array]) -> Request:
         usual_axis=bool(named.get("usual_axis")),
         extra_length=named.get("extra_length", 0),
     )
-    return Request(options, arrays_in(named), named["offset"])
+    return Request(options, arrays_in(operation, named), named["offset"])
 
 
 def reads_on_host(request: Request) -> bool:
@@ -178,7 +190,7 @@ def reads_on_host(request: Request) -> bool:
 
     A CUDA graph refuses the first, and would freeze the second.
     """
-    options, arrays, like = request.options, request.arrays, request.leading_array()
+    options, arrays, like = request.options, request.arrays, request.like()
     if options.backend in ("cpu", "reference"):
         return True
     if not like.is_cpu:

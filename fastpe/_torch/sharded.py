@@ -10,11 +10,12 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
 
 from .._call import shapes
+from .._call.inputs import INPUTS
 from .._call.names import Array
 from .._call.request import Arrays, Problem, Request
 from .._plan import lowering
 from .._portable.operations import problem_of
-from .._run.indices import at_its_length
+from .._run.lengths import at_its_length
 from .._spec import Cells
 from ..encodings import Grid
 from . import tokens
@@ -22,18 +23,21 @@ from . import tokens
 
 def _placements(request: Request, problem: Problem, mesh: DeviceMesh) -> list[Placement]:
     """How the tokens are laid out, which is how the result will be."""
-    field = request.options.operation.carrier
-    carrier = getattr(request.arrays, field)
-    if not isinstance(carrier, DTensor):
+    field = request.options.operation.tokens_from
+    tokens_from = getattr(request.arrays, field)
+    if not isinstance(tokens_from, DTensor):
         return [Replicate()] * mesh.ndim
-    for each in carrier.placements:
-        on_tokens = type(each) is Shard and each.dim % carrier.ndim < len(problem.tokens)
+    for each in tokens_from.placements:
+        on_tokens = type(each) is Shard and each.dim % tokens_from.ndim < len(problem.tokens)
         if not (on_tokens or each.is_replicate()):
             raise ValueError(
                 f"{request.options.name(field)} has placement {each!r}, but must be replicated or "
                 "sharded on an axis other than the channels: redistribute it first"
             )
-    return [Shard(p.dim % carrier.ndim) if isinstance(p, Shard) else p for p in carrier.placements]
+    return [
+        Shard(p.dim % tokens_from.ndim) if isinstance(p, Shard) else p
+        for p in tokens_from.placements
+    ]
 
 
 def _first_token(length: int, axis: int, mesh: DeviceMesh, placements: list[Placement]) -> int:
@@ -53,7 +57,9 @@ def _explicit(
     """The changes that leave a request true of any part of its tokens, given its first position."""
     options, arrays = request.options, request.arrays
     each = tokens.of(problem, request, device)
-    changes: dict[str, Array] = {name: each.given(name) for name in ("positions", "mask")}
+    changes: dict[str, Array] = {
+        name: each.given(name) for name in INPUTS if INPUTS[name].shape == "tokens"
+    }
     if arrays.offsets is not None and problem.axes.offsets == ():
         changes["offsets"] = arrays.offsets.reshape(())
     grid = options.encoding
@@ -95,8 +101,8 @@ def _evaluate(request: Request, run: Callable[[Request], Tensor]) -> Tensor:
         if array is None:
             return None
         axes = getattr(problem.axes, name) or ()
-        if name in ("positions", "mask") or (name in ("table", "phase") and axes):
-            full = name == options.operation.carrier
+        if INPUTS[name].shape == "tokens" or len(axes) == len(problem.tokens):
+            full = name == options.operation.tokens_from
             shape = zip(array.shape, problem.tokens, strict=False)
             axes = [k if full or n == size else None for k, (n, size) in enumerate(shape)]
         wanted = [
@@ -112,7 +118,7 @@ def _evaluate(request: Request, run: Callable[[Request], Tensor]) -> Tensor:
 
     arrays = Arrays(*map(local, Arrays._fields, request.arrays))
     offset = request.offset
-    if arrays.positions is None and not (shapes.grid_of(options.encoding) or problem.axes.table):
+    if arrays.positions is None and not (shapes.grid_of(options.encoding) or problem.axes.cos):
         axis = problem.counted[0]
         offset += _first_token(problem.tokens[axis], axis, mesh, placements)
     result = run(Request(request.options, arrays, offset))

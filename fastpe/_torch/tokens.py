@@ -39,13 +39,13 @@ def adopt(array: Array) -> Tensor:
 
 def refuse_meta(request: Request) -> None:
     """PyTorch would choose the meta kernel, and its result would be memory that nothing wrote."""
-    options, like = request.options, request.leading_array()
+    options, like = request.options, request.like()
     place = like.device.type if isinstance(like, Tensor) else "the host"
     for field, each in zip(Arrays._fields, request.arrays):  # noqa: B905 (dynamo)
         if isinstance(each, Tensor) and each.device.type == "meta" and place != "meta":
             raise ValueError(
                 f"{options.name(field)} is on the meta device and has no values, but "
-                f"{options.name(options.leader(request.arrays))} is on {place}: give it values, "
+                f"{options.like_name(request.arrays)} is on {place}: give it values, "
                 "as with to_empty() and then load_state_dict() or reset_parameters()"
             )
 
@@ -83,10 +83,10 @@ def positions(problem: Problem, request: Request, device: torch.device) -> Tenso
 
 def rows(problem: Problem, request: Request, table: Tensor) -> Tensor:
     """Each token's row of a rotation's cos or sin."""
-    return table if problem.axes.table else table[positions(problem, request, table.device)]
+    return table if problem.axes.cos else table[positions(problem, request, table.device)]
 
 
-class Waves(NamedTuple):
+class WaveTensors(NamedTuple):
     """For each column, in radians."""
 
     #: `(coordinates, columns)`. For NeRF's wide points `(columns,)`: the rest would be zeros.
@@ -99,7 +99,7 @@ class Waves(NamedTuple):
         rates = self.rates.to(coordinates.dtype)
         return coordinates @ rates if rates.ndim == 2 else coordinates[..., self.rows] * rates
 
-    def pull(self, angles: Tensor, count: int) -> Tensor:
+    def vjp(self, angles: Tensor, count: int) -> Tensor:
         """The gradient of `count` coordinates, from that of their angles."""
         rates = self.rates.to(angles.dtype)
         if rates.ndim == 2:
@@ -120,7 +120,7 @@ def waves(
     request: Request,
     device: torch.device,
     constant: Callable[[np.ndarray, torch.device], Tensor] = constant,
-) -> Waves:
+) -> WaveTensors:
     options = request.options._replace(encoding=parse(request.options.encoding._text))
     fourier = isinstance(options.encoding, Fourier)
     select = fourier or not fuses(problem.coordinates or 1, on_gpu=False)
@@ -131,5 +131,5 @@ def waves(
     rows = constant(found.rows.astype(np.int64), device)
     shifts = constant(found.shifts * math.tau, device)
     if fourier:
-        return Waves(request.arrays.table.double()[rows].T, shifts, rows)
-    return Waves(constant(found.rates * math.tau, device), shifts, rows)
+        return WaveTensors(request.arrays.weights.double()[rows].T, shifts, rows)
+    return WaveTensors(constant(found.rates * math.tau, device), shifts, rows)

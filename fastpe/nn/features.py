@@ -56,11 +56,10 @@ class FourierEmbedding(nn.Module):
         if in_dim is None:
             in_dim = matrix.shape[-1] if matrix.ndim else 1
         point = torch.empty(values.integer("in_dim", in_dim, 1), device="meta")
-        request = arguments.fourier(point, matrix, dim, None, amplitude, layout, cos_first)
-        self.in_dim, self.out_dim = (
-            in_dim,
-            problem_of(request).encoded,
+        request = arguments.fourier(
+            point, dim, layout, cos_first, weights=matrix, amplitude=amplitude
         )
+        self.in_dim, self.out_dim = in_dim, problem_of(request).encoded
         self.amplitude, self.layout, self.cos_first = amplitude, layout, cos_first
         if not matrix.is_meta:
             self._initial = matrix.cpu().to(torch.float64, copy=True)

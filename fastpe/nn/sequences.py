@@ -8,8 +8,9 @@ from torch import Tensor, nn
 
 from .._call import arguments, values
 from .._call.names import Preset
-from .._run.dispatch import entry
+from .._run.dispatch import dispatcher
 from .._spec import Spec
+from ..additive import _ADD, _EMBED
 from ..encodings import Grid, Sinusoidal
 from ._stored_table import mismatch
 from .rotary import RotaryEmbedding as RotaryEmbedding  # released pickles look for it here
@@ -29,9 +30,25 @@ def _described(encoding: Sinusoidal | Grid | Preset | None) -> Spec:
 
 
 @torch.fx.wrap
-def _embed(*given: object) -> Tensor:
-    """`fastpe.embed` with a `padding_idx`. Pickled fx graphs name this function."""
-    result: Tensor = entry()(arguments.embed, *given)
+def _embed(
+    ids: Tensor, weight: Tensor, encoding: object, offset: object, positions: object, mask: object,
+    scale: object, seq_axis: int, out: None, backend: None, padding_idx: int | None,
+) -> Tensor:  # fmt: skip
+    """`fastpe.embed` with a `padding_idx`. Pickled fx graphs call this with these arguments."""
+    result: Tensor = dispatcher()(
+        _EMBED,
+        ids=ids,
+        weight=weight,
+        encoding=encoding,
+        offset=offset,
+        positions=positions,
+        mask=mask,
+        scale=scale,
+        seq_axis=seq_axis,
+        out=out,
+        backend=backend,
+        padding_idx=padding_idx,
+    )
     return result
 
 
@@ -62,9 +79,18 @@ class _Additive(nn.Module):
         mask: Tensor | None = None,
     ) -> Tensor:
         """`dropout(scale * x + PE)`. The keywords are those of `fastpe.add_positional`."""
-        axis, encoding = None if self.batch_first else 0, self._encoding()
-        how = offset, positions, mask, self.scale, axis, None, None, self.channel_axis
-        return self._drop(entry()(arguments.add, x, encoding, *how))
+        result = dispatcher()(
+            _ADD,
+            x=x,
+            encoding=self._encoding(),
+            offset=offset,
+            positions=positions,
+            mask=mask,
+            scale=self.scale,
+            seq_axis=None if self.batch_first else 0,
+            channel_axis=self.channel_axis,
+        )
+        return self._drop(result)
 
     def extra_repr(self) -> str:
         channels = f", channel_axis={self.channel_axis}" * (self.channel_axis != -1)

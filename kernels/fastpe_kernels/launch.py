@@ -6,17 +6,12 @@ import itertools
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from .plan import Axis, Call, Cursor, Plan, flatten, pack
+from .plan import Addresses, Axis, Cursor, Plan, flatten, pack
 from .replay.tape import Packed, Tape
 
 
-class Task(NamedTuple):
-    plan: Plan
-    call: Call
-
-
 class Launch(NamedTuple):
-    """A backend's answer: `run(the packed words, *more)`. The words begin with a `Call`."""
+    """A backend's answer: `run(the packed words, *more)`. The words begin with a `Addresses`."""
 
     run: Callable[..., object]
     words: tuple[object, ...]
@@ -44,28 +39,27 @@ def _run_each(
     *more: object,
 ) -> None:
     words = memoryview(packed).cast("q")
-    call = Call(*words[: len(Call._fields)])
+    addresses = Addresses(*words[: len(Addresses._fields)])
     for index in itertools.product(*(range(axis.size) for axis in outer)):
         moved = {
-            name: getattr(call, name)
+            name: getattr(addresses, name)
             + sum(i * getattr(axis.step, name) for i, axis in zip(index, outer, strict=True))
             for name in Cursor._fields
         }
-        now = (*call._replace(**moved), *words[len(call) :])
+        now = (*addresses._replace(**moved), *words[len(addresses) :])
         run(pack(tuple(now[k] for k in used)), *more)
 
 
-def launch(tape: Tape, tasks: Sequence[Task], backend: Callable[[Sequence[Task]], Launch]) -> None:
-    """Two tasks share a launch if they have one variant and at most four axes each."""
-    tasks = [Task(_with_four_axes(plan), call) for plan, call in tasks]
-    plans = [each.plan for each in tasks]
+def launch(tape: Tape, plans: Sequence[Plan], backend: Callable[[Sequence[Plan]], Launch]) -> None:
+    """Two plans share a launch if they have one variant and at most four axes each."""
+    plans = list(map(_with_four_axes, plans))
     joined = all(each.variant == plans[0].variant and not each.outer for each in plans)
-    groups = [tasks] if joined else [[each] for each in tasks]
+    groups = [plans] if joined else [[each] for each in plans]
     # All are prepared before any is run, since no guard may follow an effect.
     for group, (run, record, more, used) in zip(groups, list(map(backend, groups)), strict=True):
         words = list(flatten(record))
         used = used or range(len(words))
-        if outer := group[0].plan.outer:
+        if outer := group[0].outer:
             tape.effect(_run_each, outer, used, run, Packed(words), *more)
         else:
             tape.effect(run, Packed([words[k] for k in used]), *more)

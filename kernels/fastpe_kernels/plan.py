@@ -21,7 +21,6 @@ from .replay.tape import Traced, TracedReal
 #: An int64: a plain one, a `Traced` one while a call is recorded, or a `Value` in a part.
 Word = Any
 
-Combination = Literal["add", "write", "halves", "pairs", "pullback"]
 EncodingKind = Literal["integer", "real", "weights", "select", "adjacent", "table", "given"]
 Pairing = Literal["halves", "pairs"]
 _Record = TypeVar("_Record")
@@ -29,6 +28,43 @@ _Record = TypeVar("_Record")
 ITEMSIZE = {"bool": 1, "bfloat16": 2} | {
     f"{kind}{bits}": bits // 8 for kind in ("int", "uint", "float") for bits in (8, 16, 32, 64)
 }
+
+
+class Combination(NamedTuple):
+    """What a kernel does with a token's encoding. Other code asks these properties, never the name.
+
+    The arithmetic of each is in `parts/combine.py`.
+    """
+
+    name: str
+    #: Whether the result depends on a source row. If not, it is the encoding itself.
+    reads_source: bool = True
+    #: Whether the result is `scale * source + encoding`.
+    adds: bool = False
+    #: For a rotation, where the two channels of each pair lie.
+    pairing: Pairing | None = None
+    #: Whether a row's columns are summed, to one number for each coordinate of the token.
+    reduces: bool = False
+
+    @property
+    def is_columnwise(self) -> bool:
+        """Whether each column of the result depends on that column alone."""
+        return not (self.pairing or self.reduces)
+
+    @property
+    def may_copy(self) -> bool:
+        """Whether the result may have other columns beside the encoded ones."""
+        return not (self.adds or self.reduces)
+
+    def __repr__(self) -> str:
+        return self.name + f" {self.pairing}" * bool(self.pairing)
+
+
+ADD = Combination("add", adds=True)
+WRITE = Combination("write", reads_source=False)
+ROTATE = Combination("rotate", pairing="halves")
+#: The gradient of points. The source is the gradient of their features.
+PULLBACK = Combination("pullback", reduces=True)
 
 
 class Twins(NamedTuple):
@@ -42,15 +78,13 @@ class Twins(NamedTuple):
 class Variant(NamedTuple):
     """The choices that are compiled in. Each operand is named by its dtype, or None if absent."""
 
-    #: "add": scale * source + encoding. "write": the encoding alone. "halves", "pairs": rotate the
-    #: source. "pullback": contract the source (a gradient) with the encoding's slope, one sum per
-    #: coordinate.
     combine: Combination
     #: "integer": waves of an integer position. "real": waves of real coordinates. "weights": the
-    #: same with rates from `Call.table`. "select": each column is a wave of one real coordinate,
+    #: same with rates from `Addresses.weights`.
+    #: "select": each column is a wave of one real coordinate,
     #: of which there may be any number. "adjacent": the same, taking them in order. "table": the
-    #: position's row of `Call.table`. "given": the token's own row of it. For a rotation those
-    #: hold the cosines, and `Call.phase` the sines.
+    #: position's row of `Addresses.table`. "given": the token's own row of it. For a rotation those
+    #: hold the cosines, and `Addresses.sines` the sines.
     encoding: EncodingKind
     dtype: str
     coordinates: int = 1
@@ -63,6 +97,8 @@ class Variant(NamedTuple):
     #: Some source columns go to the output unchanged.
     copies: bool = False
     table: str | None = None
+    sines: str | None = None
+    weights: str | None = None
     positions: str | None = None
     ids: str | None = None
     mask: str | None = None
@@ -77,7 +113,7 @@ class Variant(NamedTuple):
     #: Real phases are summed without float64, from rates split into two float32.
     split: bool = False
     #: The rates serve too few calls to be worth a table made from them.
-    passing: bool = False
+    transient_rates: bool = False
 
     @property
     def reads_rows(self) -> bool:
@@ -86,7 +122,7 @@ class Variant(NamedTuple):
     @property
     def anchored(self) -> bool:
         """Whether the CPU splits positions into anchors and steps."""
-        return self.encoding == "integer" and not self.passing
+        return self.encoding == "integer" and not self.transient_rates
 
     @property
     def compute(self) -> str:
@@ -98,12 +134,12 @@ class Variant(NamedTuple):
 
     @property
     def rotates(self) -> bool:
-        return self.combine in ("halves", "pairs")
+        return self.combine.pairing is not None
 
     @property
     def pairing(self) -> str | None:
         """Where the two columns of the output lie, if a kernel takes two at a time."""
-        return self.combine if self.rotates else self.twins.pairing if self.twins else None
+        return self.combine.pairing or (self.twins.pairing if self.twins else None)
 
     @property
     def span(self) -> int:
@@ -111,13 +147,15 @@ class Variant(NamedTuple):
         return 2 if self.pairing else 1
 
 
-class Call(NamedTuple):
+class Addresses(NamedTuple):
     """What changes between two runs of a plan: the offset and the operands' addresses."""
 
     offset: Word = 0
     out: Word = 0
     source: Word = 0
     table: Word = 0
+    sines: Word = 0
+    weights: Word = 0
     positions: Word = 0
     ids: Word = 0
     mask: Word = 0
@@ -142,7 +180,7 @@ class Cursor(NamedTuple):
     offsets: Word = 0
     index: Word = 0
     table: Word = 0
-    phase: Word = 0
+    sines: Word = 0
     column: Word = 0  # for a kernel whose vectors lie along the tokens
 
     def of_data(self) -> Cursor:
@@ -174,7 +212,10 @@ class Row(NamedTuple):
     table_row_step: Word = 0
     table_step: Word = 0
     coordinate_step: Word = 0
-    phase_row_step: Word = 0
+    sines_row_step: Word = 0
+    sines_step: Word = 0
+    weights_row_step: Word = 0
+    weights_step: Word = 0
     phase_step: Word = 0
     prefix: Word = 0
     # These two are bit patterns: see `number`.
@@ -251,11 +292,11 @@ class Tables(NamedTuple):
     axes: Word = 0
 
 
-class Parameters(Protocol):
+class KernelArguments(Protocol):
     """What the shared parts read of either backend's block of words. They name it `a`."""
 
     @property
-    def call(self) -> Call: ...
+    def addresses(self) -> Addresses: ...
     @property
     def row(self) -> Row: ...
     @property
@@ -287,6 +328,7 @@ class Switch(NamedTuple):
 
 class Plan(NamedTuple):
     variant: Variant
+    addresses: Addresses
     row: Row
     #: Outermost first. A backend is given four: two own axes, then two shared ones.
     axes: tuple[Axis, ...]
@@ -307,7 +349,7 @@ class Plan(NamedTuple):
 
     def twinned(self) -> Plan:
         """With one phase for each sine and its cosine, if the columns are such twins."""
-        if self.waves is None or self.waves.twins is None or self.variant.combine == "pullback":
+        if self.waves is None or self.waves.twins is None or self.variant.combine.reduces:
             return self
         variant, waves = self.variant._replace(twins=self.waves.twins), self.waves.cosines
         row = self.row._replace(width=len(waves.shifts))
@@ -321,9 +363,9 @@ class Plan(NamedTuple):
     def dense(self) -> bool:
         """Whether the columns of every row that is read or written in bulk are adjacent."""
         row, variant = self.row, self.variant
-        tables = (variant.table, row.table_step), (variant.phase, row.phase_step)
+        tables = (variant.table, row.table_step), (variant.sines, row.sines_step)
         return bool(
-            (variant.combine == "pullback" or row.out_step == variant.itemsize)
+            (variant.combine.reduces or row.out_step == variant.itemsize)
             and (not self.reads_source or row.source_step == variant.itemsize)
             and all(
                 step == ITEMSIZE[dtype] for dtype, step in tables if dtype and variant.reads_rows
@@ -332,14 +374,14 @@ class Plan(NamedTuple):
 
     @property
     def reads_source(self) -> bool:
-        return self.variant.combine != "write" or self.variant.copies
+        return self.variant.combine.reads_source or self.variant.copies
 
     @property
     def lengthwise(self) -> bool:
         """Whether tokens are adjacent in place of columns, in the source and in out."""
         _, own, *_ = self.axes
         size, variant = self.variant.itemsize, self.variant
-        if variant.combine not in ("add", "write") or variant.ids or own.size == 1:
+        if not variant.combine.is_columnwise or variant.ids or own.size == 1:
             return False
         return bool(own.step.out == size and (not self.reads_source or own.step.source == size))
 
@@ -352,6 +394,23 @@ class Plan(NamedTuple):
         if variant.pairing == "halves":
             columns += [last - first for first, last in runs] or [row.width]
         return [row.encoded_from, row.width * variant.span, *columns]
+
+    def __str__(self) -> str:
+        """One line for each part, without the fields that have their defaults."""
+        records = (self.variant, self.row, *self.axes)
+        return "\n".join(["plan:", *(f"    {_brief(each)}" for each in records)])
+
+
+def _brief(record: Any) -> str:
+    if not isinstance(record, Variant | Row | Axis | Cursor):
+        return repr(record)
+    defaults = record._field_defaults
+    shown = (
+        f"{name}={_brief(value)}"
+        for name, value in record._asdict().items()
+        if name not in defaults or repr(value) != repr(defaults[name])  # `!=` would add a guard.
+    )
+    return f"{type(record).__name__}({', '.join(shown)})"
 
 
 def number(value: float | TracedReal, variant: Variant) -> Word:

@@ -12,6 +12,7 @@ import fastpe
 from ..support.cases import assert_case, assert_meets_contract, cases
 from ..support.emulator import emulated
 from ..support.executor import Fault
+from ..support.marks import thorough_beyond_the_core
 from ..support.places import Emulated
 
 pytestmark = pytest.mark.ptx
@@ -30,6 +31,7 @@ def views(draw, shape, dtype):
     return whole[tuple(slice(None, None, step) for step in steps)][tuple(map(slice, shape))]
 
 
+@pytest.mark.thorough
 @settings(max_examples=150)
 @given(st.data())
 def test_each_output_is_written_exactly_once(data):
@@ -64,6 +66,7 @@ def _assert_written_once(out):
 
 @pytest.mark.parametrize("name", cases("float32"))
 @pytest.mark.parametrize("width", [32, 37])
+@thorough_beyond_the_core
 def test_every_operation_writes_once(name, width):
     with emulated(multiprocessors=0) as emulator:  # every thread takes its full share of rows
         case = cases("float32", width)[name]

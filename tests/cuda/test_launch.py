@@ -10,11 +10,11 @@ import numpy as np
 import pytest
 
 import fastpe
-from fastpe._arrays.base import Operand
+from fastpe._arrays.base import ArrayProxy
 from fastpe._arrays.torch import TORCH
 from fastpe._call import arguments, operations
 from fastpe._plan import lowering
-from fastpe._run.execute import execute
+from fastpe._run.pipeline import execute
 from fastpe._torch import internals
 from fastpe_kernels import memo
 from fastpe_kernels.cuda import compiler, constants, driver
@@ -43,7 +43,7 @@ def test_asks_torch_for_the_tensors_own_device(monkeypatch, current, allocator):
     monkeypatch.setattr(internals, "current_device", lambda: current)
     monkeypatch.setattr(internals, "empty_on_current_gpu", lambda *_: "current")
     monkeypatch.setattr(TORCH, "empty", lambda *_: "given")
-    like = Operand(tape := Tape(), None)
+    like = ArrayProxy(tape := Tape(), None)
     like.layout = lowering.contiguous((2, 4), "float32", 3)
     assert TORCH.current_stream(tape, like).value == 53
     assert TORCH.allocate(tape, (2, 4), "float32", like).value == allocator
@@ -244,7 +244,13 @@ def test_the_gradient_kernel(emulator):
     ):
         points, gradient = (rng.uniform(-1, 1, (2, 70, n)).astype(dtype) for n in (3, dim))
         request = arguments.fourier(
-            emulator.cupy.asarray(points), weights, dim, phase, 2, "halves", True
+            emulator.cupy.asarray(points),
+            dim,
+            "halves",
+            True,
+            weights=weights,
+            phase=phase,
+            amplitude=2,
         )
         got = execute(
             request.having(operation=operations.PULLBACK, source=emulator.cupy.asarray(gradient))

@@ -17,6 +17,7 @@ from ..support.places import Emulated
 
 pytestmark = pytest.mark.ptx
 MODERN = [80, 90, 120]
+MOSTLY_HOPPER = [90, *(pytest.param(each, marks=pytest.mark.thorough) for each in (80, 120))]
 VECTOR_DTYPES = ["float32", "float16", "bfloat16"]
 INTEGER_CASES = ["add", "add-positions", "add-table", "add-grid", "concat", "embed", "encode"]
 INTEGER_CASES += ["rotate", "rotate-pairs"]
@@ -93,7 +94,7 @@ def _assert_lean(launch, folder, reads=True, float64=False):
         assert "llllssss" in wide
 
 
-@pytest.mark.parametrize("architecture", MODERN)
+@pytest.mark.parametrize("architecture", MOSTLY_HOPPER)
 @pytest.mark.parametrize("dtype", VECTOR_DTYPES)
 @pytest.mark.parametrize("batch", [1, 8])
 def test_the_plain_add(architecture, dtype, batch, tmp_path):
@@ -102,7 +103,7 @@ def test_the_plain_add(architecture, dtype, batch, tmp_path):
     assert launch.executed / got.size <= (50 if dtype == "float32" else 25)
 
 
-@pytest.mark.parametrize("architecture", MODERN)
+@pytest.mark.parametrize("architecture", MOSTLY_HOPPER)
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 @pytest.mark.parametrize("name", [*INTEGER_CASES[1:], "add-real"])
 def test_the_other_operations(architecture, dtype, name, tmp_path):

@@ -17,7 +17,7 @@ import fastpe
 import fastpe.nn
 from fastpe._call import arguments
 from fastpe._portable.operations import problem_of
-from fastpe._run import indices
+from fastpe._run import lengths
 
 from ..support.release import DYNAMIC, LONGROPE
 
@@ -95,8 +95,10 @@ def test_the_backward_pass_is_left_out_too():
 @pytest.mark.parametrize("dtype", [torch.int64, torch.uint8, torch.bfloat16])
 def test_longropes_choice_in_pytorchs_operations(dtype):
     x, positions = torch.zeros(2, 3, 8), torch.tensor([0, 200, 1], dtype=dtype)
-    request = arguments.rotate(x, LONGROPE, torch.tensor([-5, 100]), positions, -2)
-    longer = [bool(indices.is_longer(problem_of(request), request, n)) for n in (300, 301, 4096)]
+    request = arguments.rotate(
+        LONGROPE, x=x, offset=torch.tensor([-5, 100]), positions=positions, seq_axis=-2
+    )
+    longer = [bool(lengths.is_longer(problem_of(request), request, n)) for n in (300, 301, 4096)]
     assert longer == [True, False, False]
 
 

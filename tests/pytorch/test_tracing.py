@@ -13,6 +13,7 @@ import fastpe
 import fastpe.nn
 
 from ..support.differentiable import NAMES, calls, leaves, needs_jit
+from ..support.marks import thorough_beyond_the_core
 from ..support.models import Everything, Wrapped, from_sizes, single_modules, token_ids
 from ..support.processes import run_python
 
@@ -40,6 +41,7 @@ class _Record(TorchDispatchMode):
 
 
 @every_call
+@thorough_beyond_the_core
 def test_opcheck(device, name):
     function, inputs = calls(device)[name]
     with _Record() as record:
@@ -257,6 +259,7 @@ def test_subclasses_of_the_encodings(how):
 
 
 @pytest.mark.parametrize("order", ["fastpe, torch", "torch, fastpe"])
+@pytest.mark.thorough
 def test_compile_as_the_first_use_in_either_import_order(order):
     script = f"""
         import {order}

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ..._call.request import Arrays, Derivative, Operation
 from . import features, rotation, sequences
-from .site import Rule, Site
+from .saved import Rule, SavedCall
 
 _RULES = {
     Derivative.SUM: sequences.SUM,
@@ -23,11 +23,11 @@ def rule(operation: Operation) -> Rule:
     return _RULES[operation.derivative]
 
 
-def push(site: Site, tangents: Arrays) -> Tensor:
+def jvp(saved: SavedCall, tangents: Arrays) -> Tensor:
     """The result's tangent."""
     some = next(each for each in tangents if each is not None)
-    zero = some.new_zeros((), dtype=getattr(torch, site.problem.dtype))
-    terms = rule(site.request.options.operation).push(site, tangents, zero)
+    zero = some.new_zeros((), dtype=getattr(torch, saved.problem.dtype))
+    terms = rule(saved.request.options.operation).jvp(saved, tangents, zero)
     # The sum is never an input's own tangent, which a later in-place operation would change.
     total: Tensor = sum(terms, zero)
-    return total.to(zero.dtype).expand(site.problem.shape).contiguous()
+    return total.to(zero.dtype).expand(saved.problem.shape).contiguous()

@@ -12,86 +12,86 @@ from ..._portable import channels
 from ...encodings import Rotary
 from .. import tokens
 from . import positions
-from .site import Rule, Site, wide
+from .saved import Rule, SavedCall, wide
 
 
-def _rotary(site: Site) -> Rotary:
-    rotary = site.request.options.encoding
+def _rotary(saved: SavedCall) -> Rotary:
+    rotary = saved.request.options.encoding
     assert isinstance(rotary, Rotary)
     return rotary
 
 
-def _pairs(site: Site, x: Tensor) -> tuple[Tensor, Tensor]:
-    return channels.split(torch, x.to(wide(x.dtype)), _rotary(site), site.problem)
+def _pairs(saved: SavedCall, x: Tensor) -> tuple[Tensor, Tensor]:
+    return channels.split(torch, x.to(wide(x.dtype)), _rotary(saved), saved.problem)
 
 
-def _slopes(site: Site) -> Tensor:
+def _slopes(saved: SavedCall) -> Tensor:
     """The derivatives, by their angle, of the result's first channels and then of its second."""
-    x = site.request.arrays.source
-    first, second = _pairs(site, site.run(site.request.having(source=x.to(wide(x.dtype)))))
+    x = saved.request.arrays.source
+    first, second = _pairs(saved, saved.run(saved.request.having(source=x.to(wide(x.dtype)))))
     return torch.cat([-second, first], dim=-1)
 
 
-def _factors(site: Site) -> tuple[float, float]:
+def _factors(saved: SavedCall) -> tuple[float, float]:
     """On the caller's cos and sin."""
-    amplitude = _rotary(site).amplitude
-    return amplitude, -amplitude if site.request.options.backwards else amplitude
+    amplitude = _rotary(saved).amplitude
+    return amplitude, -amplitude if saved.request.options.backwards else amplitude
 
 
-def _to_rows(site: Site, each_token: Tensor) -> Tensor:
+def _to_rows(saved: SavedCall, each_token: Tensor) -> Tensor:
     """The gradient of cos or sin, from that of each token's copy of them."""
-    shape = site.layouts.table.shape
-    if site.problem.axes.table is not None:
+    shape = saved.layouts.cos.shape
+    if saved.problem.axes.cos is not None:
         return each_token.sum_to_size(shape)
-    rows = tokens.positions(site.problem, site.request, each_token.device)
+    rows = tokens.positions(saved.problem, saved.request, each_token.device)
     summed = each_token.sum_to_size(*rows.shape, shape[-1]).reshape(-1, shape[-1])
     return summed.new_zeros(shape).index_add(0, rows.reshape(-1).clamp(0, shape[0] - 1), summed)
 
 
-def _pull(site: Site, gradient: Tensor, wanted: Collection[str]) -> dict[str, Tensor]:
-    request, found = site.request, {}
+def _vjp(saved: SavedCall, gradient: Tensor, wanted: Collection[str]) -> dict[str, Tensor]:
+    request, found = saved.request, {}
     if "source" in wanted:
         undone = request.having(source=gradient, backwards=not request.options.backwards)
-        found["source"] = site.run(undone)
+        found["source"] = saved.run(undone)
     if "positions" in wanted:
-        rates, paired = positions.rates(site, gradient.device), _pairs(site, gradient)
-        found["positions"] = positions.pull(site, torch.cat(paired, dim=-1), _slopes(site), rates)
-    if "table" in wanted or "phase" in wanted:
-        (a, b), (by_a, by_b) = _pairs(site, request.arrays.source), _pairs(site, gradient)
-        on_cos, on_sin = _factors(site)
-        if "table" in wanted:
-            found["table"] = _to_rows(site, by_a * a + by_b * b) * on_cos
-        if "phase" in wanted:
-            found["phase"] = _to_rows(site, by_b * a - by_a * b) * on_sin
+        rates, paired = positions.rates(saved, gradient.device), _pairs(saved, gradient)
+        found["positions"] = positions.vjp(saved, torch.cat(paired, dim=-1), _slopes(saved), rates)
+    if "cos" in wanted or "sin" in wanted:
+        (a, b), (by_a, by_b) = _pairs(saved, request.arrays.source), _pairs(saved, gradient)
+        on_cos, on_sin = _factors(saved)
+        if "cos" in wanted:
+            found["cos"] = _to_rows(saved, by_a * a + by_b * b) * on_cos
+        if "sin" in wanted:
+            found["sin"] = _to_rows(saved, by_b * a - by_a * b) * on_sin
     return found
 
 
-def _push(site: Site, tangents: Arrays, zero: Tensor) -> Iterator[Tensor]:
+def _jvp(saved: SavedCall, tangents: Arrays, zero: Tensor) -> Iterator[Tensor]:
     def joined(first: Tensor, second: Tensor) -> Tensor:
-        rest = first.new_zeros(()).expand(site.problem.shape)
-        return channels.join(torch, first, second, rest, _rotary(site), site.problem)
+        rest = first.new_zeros(()).expand(saved.problem.shape)
+        return channels.join(torch, first, second, rest, _rotary(saved), saved.problem)
 
     if tangents.source is not None:
-        yield site.run(site.request.having(source=tangents.source))
+        yield saved.run(saved.request.having(source=tangents.source))
     if tangents.positions is not None:
-        moved = positions.moved(site, tangents.positions, wide(zero.dtype))
-        angles = moved @ positions.rates(site, zero.device).to(moved.dtype)
-        yield joined(*(_slopes(site) * angles).chunk(2, dim=-1))
-    for field, factor in zip(("table", "phase"), _factors(site), strict=True):
+        moved = positions.moved(saved, tangents.positions, wide(zero.dtype))
+        angles = moved @ positions.rates(saved, zero.device).to(moved.dtype)
+        yield joined(*(_slopes(saved) * angles).chunk(2, dim=-1))
+    for field, factor in zip(("cos", "sin"), _factors(saved), strict=True):
         if (tangent := getattr(tangents, field)) is not None:
-            a, b = _pairs(site, site.request.arrays.source)
-            change = tokens.rows(site.problem, site.request, tangent).to(a.dtype) * factor
+            a, b = _pairs(saved, saved.request.arrays.source)
+            change = tokens.rows(saved.problem, saved.request, tangent).to(a.dtype) * factor
             yield (
                 joined(a * change, b * change)
-                if field == "table"
+                if field == "cos"
                 else joined(-b * change, a * change)
             )
 
 
 _WITH_X = ("source", *positions.WHERE)
 RULE = Rule(
-    _pull,
-    _push,
-    {"source": ("table", "phase", *positions.WHERE)}
-    | dict.fromkeys(("positions", "table", "phase"), _WITH_X),
+    _vjp,
+    _jvp,
+    {"source": ("cos", "sin", *positions.WHERE)}
+    | dict.fromkeys(("positions", "cos", "sin"), _WITH_X),
 )

@@ -18,13 +18,13 @@ from ..._call.request import Arrays, Layout, Request
 from .. import tokens
 from ..state import holds_values
 from . import positions
-from .site import Rule, Site, is_final, wide
+from .saved import Rule, SavedCall, is_final, wide
 
-_Linear = Callable[[Site, Tensor], Tensor]
+_Linear = Callable[[SavedCall, Tensor], Tensor]
 
 
-def _scale(site: Site, tensor: Tensor) -> Tensor:
-    scale, factor = site.request.options.scale, site.request.arrays.factor
+def _scale(saved: SavedCall, tensor: Tensor) -> Tensor:
+    scale, factor = saved.request.options.scale, saved.request.arrays.factor
     if factor is not None:  # which a GPU would round to a 16-bit tensor's type
         return tensor.to(wide(tensor.dtype)) * factor
     if scale == 1:
@@ -49,26 +49,26 @@ def _rows(matrix: Tensor, ids: Tensor) -> Tensor:
     return matrix[ids.long().clamp(0, matrix.shape[0] - 1)]
 
 
-def _unscaled(site: Site) -> Tensor:
+def _unscaled(saved: SavedCall) -> Tensor:
     """What the scale multiplies, which is the result's derivative with respect to it."""
-    source, ids = site.request.arrays.source, site.request.arrays.ids
+    source, ids = saved.request.arrays.source, saved.request.arrays.ids
     return (source if ids is None else _rows(source, ids)).to(wide(source.dtype))
 
 
-def _look_up(site: Site, tangent: Tensor) -> Tensor:
-    ids, skipped = site.request.arrays.ids, site.request.options.padding_idx
-    rows = _scale(site, _rows(tangent, ids))
+def _look_up(saved: SavedCall, tangent: Tensor) -> Tensor:
+    ids, skipped = saved.request.arrays.ids, saved.request.options.padding_idx
+    rows = _scale(saved, _rows(tangent, ids))
     return rows if skipped is None else torch.where((ids != skipped)[..., None], rows, 0)
 
 
-def _scatter(site: Site, gradient: Tensor) -> Tensor:
-    ids, skipped = site.request.arrays.ids, site.request.options.padding_idx
-    return _sum_rows(_scale(site, gradient), ids, site.layouts.source, skipped)
+def _scatter(saved: SavedCall, gradient: Tensor) -> Tensor:
+    ids, skipped = saved.request.arrays.ids, saved.request.options.padding_idx
+    return _sum_rows(_scale(saved, gradient), ids, saved.layouts.source, skipped)
 
 
-def _slope(site: Site, like: Tensor) -> Tensor:
+def _slope(saved: SavedCall, like: Tensor) -> Tensor:
     """The derivative of each column of the encoding with respect to its own angle."""
-    request, problem = site.request, site.problem
+    request, problem = saved.request, saved.problem
     where = tokens.positions(problem, request, like.device)
     if (mask := tokens.of(problem, request, like.device).given("mask")) is not None:
         lead = torch.broadcast_shapes(where.shape[: mask.ndim], mask.shape)
@@ -80,51 +80,51 @@ def _slope(site: Site, like: Tensor) -> Tensor:
         dtype=short_name(wide(like.dtype)),
         order=request.options.order + 1,
     )
-    return site.run(Request(options, Arrays(positions=where, mask=mask)))
+    return saved.run(Request(options, Arrays(positions=where, mask=mask)))
 
 
-def _masked(site: Site, values: Tensor) -> Tensor:
-    live = tokens.of(site.problem, site.request, values.device).live()
+def _masked(saved: SavedCall, values: Tensor) -> Tensor:
+    live = tokens.of(saved.problem, saved.request, values.device).live()
     return values if live is None else torch.where(live, values, 0)
 
 
-def _pull_encoding(site: Site, gradient: Tensor, wanted: Collection[str]) -> dict[str, Tensor]:
+def _encoding_vjp(saved: SavedCall, gradient: Tensor, wanted: Collection[str]) -> dict[str, Tensor]:
     if "table" not in wanted and "positions" not in wanted:
         return {}
-    problem, device = site.problem, gradient.device
+    problem, device = saved.problem, gradient.device
     encoded = gradient.narrow(-1, problem.copied, problem.encoded).to(wide(gradient.dtype))
     if "positions" in wanted:  # which are real, so there is no table
-        slope, rates = _slope(site, gradient), positions.rates(site, device)
-        return {"positions": positions.pull(site, encoded, slope, rates)}
-    rows = tokens.positions(problem, site.request, device)
-    each_row = _masked(site, encoded).sum_to_size(*rows.shape, problem.encoded)
-    return {"table": _sum_rows(each_row, rows, site.layouts.table)}
+        slope, rates = _slope(saved, gradient), positions.rates(saved, device)
+        return {"positions": positions.vjp(saved, encoded, slope, rates)}
+    rows = tokens.positions(problem, saved.request, device)
+    each_row = _masked(saved, encoded).sum_to_size(*rows.shape, problem.encoded)
+    return {"table": _sum_rows(each_row, rows, saved.layouts.table)}
 
 
-def _push_encoding(site: Site, tangents: Arrays, zero: Tensor) -> Tensor | None:
+def _encoding_jvp(saved: SavedCall, tangents: Arrays, zero: Tensor) -> Tensor | None:
     if tangents.table is not None:
-        rows = tokens.positions(site.problem, site.request, zero.device)
-        return _masked(site, tangents.table[rows.clamp(0, tangents.table.shape[0] - 1)])
+        rows = tokens.positions(saved.problem, saved.request, zero.device)
+        return _masked(saved, tangents.table[rows.clamp(0, tangents.table.shape[0] - 1)])
     if tangents.positions is None:
         return None
-    moved = positions.moved(site, tangents.positions, wide(zero.dtype))
-    return _slope(site, zero) * (moved @ positions.rates(site, zero.device).to(moved.dtype))
+    moved = positions.moved(saved, tangents.positions, wide(zero.dtype))
+    return _slope(saved, zero) * (moved @ positions.rates(saved, zero.device).to(moved.dtype))
 
 
-def _rule(pull_source: _Linear, push_source: _Linear, source_keeps: tuple[str, ...] = ()) -> Rule:
-    def pull(site: Site, gradient: Tensor, wanted: Collection[str]) -> dict[str, Tensor]:
-        found = {"source": pull_source(site, gradient)} if "source" in wanted else {}
+def _rule(source_vjp: _Linear, source_jvp: _Linear, source_keeps: tuple[str, ...] = ()) -> Rule:
+    def vjp(saved: SavedCall, gradient: Tensor, wanted: Collection[str]) -> dict[str, Tensor]:
+        found = {"source": source_vjp(saved, gradient)} if "source" in wanted else {}
         if "factor" in wanted:
-            found["factor"] = (gradient * _unscaled(site)).sum()
-        return found | _pull_encoding(site, gradient, wanted)
+            found["factor"] = (gradient * _unscaled(saved)).sum()
+        return found | _encoding_vjp(saved, gradient, wanted)
 
-    def push(site: Site, tangents: Arrays, zero: Tensor) -> Iterator[Tensor]:
+    def jvp(saved: SavedCall, tangents: Arrays, zero: Tensor) -> Iterator[Tensor]:
         if tangents.source is not None:
-            yield push_source(site, tangents.source)
+            yield source_jvp(saved, tangents.source)
         if tangents.factor is not None:
-            yield _unscaled(site) * tangents.factor
-        if (encoding := _push_encoding(site, tangents, zero)) is not None:
-            yield torch.nn.functional.pad(encoding, (site.problem.copied, 0))
+            yield _unscaled(saved) * tangents.factor
+        if (encoding := _encoding_jvp(saved, tangents, zero)) is not None:
+            yield torch.nn.functional.pad(encoding, (saved.problem.copied, 0))
 
     keeps = {
         "source": ("factor", *source_keeps),
@@ -132,12 +132,12 @@ def _rule(pull_source: _Linear, push_source: _Linear, source_keeps: tuple[str, .
         "table": positions.WHERE,
         "positions": positions.WHERE,
     }
-    return Rule(pull, push, keeps)
+    return Rule(vjp, jvp, keeps)
 
 
 SUM = _rule(_scale, _scale)
 CONCATENATION = _rule(
-    lambda site, gradient: gradient[..., : site.problem.copied],
-    lambda site, tangent: torch.nn.functional.pad(tangent, (0, site.problem.encoded)),
+    lambda saved, gradient: gradient[..., : saved.problem.copied],
+    lambda saved, tangent: torch.nn.functional.pad(tangent, (0, saved.problem.encoded)),
 )
 LOOKUP = _rule(_scatter, _look_up, source_keeps=("ids",))

@@ -9,7 +9,7 @@ from typing import Any
 
 from . import compiler
 
-_METH_FASTCALL = 0x80
+_METH_FASTCALL, _METH_KEYWORDS = 0x80, 0x02
 
 
 class _MethodDef(ctypes.Structure):
@@ -28,12 +28,17 @@ _new_function = ctypes.PYFUNCTYPE(
 
 @functools.cache
 def _definition(module_name: str) -> _MethodDef:
-    definition = _MethodDef(module_name.encode(), compiler.address(module_name), _METH_FASTCALL)
+    flags = _METH_FASTCALL | _METH_KEYWORDS
+    definition = _MethodDef(module_name.encode(), compiler.address(module_name), flags)
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(definition))  # functions only borrow it
     return definition
 
 
 def function(module_name: str, state: object = None) -> Callable[..., Any]:
-    """The module's `build()` gives a native `f(state, arguments, count)`."""
+    """The module's `build()` gives a native `f(state, arguments, count, names)`.
+
+    That is CPython's vectorcall convention: `count` arguments by position, and then one for each
+    keyword in the tuple `names`, which is 0 if there are none.
+    """
     made: Callable[..., Any] = _new_function(_definition(module_name), state, None)
     return made

@@ -25,25 +25,25 @@ _ROUNDS, _FINALISTS, _FINAL_ROUNDS = 3, 3, 5
 _CLEARLY = 0.95
 
 
-class Traffic(NamedTuple):
-    #: `Form.streams`.
+class StorePolicy(NamedTuple):
+    #: `LoopConfig.streams`.
     streams: int = 0
-    #: `Schedule.ahead`.
-    ahead: int = 0
+    #: `Schedule.prefetch_bytes`.
+    prefetch_bytes: int = 0
     #: Take rows one at a time, in the order of memory, and not several abreast.
-    singly: int = 0
-    #: `Form.out_ahead`.
-    out_ahead: int = 0
+    row_by_row: int = 0
+    #: `LoopConfig.out_prefetch_bytes`.
+    out_prefetch_bytes: int = 0
 
 
-_PACKING = struct.Struct(f"{len(Traffic._fields)}q")
-_chosen: dict[Hashable, Traffic] = {}
+_PACKING = struct.Struct(f"{len(StorePolicy._fields)}q")
+_chosen: dict[Hashable, StorePolicy] = {}
 
 #: Gets ready to run a job in that way, untimed, and returns what runs it.
-Trial = Callable[[Traffic], Callable[[], object]]
+Trial = Callable[[StorePolicy], Callable[[], object]]
 
 
-def _ranked(candidates: list[Traffic], trial: Trial, rounds: int) -> list[Traffic]:
+def _ranked(candidates: list[StorePolicy], trial: Trial, rounds: int) -> list[StorePolicy]:
     """From the fastest. The first leads unless another is clearly faster."""
     seconds = dict.fromkeys(candidates, math.inf)
     for each in list(seconds) * rounds:
@@ -55,7 +55,7 @@ def _ranked(candidates: list[Traffic], trial: Trial, rounds: int) -> list[Traffi
     return sorted(seconds, key=seconds.__getitem__)
 
 
-def _fastest(candidates: list[Traffic], trial: Trial) -> Traffic:
+def _fastest(candidates: list[StorePolicy], trial: Trial) -> StorePolicy:
     """The best few are timed afresh beside the first, whose first turn may have paid for the
     result's pages. The choice is kept, so one busy or quiet moment must not make it."""
     best = _ranked(candidates, trial, _ROUNDS)[:_FINALISTS]
@@ -64,17 +64,17 @@ def _fastest(candidates: list[Traffic], trial: Trial) -> Traffic:
 
 def _search(streams: int, trial: Trial) -> bytes:
     """Of every combination: on Zen 3, streaming stores win only with another walk or prefetch."""
-    ways = itertools.product((streams, 0), (PREFETCH_BYTES, 0), (0, 1))
-    return _PACKING.pack(*_fastest([Traffic(*each) for each in ways], trial))
+    policies = itertools.product((streams, 0), (PREFETCH_BYTES, 0), (0, 1))
+    return _PACKING.pack(*_fastest([StorePolicy(*each) for each in policies], trial))
 
 
-def choose(kind: Hashable, streams: int, trial: Trial) -> Traffic:
+def choose(kind: Hashable, streams: int, trial: Trial) -> StorePolicy:
     """For jobs of that kind, whose alignment allows streaming stores of `streams` bytes.
 
     The trials write the caller's arrays, so they stay on the caller's thread, unlike a compile.
     """
-    key = ("traffic", processor(), kind, streams)
+    key = ("store policy", processor(), kind, streams)
     if key not in _chosen:
         found = store.fetch("cpu", key, lambda: _search(streams, trial))
-        _chosen[key] = Traffic(*_PACKING.unpack(found))
+        _chosen[key] = StorePolicy(*_PACKING.unpack(found))
     return _chosen[key]

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from ..dsl.machine import Machine
 from ..dsl.values import Value, constant, fma, unzipped, vector, zipped
 from ..parts.encoder import Columns, Encoder, amplify, by_axis, masked
-from ..parts.tokens import Token, Tokens
+from ..parts.tokens import Token, TokenReader
 from ..parts.trigonometry import fixed_cosine, quarter_turn
 from ..plan import ITEMSIZE, Cursor, Variant, Word
 from .job import PADDING, STEPS, Job
@@ -43,7 +43,7 @@ class Direct:
         self.size = ITEMSIZE[variant.compute]
 
     def locate(self, a: Job, at: Cursor, block: Value) -> Token:
-        tokens = Tokens(self.machine, self.variant)
+        tokens = TokenReader(self.machine, self.variant)
         return tokens.locate(a, at, tokens.block(a, block))
 
     def columns(self, a: Job, memory: Memory, column: Value, lanes: int) -> Columns:

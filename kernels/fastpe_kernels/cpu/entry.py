@@ -1,4 +1,4 @@
-"""The built-in function `run(orders)`, for the bytes of one `Order` or more.
+"""The built-in function `run(jobs)`, for the bytes of one `Job` or more.
 
 Its threads start and finish inside it, so no Python signal handler can come between the two and
 free an array that they are writing.
@@ -8,40 +8,41 @@ from __future__ import annotations
 
 from ..dsl.machine import Part
 from ..dsl.values import Value
-from ..plan import offsets_in
+from ..plan import flatten, offsets_in
 from . import cpython as py
 from . import vectors
 from .cpython import cpu
-from .job import PROGRESS, Order, Threads
+from .job import PROGRESS, Job, ThreadTeam
 
-_JOB_WORDS = offsets_in(Order).threads.kernel // 8
-_ORDER_BYTES = 8 * (_JOB_WORDS + len(Threads._fields))
+_JOB_WORDS = len(list(flatten(offsets_in(Job))))
 
 
 def build() -> Part:
     @cpu.part
-    def unpack(packed: Value) -> tuple[Value, Value, Threads]:
+    def unpack(packed: Value) -> tuple[Value, Value, Value, ThreadTeam]:
         """The threads count their progress in the job, so they get a copy."""
-        job, order = vectors.stack(_JOB_WORDS), cpu.record(packed, Order)
-        cpu.store(job, cpu.load(packed, "int64", _JOB_WORDS))
-        return job, order.job.schedule.chunks, order.threads
+        copy, job = vectors.stack(_JOB_WORDS), cpu.record(packed, Job)
+        cpu.store(copy, cpu.load(packed, "int64", _JOB_WORDS))
+        return copy, job.schedule.chunks, job.kernel, job.team
 
-    run_here = cpu.part(lambda threads, job: vectors.invoke(threads.kernel, job))
+    run_here = cpu.part(lambda kernel, job: vectors.invoke(kernel, job))
     run_parallel = cpu.part(
-        lambda t, job: vectors.invoke(t.parallel, t.kernel, job, t.size, t.context)
+        lambda team, kernel, job: vectors.invoke(
+            team.parallel, kernel, job, team.size, team.context
+        )
     )
 
-    def run(_state: int, arguments: int, _count: int) -> int:
+    def run(_state: int, arguments: int, _count: int, _names: int) -> int:
         packed = py.get(arguments, 0)
         first = py.bytes_content(packed)
-        for order in range(first, first + py.bytes_size(packed), _ORDER_BYTES):
-            job, chunks, threads = unpack(order)
-            thread = py.release_gil() if threads.releases_gil else 0
-            if threads.parallel:
-                run_parallel(threads, job)
+        for address in range(first, first + py.bytes_size(packed), 8 * _JOB_WORDS):
+            job, chunks, kernel, team = unpack(address)
+            thread = py.release_gil() if team.releases_gil else 0
+            if team.parallel:
+                run_parallel(team, kernel, job)
             else:
-                run_here(threads, job)
-            if threads.releases_gil:
+                run_here(kernel, job)
+            if team.releases_gil:
                 py.take_gil(thread)
             if py.get(job + PROGRESS.finished, 0) != chunks:
                 return py.out_of_memory()

@@ -27,7 +27,7 @@ def _element(at: int, itemsize: int, signed: int) -> int:
 def build() -> Part:
     for_arguments, for_index = py.stack(_LEADING + 2 * MAX_RANK), py.stack(MAX_RANK + 2)
 
-    def extremes(_state: int, arguments: int, count: int) -> int:
+    def extremes(_state: int, arguments: int, count: int, _names: int) -> int:
         given, index, rank = for_arguments(), for_index(), (count - _LEADING) // 2
         for k in range(count):
             py.put(given, k, py.int_value(py.get(arguments, k)))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Literal, NamedTuple
 
-from ..plan import Axis, Call, Cursor, Row, Tables, Word, offsets_in
+from ..plan import Addresses, Axis, Cursor, Row, Tables, Word, offsets_in
 
 #: A position is an anchor (a multiple of this) plus a step below it.
 STEPS = 32
@@ -12,7 +12,7 @@ STEPS = 32
 PADDING = 16
 #: Reading a table from the L2 cache costs about half as much again as moving x from the L3, so
 #: several rows share each read. Their streams also keep more of the memory system busy.
-ABREAST = 4
+UNROLL = 4
 #: The encodings of this many tokens are transposed at a time, from the first-level cache.
 STAGED_TOKENS = 16
 #: Channels-first data gets this many values of its encoding at a time, in the first-level cache.
@@ -21,9 +21,9 @@ RUN = 4096
 Tiling = Literal["", "staged", "transposed", "by_channel"]
 
 
-class Form(NamedTuple):
-    #: Rows that go through the column loop side by side, at most `ABREAST`.
-    abreast: int
+class LoopConfig(NamedTuple):
+    #: Rows that go through the column loop side by side, at most `UNROLL`.
+    unroll: int
     #: Those lie along a shared axis, and so have one encoding. Else they are `STEPS` tokens apart.
     shares: bool
     #: Columns 2k and 2k + 1 are a sine and a cosine, which halves the step table and the anchors.
@@ -33,7 +33,7 @@ class Form(NamedTuple):
     #: Ask for the source ahead of its use. Where it is cached, that only costs instructions.
     prefetches: bool = False
     #: Ask for the result's lines too, this many bytes before they are written.
-    out_ahead: int = 0
+    out_prefetch_bytes: int = 0
     #: For rows whose columns are not adjacent: a walk in `tiles.py` or `lengthwise.py`.
     tiled: Tiling = ""
 
@@ -44,14 +44,21 @@ class Form(NamedTuple):
     @property
     def slots(self) -> int:
         """Tokens in hand at once, each with scratch memory of its own."""
-        return 1 if self.shares else self.abreast
+        return 1 if self.shares else self.unroll
 
 
-class Team(NamedTuple):
-    """The addresses of OpenMP's functions that tell a thread who it is, or 0."""
+class ThreadTeam(NamedTuple):
+    """The threads that run a job. By default, that is the calling thread alone."""
 
-    number: Word = 0
-    size: Word = 0
+    releases_gil: Word = 0
+    #: The address of `parallel(kernel, job, size, context)`, which runs the kernel on `size`
+    #: threads and waits for them all. It is OpenMP's `GOMP_parallel`, or that of our own pool.
+    parallel: Word = 0
+    size: Word = 1
+    context: Word = 0
+    #: The addresses of `omp_get_thread_num` and `omp_get_num_threads`, if the threads are OpenMP's.
+    get_thread_num: Word = 0
+    get_num_threads: Word = 0
 
 
 class Progress(NamedTuple):
@@ -71,8 +78,8 @@ class Schedule(NamedTuple):
     group: Word
     groups: Word
     across: Word  # 1 if the shared axis is the inner loop
-    ahead: Word  # bytes by which to prefetch the source
-    singly: Word  # 1 if channels-first batch rows go one at a time
+    prefetch_bytes: Word  # bytes by which to prefetch the source
+    row_by_row: Word  # 1 if channels-first batch rows go one at a time
     dense: Word
     blocks: Word
     pitch: Word  # bytes in a row of the step table or of scratch memory
@@ -81,7 +88,7 @@ class Schedule(NamedTuple):
 
 
 class Tiles(NamedTuple):
-    """For `Form.tiled`. The job's `Row` then describes the rows in scratch memory."""
+    """For `LoopConfig.tiled`. The job's `Row` then describes the rows in scratch memory."""
 
     #: Bytes from one column to the next. 0 if the kernel uses that operand where it lies.
     source_step: Word = 0
@@ -96,12 +103,14 @@ class Tiles(NamedTuple):
 
 
 class Job(NamedTuple):
-    call: Call
+    addresses: Addresses
     progress: Progress
     row: Row
     tables: Tables
     schedule: Schedule
-    team: Team
+    #: The address of the compiled kernel.
+    kernel: Word
+    team: ThreadTeam
     tiles: Tiles
     own_outer: Axis
     own: Axis
@@ -112,25 +121,6 @@ class Job(NamedTuple):
         """That far along the inner own axis, and along the inner shared one."""
         steps = zip(at, self.own.step, self.shared.step.of_data(), strict=True)
         return Cursor(*(start + own * token + shared * copy for start, own, shared in steps))
-
-
-class Threads(NamedTuple):
-    """Who runs the kernel."""
-
-    kernel: Word
-    releases_gil: Word = 0
-    #: `parallel(kernel, job, size, context)` runs it on that many threads and waits for them all:
-    #: OpenMP's `GOMP_parallel`, or our pool. 0 for the calling thread alone.
-    parallel: Word = 0
-    size: Word = 1
-    context: Word = 0
-
-
-class Order(NamedTuple):
-    """What the entry point is given."""
-
-    job: Job
-    threads: Threads
 
 
 PROGRESS = offsets_in(Job).progress

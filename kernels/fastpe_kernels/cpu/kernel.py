@@ -19,19 +19,19 @@ from ..dsl.values import Value
 from ..parts import tokens
 from ..plan import Cursor, Variant
 from . import encoders, lengthwise, pullback, row, tiles, vectors
-from .job import PROGRESS, STEPS, Form, Job
+from .job import PROGRESS, STEPS, Job, LoopConfig
 from .routines import routine
 
 _STACK_BYTES = 24 << 10  # scratch memory up to this size is not worth a malloc
 
 
-def _by_rows(cpu: vectors.Cpu, variant: Variant, form: Form) -> Part:
-    abreast, shares, slots = form.abreast, form.shares, form.slots
-    encoder = encoders.choose(cpu, variant, form.paired)
-    if variant.combine == "pullback":
+def _by_rows(cpu: vectors.Cpu, variant: Variant, config: LoopConfig) -> Part:
+    unroll, shares, slots = config.unroll, config.shares, config.slots
+    encoder = encoders.choose(cpu, variant, config.paired)
+    if variant.combine.reduces:
         combine = pullback.build(cpu, variant, encoder)
     else:
-        combine = row.build(cpu, variant, form, encoder)
+        combine = row.build(cpu, variant, config, encoder)
 
     place = cpu.part(Job.place)
 
@@ -39,19 +39,19 @@ def _by_rows(cpu: vectors.Cpu, variant: Variant, form: Form) -> Part:
     def walk(a: Job, at: Cursor, count: int, first: int, end: int, scratch: int) -> None:
         plan = a.schedule
         across = plan.across if shares else 0
-        for copy in range(first, end, plan.group if across else abreast // slots):
+        for copy in range(first, end, plan.group if across else unroll // slots):
             for start in range(0, count, 1 if across else slots * STEPS):
                 here, left = place(a, at, start, copy), end - copy
-                length = -(-left // abreast) if across else min(count - start, STEPS)
+                length = -(-left // unroll) if across else min(count - start, STEPS)
                 for step in range(length):
                     to_come = count - start - step
                     rows = left if shares else (to_come + STEPS - 1) // STEPS
-                    following = place(a, here, 1 - across, abreast * across)
+                    following = place(a, here, 1 - across, unroll * across)
                     # Prefetching reads the following ids, so every row must have one.
-                    more = left >= 2 * abreast if across else to_come % STEPS != 1
+                    more = left >= 2 * unroll if across else to_come % STEPS != 1
                     later = following if more else here
-                    combine(a, here, later, min(rows, abreast), scratch)
-                    here, left = following, left - abreast * across
+                    combine(a, here, later, min(rows, unroll), scratch)
+                    here, left = following, left - unroll * across
 
     return walk
 
@@ -64,17 +64,17 @@ _WALKS = {
 }
 
 
-def build(variant: Variant, form: Form) -> Part:
-    kind, slots = variant.encoding, form.slots
-    anchored, expanded = variant.anchored and form.tiled != "by_channel", kind == "weights"
-    narrow_rows = variant.reads_rows and {variant.table, variant.phase} <= {"bfloat16", None}
+def build(variant: Variant, config: LoopConfig) -> Part:
+    kind, slots = variant.encoding, config.slots
+    anchored, expanded = variant.anchored and config.tiled != "by_channel", kind == "weights"
+    narrow_rows = variant.reads_rows and {variant.table, variant.sines} <= {"bfloat16", None}
     cpu = vectors.Cpu(short_nans=kind == "integer" or narrow_rows)
-    encoder = encoders.choose(cpu, variant, form.paired)
-    walk = _WALKS[form.tiled](cpu, variant, form)
+    encoder = encoders.choose(cpu, variant, config.paired)
+    walk = _WALKS[config.tiled](cpu, variant, config)
 
     @cpu.part
     def corner(a: Job, own_outer: Value, own: Value, shared_outer: Value) -> Cursor:
-        at = tokens.advance(tokens.origin(a.call), a.own_outer.step, own_outer)
+        at = tokens.advance(tokens.origin(a.addresses), a.own_outer.step, own_outer)
         return tokens.advance(
             tokens.advance(at, a.own.step, own), a.shared_outer.step, shared_outer
         )
@@ -92,8 +92,8 @@ def build(variant: Variant, form: Form) -> Part:
         a = read(job)
         plan = a.schedule
         # Torch's threads start on the share that torch gives them, which their caches may hold.
-        dealt = ask(a.team.size) if a.team.size else 0
-        chunk = ask(a.team.number) if dealt else count_up(job + PROGRESS.claimed)
+        team_size = ask(a.team.get_num_threads) if a.team.get_num_threads else 0
+        chunk = ask(a.team.get_thread_num) if team_size else count_up(job + PROGRESS.claimed)
         if chunk >= plan.chunks:
             return
         small = plan.scratch + 64 <= _STACK_BYTES
@@ -116,9 +116,9 @@ def build(variant: Variant, form: Form) -> Part:
                 walk(a, at, count, group * plan.group, end, scratch)
                 item += 1
             count_up(job + PROGRESS.finished)  # a locked instruction also drains streaming stores
-            if plan.chunks <= dealt:
+            if plan.chunks <= team_size:
                 break
-            chunk = dealt + count_up(job + PROGRESS.claimed)
+            chunk = team_size + count_up(job + PROGRESS.claimed)
         if not small:
             release(memory)
 

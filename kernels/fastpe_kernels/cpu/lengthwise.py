@@ -15,28 +15,29 @@ from ..dsl.machine import Part
 from ..dsl.values import Value, constant
 from ..parts.combine import Combine, Rows
 from ..parts.tokens import number
-from ..plan import ITEMSIZE, Cursor, Variant
+from ..plan import ITEMSIZE, WRITE, Cursor, Variant
 from . import lines, tiles
-from .job import ABREAST, RUN, STAGED_TOKENS, Form, Job
+from .job import RUN, STAGED_TOKENS, UNROLL, Job, LoopConfig
 from .routines import routine
 from .target import vector_bytes
 from .vectors import Cpu, prefetch, stack
 
 
-def _runner(cpu: Cpu, variant: Variant, form: Form, abreast: int = 1) -> Part:
-    """For the same run of `abreast` batch rows, which in out must be whole vectors apart."""
-    size, exact, adds = variant.itemsize, ITEMSIZE[variant.compute], variant.combine == "add"
-    wide, given = vector_bytes() // size, Variant(variant.combine, "given", variant.dtype)
+def _runner(cpu: Cpu, variant: Variant, config: LoopConfig, unroll: int = 1) -> Part:
+    """For the same run of `unroll` batch rows, which in out must be whole vectors apart."""
+    size, exact, adds = variant.itemsize, ITEMSIZE[variant.compute], variant.combine.adds
+    # Here a vector holds several tokens of one channel, so no column goes with its twin.
+    wide, untwinned = vector_bytes() // size, variant._replace(twins=None)
     vector = wide * size
 
     def stepper(machine: Cpu, lanes: int) -> Part:
         def step(a: Job, source: Value, apart: Value, out: Value, encoding: Value) -> None:
-            how, first = Combine(machine, given, lanes), constant(0, "int64")
+            how, first = Combine(machine, untwinned, lanes), constant(0, "int64")
             a = a._replace(row=a.row._replace(encoded_from=first))
             scale = number(a.row.scale, variant)
             rows = [
                 Rows(source + k * apart, out + k * a.shared.step.out, scale, first)
-                for k in range(abreast)
+                for k in range(unroll)
             ]
             values = cpu.load(encoding, variant.compute, lanes)
             fetched = [how.fetch(a, row, first) for row in rows]
@@ -47,20 +48,20 @@ def _runner(cpu: Cpu, variant: Variant, form: Form, abreast: int = 1) -> Part:
 
     @cpu.part
     def set_aside(source: Value, apart: Value) -> Value:
-        copy = stack(abreast * vector // 8)
-        for k in range(abreast if adds else 0):
+        copy = stack(unroll * vector // 8)
+        for k in range(unroll if adds else 0):
             cpu.store(copy + k * vector, cpu.fetch(source + k * apart, variant.dtype, wide))
         return copy
 
     @cpu.part
     def ask_for(a: Job, source: Value, out: Value) -> None:
-        for k in range(abreast):
-            if form.prefetches:
+        for k in range(unroll):
+            if config.prefetches:
                 prefetch(source + k * a.shared.step.source)
-            if form.out_ahead:
-                prefetch(out + form.out_ahead + k * a.shared.step.out)
+            if config.out_prefetch_bytes:
+                prefetch(out + config.out_prefetch_bytes + k * a.shared.step.out)
 
-    step_aligned = stepper(Cpu(form.streams, cpu.short_nans), wide)
+    step_aligned = stepper(Cpu(config.streams, cpu.short_nans), wide)
     step_anywhere, step_one = stepper(cpu, wide), stepper(cpu, 1)
 
     @routine
@@ -87,17 +88,17 @@ def _runner(cpu: Cpu, variant: Variant, form: Form, abreast: int = 1) -> Part:
     return run
 
 
-def by_channel(cpu: Cpu, variant: Variant, form: Form) -> Part:
+def by_channel(cpu: Cpu, variant: Variant, config: LoopConfig) -> Part:
     """For a job whose rows are the channels, and whose columns are the tokens."""
-    size, exact, adds = variant.itemsize, ITEMSIZE[variant.compute], variant.combine == "add"
-    run, run_abreast = (_runner(cpu, variant, form, rows) for rows in (1, ABREAST))
+    size, exact, adds = variant.itemsize, ITEMSIZE[variant.compute], variant.combine.adds
+    run, run_unrolled = (_runner(cpu, variant, config, rows) for rows in (1, UNROLL))
     fill, place, vector = lines.build(cpu, variant), cpu.part(Job.place), vector_bytes()
 
     @routine
     def walk(a: Job, corner: Cursor, count: int, first: int, end: int, scratch: int) -> None:
         length, step, encoding = a.row.width, a.own.step, scratch + a.tiles.first
         adjacent = step.out == length * size and (step.source == step.out or not adds)
-        together = not a.schedule.singly and a.shared.step.out % vector == 0
+        together = not a.schedule.row_by_row and a.shared.step.out % vector == 0
         channel = token = 0
         while channel < count:
             begin, skipped, filled = channel, token * size, 0
@@ -111,7 +112,7 @@ def by_channel(cpu: Cpu, variant: Variant, form: Form) -> Part:
                     channel, token = channel + 1, 0
             copy = first
             while copy < end:
-                rows = ABREAST if together and copy + ABREAST <= end else 1
+                rows = UNROLL if together and copy + UNROLL <= end else 1
                 at, copy = place(a, corner, begin, copy), copy + rows
                 source, out = at.source + skipped, at.out + skipped
                 following = source + rows * a.shared.step.source
@@ -120,16 +121,16 @@ def by_channel(cpu: Cpu, variant: Variant, form: Form) -> Part:
                 if rows == 1:
                     run(a, source, out, encoding, filled, following)
                 else:
-                    run_abreast(a, source, out, encoding, filled, following)
+                    run_unrolled(a, source, out, encoding, filled, following)
 
     return walk
 
 
-def transposed(cpu: Cpu, variant: Variant, form: Form) -> Part:
+def transposed(cpu: Cpu, variant: Variant, config: LoopConfig) -> Part:
     size, exact, copies = variant.itemsize, ITEMSIZE[variant.compute], variant.copies
-    unrounded = variant._replace(combine="write", dtype=variant.compute, copies=False)
-    rows, move = tiles.steps(cpu, unrounded, form)
-    run, place, wide = _runner(cpu, variant, form), cpu.part(Job.place), vector_bytes() // size
+    unrounded = variant._replace(combine=WRITE, dtype=variant.compute, copies=False)
+    rows, move = tiles.steps(cpu, unrounded, config)
+    run, place, wide = _runner(cpu, variant, config), cpu.part(Job.place), vector_bytes() // size
     redirect = cpu.part(lambda at, out: at._replace(out=out))
     as_encoding = cpu.part(lambda a: a._replace(row=a.row._replace(encoded_from=0, out_step=exact)))
     encoded = cpu.part(lambda a: a.row.width * variant.span)
@@ -148,9 +149,19 @@ def transposed(cpu: Cpu, variant: Variant, form: Form) -> Part:
             for k in range(some):
                 here = redirect(place(a, corner, start + k, 0), by_token + k * t.first_pitch)
                 rows(alone, here, here, 1, scratch)
-            turned = by_column + start * exact
+            by_channel = by_column + start * exact
             move(
-                a, (by_token, t.first_pitch, exact, turned, exact, t.second_pitch, some, encoded(a))
+                a,
+                (
+                    by_token,
+                    t.first_pitch,
+                    exact,
+                    by_channel,
+                    exact,
+                    t.second_pitch,
+                    some,
+                    encoded(a),
+                ),
             )
         for channel in range(a.row.copied + encoded(a)):
             encoding = by_column + (channel - a.row.copied) * t.second_pitch

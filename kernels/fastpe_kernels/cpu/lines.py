@@ -9,7 +9,7 @@ from __future__ import annotations
 from ..dsl.machine import Part
 from ..dsl.values import Value, constant, vector
 from ..parts.encoder import Encoder
-from ..parts.tokens import Tokens, divide
+from ..parts.tokens import TokenReader, divide
 from ..plan import ITEMSIZE, Block, Cursor, Variant
 from .encoders import add_angles, anchor_waves
 from .job import RUN, STEPS, Job
@@ -52,7 +52,7 @@ def _waves(cpu: Cpu, variant: Variant) -> Part:
 
 def build(cpu: Cpu, variant: Variant) -> Part:
     """`fill(a, at, token, count, into, scratch)`, which may overrun by `STEPS` values."""
-    waves, tokens = _waves(cpu, variant), Tokens(cpu, variant)
+    waves, tokens = _waves(cpu, variant), TokenReader(cpu, variant)
     dtype, size = variant.compute, ITEMSIZE[variant.compute]
     start = cpu.part(lambda a, at: tokens.locate(a, at, None).coordinates[0])
 

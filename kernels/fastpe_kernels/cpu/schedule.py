@@ -5,8 +5,8 @@ from __future__ import annotations
 from ..plan import ITEMSIZE, Axis, Cursor, Plan, Row, Word
 from ..replay.tape import greatest, least
 from . import compiler, memory
-from .calibration import Traffic
-from .job import ABREAST, PADDING, RUN, STAGED_TOKENS, STEPS, Form, Schedule, Tiles, Tiling
+from .calibration import StorePolicy
+from .job import PADDING, RUN, STAGED_TOKENS, STEPS, UNROLL, LoopConfig, Schedule, Tiles, Tiling
 
 #: Of the encoding, in one tile.
 TILE_BYTES = 1 << 20
@@ -21,7 +21,7 @@ def tiled(plan: Plan) -> Tiling:
     variant, row, (_, own, *_) = plan.variant, plan.row, plan.axes
     adjacent = row._replace(out_step=variant.itemsize, source_step=variant.itemsize)
     # A step of 0 between columns is how `Tiles` says that they are adjacent.
-    if variant.combine == "pullback":
+    if variant.combine.reduces:
         return ""
     if plan.dense or variant.ids or (plan.reads_source and row.source_step == 0):
         return ""
@@ -40,7 +40,7 @@ def _next_token(plan: Plan) -> Cursor:
     return plan.axes[1].step.of_data()._replace(index=1)
 
 
-def turned(plan: Plan) -> Plan:
+def by_channel(plan: Plan) -> Plan:
     """For `lengthwise.by_channel`: with a row for each channel, and a column for each token."""
     (own_outer, tokens, *shared), row, size = plan.axes, plan.row, plan.variant.itemsize
     channels = Axis(row.width, Cursor(row.out_step, row.source_step, column=1))
@@ -48,20 +48,20 @@ def turned(plan: Plan) -> Plan:
     return plan._replace(row=row, axes=(own_outer, channels, *shared))
 
 
-def form(plan: Plan, tiled: Tiling, small: bool) -> Form:
+def loop_config(plan: Plan, tiled: Tiling, small: bool) -> LoopConfig:
     variant, twins, (*_, shared) = plan.variant, plan.waves and plan.waves.twins, plan.axes
-    if variant.combine == "pullback":
-        return Form(1, shares=False, paired=False)
+    if variant.combine.reduces:
+        return LoopConfig(1, shares=False, paired=False)
     paired = variant.anchored and bool(twins)
     if tiled:
-        return Form(1, shares=False, paired=paired and tiled != "by_channel", tiled=tiled)
+        return LoopConfig(1, shares=False, paired=paired and tiled != "by_channel", tiled=tiled)
     of_points = variant.coordinates > 1 and not variant.rotates
     if small:  # not worth a kernel for each size of batch
-        return Form(1 if of_points else ABREAST, shares=True, paired=paired)
+        return LoopConfig(1 if of_points else UNROLL, shares=True, paired=paired)
     if shared.size > 1:
-        return Form(int(least(shared.size, ABREAST)), shares=True, paired=paired)
+        return LoopConfig(int(least(shared.size, UNROLL)), shares=True, paired=paired)
     few = variant.coordinates <= 8  # more take long to compile, and fill the pipeline by themselves
-    return Form(ABREAST if few else 1, shares=False, paired=paired)
+    return LoopConfig(UNROLL if few else 1, shares=False, paired=paired)
 
 
 def pitch(plan: Plan) -> Word:
@@ -73,10 +73,10 @@ def _blocks(plan: Plan) -> int:
     return len(plan.waves.blocks) if plan.waves and plan.variant.grid else 1
 
 
-def _tile(plan: Plan, form: Form) -> Word:
+def _tile(plan: Plan, config: LoopConfig) -> Word:
     """Its tokens. Their runs in memory should be long, and yet stay in the second-level cache."""
     room = TILE_BYTES // 8
-    if form.tiled == "transposed":  # a batch reads each channel's encoding once, from any cache
+    if config.tiled == "transposed":  # a batch reads each channel's encoding once, from any cache
         room = TILE_BYTES // 2 * least(plan.axes[-1].size, 4)
     fitting = room // (plan.row.columns(plan.variant) * ITEMSIZE[plan.variant.compute])
     return greatest(STEPS, fitting // STEPS * STEPS)
@@ -92,17 +92,17 @@ def _odd_lines(size: Word) -> Word:
     return (-(-size // 64) | 1) * 64
 
 
-def with_tiles(plan: Plan, form: Form, walk: Schedule) -> tuple[Row, Schedule, Tiles]:
+def with_tiles(plan: Plan, config: LoopConfig, walk: Schedule) -> tuple[Row, Schedule, Tiles]:
     """The rows that the kernel combines, and the scratch memory that it stages them in."""
     variant, row, size = plan.variant, plan.row, plan.variant.itemsize
-    if not form.tiled:
+    if not config.tiled:
         return row, walk, Tiles()
-    if form.tiled == "by_channel":  # anchors, the encoding, and a grid's cells
+    if config.tiled == "by_channel":  # anchors, the encoding, and a grid's cells
         area = (RUN + STEPS) * ITEMSIZE[variant.compute]
         return row, walk._replace(scratch=3 * area), Tiles(first=area, second=2 * area)
     steps, first = (row.source_step, row.out_step), -(-walk.scratch // 64) * 64
     columns = row.columns(variant)
-    if form.tiled == "transposed":
+    if config.tiled == "transposed":
         moved = ITEMSIZE[variant.compute]
         pitches = _odd_lines(columns * moved), _odd_lines(walk.tile * moved)
         counts = STAGED_TOKENS, columns
@@ -119,37 +119,37 @@ def with_tiles(plan: Plan, form: Form, walk: Schedule) -> tuple[Row, Schedule, T
     )
 
 
-def schedule(plan: Plan, form: Form, traffic: Traffic, threads: Word) -> Schedule:
+def schedule(plan: Plan, config: LoopConfig, policy: StorePolicy, threads: Word) -> Schedule:
     """In one chunk, whose items divide evenly among that many threads."""
     variant, (own_outer, own, shared_outer, shared) = plan.variant, plan.axes
     blocks, row_bytes = _blocks(plan), pitch(plan)
-    rows = {"integer": 1 if form.paired else 2, "weights": 1 + variant.coordinates}
+    rows = {"integer": 1 if config.paired else 2, "weights": 1 + variant.coordinates}
     slot = rows.get(variant.encoding, 0) * row_bytes + (blocks * variant.coordinates // 8 + 1) * 64
 
-    group = form.abreast if form.shares else 1
-    longest = greatest(ABREAST * STEPS, TILE_BYTES // row_bytes)
+    group = config.unroll if config.shares else 1
+    longest = greatest(UNROLL * STEPS, TILE_BYTES // row_bytes)
     # Follow the memory's order.
-    across = form.shares and shared.size > 1 and abs(shared.step.out) < abs(own.step.out)
+    across = config.shares and shared.size > 1 and abs(shared.step.out) < abs(own.step.out)
     if across:
-        group, longest = 64 * ABREAST, STEPS
-    elif form.tiled == "by_channel":
+        group, longest = 64 * UNROLL, STEPS
+    elif config.tiled == "by_channel":
         group, longest = shared.size, greatest(1, TILE_BYTES // row_bytes)
-        if not (traffic.singly or memory.stays_in_cache(plan.out_bytes)):
+        if not (policy.row_by_row or memory.stays_in_cache(plan.out_bytes)):
             group = least(group, GROUP_BYTES // variant.itemsize)
-    elif form.tiled:
-        group, longest = -(-shared.size // -(-threads // _most_tiles(plan))), _tile(plan, form)
-    elif traffic.singly:
+    elif config.tiled:
+        group, longest = -(-shared.size // -(-threads // _most_tiles(plan))), _tile(plan, config)
+    elif policy.row_by_row:
         group, longest = 1, STEPS
     # The processor's own prefetcher cannot follow rows with gaps between them, as in a transpose.
     written = plan.row.columns(variant) * variant.itemsize
-    hops = not (across or form.tiled) and abs(own.step.source) > written
+    hops = not (across or config.tiled) and abs(own.step.source) > written
     groups = -(-shared.size // group)
     others = own_outer.size * shared_outer.size * groups
     tile = least(own.size, longest)
     if threads > 1:  # with no branch on sizes, each of which would be one more recording
         uneven = least(others % threads, 1) * least(greatest(8 * threads - others, 0), 1)
         tile += uneven * (-(-own.size // (threads * -(-own.size // (threads * longest)))) - tile)
-    if form.tiled in ("staged", "transposed"):  # so that each starts on a cache line
+    if config.tiled in ("staged", "transposed"):  # so that each starts on a cache line
         tile = least(-(-tile // STEPS) * STEPS, longest)
     tiles = -(-own.size // tile)
     return Schedule(
@@ -160,12 +160,12 @@ def schedule(plan: Plan, form: Form, traffic: Traffic, threads: Word) -> Schedul
         group=group,
         groups=groups,
         across=int(across),
-        ahead=own.step.source if hops else traffic.ahead,
-        singly=traffic.singly,
-        dense=plan.dense or bool(form.tiled),
+        prefetch_bytes=own.step.source if hops else policy.prefetch_bytes,
+        row_by_row=policy.row_by_row,
+        dense=plan.dense or bool(config.tiled),
         blocks=blocks,
         pitch=row_bytes,
         slot=slot,
-        scratch=(form.slots if variant.anchored else 1) * slot
+        scratch=(config.slots if variant.anchored else 1) * slot
         + 8 * PADDING * variant.coordinates,  # a pullback's sums
     )

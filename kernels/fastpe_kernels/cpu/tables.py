@@ -9,7 +9,7 @@ from numpy.typing import DTypeLike
 
 from .. import memo
 from ..plan import ITEMSIZE, Plan, Tables, Waves
-from .job import PADDING, STEPS, Form
+from .job import PADDING, STEPS, LoopConfig
 
 _COLUMNS_AT_ONCE = 256
 _tables = memo.cache()
@@ -38,8 +38,8 @@ def _cosine_and_sine(phases: np.ndarray) -> np.ndarray:
         series *= square
         series += [[[(-1) ** k / math.factorial(2 * k + odd)]] for odd in (0, 1)]
     series[1] *= angle
-    turned = np.where(quarters & np.uint64(1), [-series[1], series[0]], series)
-    return np.where(quarters & np.uint64(2), -turned, turned)
+    by_channel = np.where(quarters & np.uint64(1), [-series[1], series[0]], series)
+    return np.where(quarters & np.uint64(2), -by_channel, by_channel)
 
 
 def _step_table(waves: Waves, dtype: str, pitch: int, paired: bool) -> np.ndarray:
@@ -55,12 +55,12 @@ def _step_table(waves: Waves, dtype: str, pitch: int, paired: bool) -> np.ndarra
     return table
 
 
-def lay_out(plan: Plan, pitch: int, form: Form) -> tuple[Tables, object]:
+def lay_out(plan: Plan, pitch: int, config: LoopConfig) -> tuple[Tables, object]:
     """The addresses of the wave tables, and what keeps them alive."""
     waves, dtype, anchored = plan.waves, plan.variant.compute, plan.variant.anchored
     if waves is None:
         return Tables(), None
-    by_channel, paired = form.tiled == "by_channel", form.paired
+    by_channel, paired = config.tiled == "by_channel", config.paired
     pitch = 0 if by_channel else int(pitch)
     if found := _tables.get(key := (waves, dtype, pitch, paired, anchored)):
         return found

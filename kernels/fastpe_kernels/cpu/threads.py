@@ -17,7 +17,7 @@ from typing import NamedTuple
 from .. import loading
 from ..plan import Word, offsets_in
 from . import quota
-from .job import Team
+from .job import ThreadTeam
 
 
 class _Pool(NamedTuple):
@@ -101,8 +101,8 @@ def limits() -> Limits:
 
 
 @loading.once
-def openmp() -> tuple[int, Team] | None:
-    """The address of `GOMP_parallel` in the runtime that torch uses, or None if it is unsafe.
+def openmp() -> ThreadTeam | None:
+    """A team of the OpenMP runtime that torch uses, or None if it is unsafe.
 
     Its threads spin for a while after each torch operation. They start on our job within a
     microsecond or two, whereas threads of our own would have to fight them for the cores.
@@ -118,8 +118,8 @@ def openmp() -> tuple[int, Team] | None:
         functions = [getattr(ctypes.CDLL(None), name, getattr(torchs, name)) for name in names]
     except (OSError, AttributeError):
         return None
-    parallel, *team = (ctypes.cast(each, ctypes.c_void_p).value or 0 for each in functions)
-    return parallel, Team(*team)
+    parallel, number, count = (ctypes.cast(each, ctypes.c_void_p).value or 0 for each in functions)
+    return ThreadTeam(1, parallel, get_thread_num=number, get_num_threads=count)
 
 
 def available(tensors: bool) -> tuple[int, int]:

@@ -9,24 +9,24 @@ from __future__ import annotations
 from ..dsl.machine import Part
 from ..plan import Cursor, Variant
 from . import encoders, row
-from .job import Form, Job
+from .job import Job, LoopConfig
 from .routines import routine
 from .vectors import Cpu, invoke
 
 
-def steps(cpu: Cpu, variant: Variant, form: Form) -> tuple[Part, Part]:
+def steps(cpu: Cpu, variant: Variant, config: LoopConfig) -> tuple[Part, Part]:
     """The kernel for one row, and the call of `transpose.py`."""
-    alone = Form(1, shares=False, paired=form.paired)
-    rows = row.build(cpu, variant, alone, encoders.choose(cpu, variant, form.paired))
+    alone = LoopConfig(1, shares=False, paired=config.paired)
+    rows = row.build(cpu, variant, alone, encoders.choose(cpu, variant, config.paired))
     return rows, cpu.part(lambda a, words: invoke(a.tiles.move, *words))
 
 
-def staged(cpu: Cpu, variant: Variant, form: Form) -> Part:
-    (rows, move), place, size = steps(cpu, variant, form), cpu.part(Job.place), variant.itemsize
+def staged(cpu: Cpu, variant: Variant, config: LoopConfig) -> Part:
+    (rows, move), place, size = steps(cpu, variant, config), cpu.part(Job.place), variant.itemsize
     width = cpu.part(lambda a: a.row.columns(variant))
     # In place, the columns that pass through are not counted, and need not be moved.
     skipped = cpu.part(lambda a: a.row.encoded_from * int(variant.rotates and not variant.copies))
-    read = cpu.part(lambda a: a.row.copied) if variant.combine == "write" else width
+    read = width if variant.combine.reads_source else cpu.part(lambda a: a.row.copied)
     redirect = cpu.part(lambda at, source, out: at._replace(source=source, out=out))
 
     @routine

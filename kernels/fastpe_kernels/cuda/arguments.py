@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from ..plan import Axis, Call, Cursor, Row, Tables, Variant, Word
+from ..plan import Addresses, Axis, Cursor, Row, Tables, Variant, Word
 
 
-class Form(NamedTuple):
+class KernelConfig(NamedTuple):
     #: The alignment that all rows have: 16 for whole vectors, 0 for single elements at any stride,
     #: 1 where even those are misaligned.
     align: int
@@ -23,21 +23,21 @@ class Form(NamedTuple):
     #: For `lengthwise.py` and `permuted.py`: the adjacent tokens that one access moves.
     tokens: int = 0
     #: For `permuted.py`: "source" or "out", whichever has adjacent tokens and not columns.
-    turned: str = ""
+    transposed: str = ""
 
 
 #: In `permuted.py`, the threads that lie side by side along a row: 128 bytes of it.
-SLOTS_ABREAST = 8
+THREADS_ALONG_ROW = 8
 
 
-def copy_lanes(variant: Variant, form: Form) -> int:
+def copy_lanes(variant: Variant, config: KernelConfig) -> int:
     """Elements in one access."""
-    return 16 // variant.itemsize if form.align == 16 else 1
+    return 16 // variant.itemsize if config.align == 16 else 1
 
 
-def lanes(variant: Variant, form: Form) -> int:
+def lanes(variant: Variant, config: KernelConfig) -> int:
     """Columns of the encoding that one thread owns."""
-    return max(1, copy_lanes(variant, form) // (2 if variant.pairing == "pairs" else 1))
+    return max(1, copy_lanes(variant, config) // (2 if variant.pairing == "pairs" else 1))
 
 
 def unroll(variant: Variant) -> int:
@@ -71,7 +71,8 @@ class ThreadMap(NamedTuple):
     second: Digit
     third: Digit
     last: Digit
-    #: For `Form.tokens`, the step from one token to the next. `columns` then counts their runs.
+    #: For `KernelConfig.tokens`, the step from one token to the next. `columns` then counts
+    #: their runs.
     line: Cursor = Cursor()
 
 
@@ -84,7 +85,7 @@ class Alternative(NamedTuple):
 
 
 class Arguments(NamedTuple):
-    call: Call
+    addresses: Addresses
     row: Row
     tables: Tables
     threads: ThreadMap
@@ -96,5 +97,5 @@ class Both(NamedTuple):
 
     first: Arguments
     second: Arguments
-    #: The first of the second's blocks, along `Form.joined`.
+    #: The first of the second's blocks, along `KernelConfig.joined`.
     split: Word

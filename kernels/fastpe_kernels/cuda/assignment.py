@@ -6,7 +6,7 @@ from ..dsl.machine import Machine
 from ..dsl.values import Value, where
 from ..parts.tokens import advance, divide, needed, origin
 from ..plan import Cursor, Variant, Word
-from .arguments import Arguments, Both, Form
+from .arguments import Arguments, Both, KernelConfig
 from .primitives import multiply_add, special
 
 Assignment = tuple[Value, Value, Cursor, Value]
@@ -29,28 +29,28 @@ def _select(second: Value, ours: Word, theirs: Word) -> Word:
     return where(second, theirs, ours)
 
 
-def task(given: Arguments | Both, form: Form) -> tuple[Arguments, Blocks]:
+def own_arguments(given: Arguments | Both, config: KernelConfig) -> tuple[Arguments, Blocks]:
     """The arguments of this block's task, and the block's place among that task's."""
     blocks = [special(f"ctaid.{axis}") for axis in "xyz"]
     if isinstance(given, Arguments):
         return given, tuple(blocks)
-    axis, split = "xyz".index(form.joined), _narrow(given.split)
+    axis, split = "xyz".index(config.joined), _narrow(given.split)
     second = blocks[axis] >= split
     blocks[axis] -= where(second, split, 0)
     return _select(second, given.first, given.second), tuple(blocks)
 
 
-def _by_axes(a: Arguments, blocks: Blocks, form: Form) -> Assignment:
+def _by_axes(a: Arguments, blocks: Blocks, config: KernelConfig) -> Assignment:
     threads, slot = a.threads, special("tid.x")
     values = list(blocks)
-    if form.lean == 2:
+    if config.lean == 2:
         slot += values.pop(0) * special("ntid.x")
     values[0] = values[0] * special("ntid.y") + special("tid.y")
     inside = slot.below(_narrow(threads.columns)) & values[0].below(_narrow(threads.first.base))
-    at, left = origin(a.call), _narrow(threads.loop.size)
+    at, left = origin(a.addresses), _narrow(threads.loop.size)
     for digit, value in zip((threads.first, threads.second, threads.third), values, strict=False):
         at, left = advance_narrowly(at, digit.step, value), left - value * _narrow(digit.rows)
-        if form.joined:  # the grid fits the larger task
+        if config.joined:  # the grid fits the larger task
             inside &= value.below(_narrow(digit.base))
     return inside, slot.to("int64", signed=False), at, left
 
@@ -61,7 +61,7 @@ def _by_division(machine: Machine, a: Arguments, blocks: Blocks) -> Assignment:
     )
     threads, number = a.threads, block * size + thread
     rest, slot = divide(machine, number, threads.columns, threads.columns_reciprocal)
-    at, left = origin(a.call), threads.loop.size
+    at, left = origin(a.addresses), threads.loop.size
     for digit in (threads.first, threads.second, threads.third, threads.last):
         value = rest
         if digit is not threads.last:
@@ -71,12 +71,12 @@ def _by_division(machine: Machine, a: Arguments, blocks: Blocks) -> Assignment:
 
 
 def assign(
-    machine: Machine, a: Arguments, blocks: Blocks, variant: Variant, form: Form
+    machine: Machine, a: Arguments, blocks: Blocks, variant: Variant, config: KernelConfig
 ) -> Assignment:
     """Whether the thread has work, its place in a row, its first token, and how many it takes."""
     inside, slot, at, left = (
-        _by_axes(a, blocks, form) if form.lean else _by_division(machine, a, blocks)
+        _by_axes(a, blocks, config) if config.lean else _by_division(machine, a, blocks)
     )
     most = a.threads.rows.to(left.dtype)
-    first = needed(at, variant)._replace(column=at.column) if form.tokens else needed(at, variant)
+    first = needed(at, variant)._replace(column=at.column) if config.tokens else needed(at, variant)
     return inside, slot, first, _narrow(where(left < most, left, most))

@@ -16,7 +16,7 @@ import numpy as np
 from .. import loading, store
 from ..errors import BackendError
 from ..plan import Variant, unflatten
-from .arguments import Arguments, Both, Form
+from .arguments import Arguments, Both, KernelConfig
 
 INSTALL = 'install fastpe with its "cuda13" or "cuda12" extra, to match the NVIDIA driver'
 #: What turns our source into a cubin, as pip names it.
@@ -79,7 +79,7 @@ def _require_tools() -> None:
         ) from error
 
 
-def _compile(variant: Variant, form: Form, architecture: int) -> bytes:
+def _compile(variant: Variant, config: KernelConfig, architecture: int) -> bytes:
     _require_tools()
     try:
         with _row_stack():
@@ -89,11 +89,11 @@ def _compile(variant: Variant, form: Form, architecture: int) -> bytes:
 
             from . import kernel, lengthwise, permuted, primitives, pullback
 
-            gpu = primitives.Gpu(architecture, aligned=form.align != 1)
-            module = pullback if variant.combine == "pullback" else kernel
-            module = permuted if form.turned else lengthwise if form.tokens else module
-            function = module.build(variant, form, gpu)
-            signature = (numba.typeof(unflatten(Both if form.joined else Arguments, np.int64)),)
+            gpu = primitives.Gpu(architecture, aligned=config.align != 1)
+            module = pullback if variant.combine.reduces else kernel
+            module = permuted if config.transposed else lengthwise if config.tokens else module
+            function = module.build(variant, config, gpu)
+            signature = (numba.typeof(unflatten(Both if config.joined else Arguments, np.int64)),)
             ptx, _ = cuda.compile_ptx(function, signature, cc=divmod(architecture, 10))
         # Numba's name for it spells out every argument, in 600 characters that profilers show.
         ptx = ptx.rstrip("\0").replace(Image(ptx, b"").entry, function.__name__)
@@ -124,9 +124,9 @@ def toolkit() -> tuple[object, ...]:
 
 
 @loading.once
-def image(variant: Variant, form: Form, architecture: int, driver_major: int) -> Image:
+def image(variant: Variant, config: KernelConfig, architecture: int, driver_major: int) -> Image:
     """A cubin loads on any driver of its toolkit's major release, so both are part of the key."""
-    key = (variant, form, architecture, driver_major, toolkit())
-    stored = store.fetch("cuda", key, lambda: _compile(variant, form, architecture))
+    key = (variant, config, architecture, driver_major, toolkit())
+    stored = store.fetch("cuda", key, lambda: _compile(variant, config, architecture))
     ptx, _, cubin = stored.partition(b"\0")
     return Image(ptx.decode(), cubin)

@@ -15,9 +15,9 @@ from .arguments import Arguments
 def resolve(machine: Machine, variant: Variant, a: Arguments) -> Arguments:
     """The arguments as the host would have passed them, had it known those values."""
     if variant.factor:
-        value = machine.read(a.call.factor, variant.factor, variant.compute)
+        value = machine.read(a.addresses.factor, variant.factor, variant.compute)
         word = value.view(f"int{8 * ITEMSIZE[variant.compute]}").to("int64")
-        field = "scale" if variant.combine == "add" else "amplitude"
+        field = "scale" if variant.combine.adds else "amplitude"
         a = a._replace(row=a.row._replace(**{field: word}))
     if variant.switched:
         other, usual = a.alternative, machine.fetch(a.alternative.flag, "bool").equals(0)

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from ..plan import ITEMSIZE, Axis, Cursor, Plan, Word, reciprocal
 from ..replay.tape import greatest, least
 from . import arguments
-from .arguments import Digit, Form, ThreadMap
+from .arguments import Digit, KernelConfig, ThreadMap
 from .driver import Device
 
 BLOCK_THREADS = 128
@@ -22,7 +22,7 @@ _WARP = 32
 _MOST_BLOCKS = 2**16 - 1  # along y and z. x has 2**31 - 1.
 
 
-class Shape(NamedTuple):
+class Dimensions(NamedTuple):
     """Blocks in the grid, then threads in a block."""
 
     x: Word
@@ -41,21 +41,21 @@ def _loop_axis(plan: Plan) -> Axis:
     return min(shared or enough, key=lambda axis: abs(axis.step.source or axis.step.out))
 
 
-def _rows(plan: Plan, form: Form, threads: Word, multiprocessors: int) -> int:
+def _rows(plan: Plan, config: KernelConfig, threads: Word, multiprocessors: int) -> int:
     """For each thread, given how many threads one row each would take."""
     variant, group = plan.variant, arguments.unroll(plan.variant)
-    rows = BUSY_ROWS if variant.combine == "write" and not form.reuses else ROWS
-    if form.align != 16 or variant.encoding == "weights" or variant.coordinates > 1:
+    rows = BUSY_ROWS if not variant.combine.reads_source and not config.reuses else ROWS
+    if config.align != 16 or variant.encoding == "weights" or variant.coordinates > 1:
         rows *= 4  # more set-up for each byte moved
-    if form.reuses and form.align == 16:
+    if config.reuses and config.align == 16:
         rows = group
     while rows > 1 and threads < rows * multiprocessors * RESIDENT_THREADS:
         rows //= 2
     return 1 if rows == 1 else max(rows, group)  # part of a group would load row by row
 
 
-def _lean_shape(threads: ThreadMap) -> tuple[int, Shape] | None:
-    """`Form.lean` and its grid, if the layout allows one."""
+def _lean_shape(threads: ThreadMap) -> tuple[int, Dimensions] | None:
+    """`KernelConfig.lean` and its grid, if the layout allows one."""
     pieces = -(-threads.columns // BLOCK_THREADS)
     count = 3 if pieces == 1 else 2
     digits = [threads.first, threads.second, threads.third, threads.last]
@@ -72,26 +72,26 @@ def _lean_shape(threads: ThreadMap) -> tuple[int, Shape] | None:
     height = least(height, digits[0].base)
     blocks = [-(-digits[0].base // height), digits[1].base]
     blocks.insert(*((2, digits[2].base) if count == 3 else (0, pieces)))
-    shape = Shape(*blocks, width, height)  # type: ignore[call-arg]
+    shape = Dimensions(*blocks, width, height)  # type: ignore[call-arg]
     sparse = width * height < _WARP and threads.total > 32 * _WARP
     return None if sparse or (shape.y | shape.z) > _MOST_BLOCKS else (count, shape)
 
 
-def _thread_map(plan: Plan, form: Form, loop: Axis, device: Device) -> ThreadMap:
+def _thread_map(plan: Plan, config: KernelConfig, loop: Axis, device: Device) -> ThreadMap:
     variant, row = plan.variant, plan.row
-    encoded = row.width // arguments.lanes(variant, form)
-    columns = encoded + row.copied // arguments.copy_lanes(variant, form)
+    encoded = row.width // arguments.lanes(variant, config)
+    columns = encoded + row.copied // arguments.copy_lanes(variant, config)
     others = [axis for axis in plan.axes if axis is not loop]
     around = math.prod(axis.size for axis in others)
-    if variant.combine == "pullback":
+    if variant.combine.reduces:
         rows = columns = encoded = 1
     else:
-        rows = _rows(plan, form, columns * around * loop.size, device.multiprocessors)
+        rows = _rows(plan, config, columns * around * loop.size, device.multiprocessors)
     # In the output's order, this much passes between two uses of a table's row. The cache of a
     # large GPU is two halves, and each may hold its own copy of a line.
     evicts = (
         variant.reads_rows
-        and form.reuses
+        and config.reuses
         and 2 * rows * abs(loop.step.out) > device.cache_bytes // 2
     )
     return _mapped(columns, encoded, rows, loop, others, loop_first=evicts)
@@ -121,52 +121,58 @@ def _mapped(
     )
 
 
-class Deal(NamedTuple):
-    form: Form
+class LaunchConfig(NamedTuple):
+    config: KernelConfig
     threads: list[ThreadMap]
-    shape: Shape
+    shape: Dimensions
     #: `Both.split`.
     split: Word = 0
 
 
-def _side_by_side(form: Form, threads: list[ThreadMap], shapes: list[Shape]) -> Deal:
+def _side_by_side(
+    config: KernelConfig, threads: list[ThreadMap], shapes: list[Dimensions]
+) -> LaunchConfig:
     """The grids meet along the axis where they differ, so that few blocks are idle."""
     if len(shapes) == 1:
-        return Deal(form, threads, *shapes)
+        return LaunchConfig(config, threads, *shapes)
     first, second = shapes
     axis = next((k for k in (2, 1) if first[k] != second[k]), 0)
     if first[axis] + second[axis] > _MOST_BLOCKS:
         axis = 0
     sizes = list(map(greatest, first, second))
     sizes[axis] = first[axis] + second[axis]
-    return Deal(form._replace(joined="xyz"[axis]), threads, Shape(*sizes), first[axis])
+    return LaunchConfig(
+        config._replace(joined="xyz"[axis]), threads, Dimensions(*sizes), first[axis]
+    )
 
 
-def deal(plans: list[Plan], align: int, device: Device) -> Deal:
+def launch_config(plans: list[Plan], align: int, device: Device) -> LaunchConfig:
     """For one plan, or two of one variant."""
     variant, loops = plans[0].variant, list(map(_loop_axis, plans))
-    reuses = loops[0].shared and loops[0].size > 1 and variant.combine != "pullback"
+    reuses = loops[0].shared and loops[0].size > 1 and not variant.combine.reduces
     if reuses:  # a single head of keys goes the way of its queries
         loops = [loop if loop.shared else p.axes[-1] for p, loop in zip(plans, loops, strict=True)]
-    form = Form(align, reuses)
-    threads = [_thread_map(p, form, loop, device) for p, loop in zip(plans, loops, strict=True)]
+    config = KernelConfig(align, reuses)
+    threads = [_thread_map(p, config, loop, device) for p, loop in zip(plans, loops, strict=True)]
     adjacent = plans[0].row.coordinate_step in (0, ITEMSIZE.get(str(variant.positions)))
     if align == 16 and adjacent and all(each.columns == threads[0].columns for each in threads):
         leans = list(filter(None, map(_lean_shape, threads)))
         if len(leans) == len(plans):
             single = all(each.rows == 1 for each in threads)
-            form = Form(align, reuses and not single, leans[0][0], single)
-            return _side_by_side(form, threads, [shape for _, shape in leans])
-    shapes = [Shape(-(-each.total // BLOCK_THREADS), 1, 1, BLOCK_THREADS, 1) for each in threads]
-    return _side_by_side(form, threads, shapes)
+            config = KernelConfig(align, reuses and not single, leans[0][0], single)
+            return _side_by_side(config, threads, [shape for _, shape in leans])
+    shapes = [
+        Dimensions(-(-each.total // BLOCK_THREADS), 1, 1, BLOCK_THREADS, 1) for each in threads
+    ]
+    return _side_by_side(config, threads, shapes)
 
 
-def deal_lengthwise(plan: Plan, form: Form) -> Deal:
-    """A thread takes `form.tokens` of one column, or of a vector of them, through a few rows."""
+def lengthwise_launch_config(plan: Plan, config: KernelConfig) -> LaunchConfig:
+    """A thread takes `config.tokens` of one column, or of a vector of them, through a few rows."""
     (own_outer, line, shared_outer, shared), row = plan.axes, plan.row
-    abreast = arguments.SLOTS_ABREAST if form.turned else 1
-    slots = (row.width + row.copied) // arguments.lanes(plan.variant, form)
-    others = [Axis(-(-slots // abreast), Cursor(column=abreast)), own_outer, shared_outer]
-    threads = _mapped(line.size // form.tokens * abreast, 0, BUSY_ROWS, shared, others)
-    shape = Shape(-(-threads.total // BLOCK_THREADS), 1, 1, BLOCK_THREADS, 1)
-    return Deal(form, [threads._replace(line=line.step)], shape)
+    along_row = arguments.THREADS_ALONG_ROW if config.transposed else 1
+    slots = (row.width + row.copied) // arguments.lanes(plan.variant, config)
+    others = [Axis(-(-slots // along_row), Cursor(column=along_row)), own_outer, shared_outer]
+    threads = _mapped(line.size // config.tokens * along_row, 0, BUSY_ROWS, shared, others)
+    shape = Dimensions(-(-threads.total // BLOCK_THREADS), 1, 1, BLOCK_THREADS, 1)
+    return LaunchConfig(config, [threads._replace(line=line.step)], shape)

@@ -19,26 +19,26 @@ from numpy import int32
 from ..dsl.machine import Part
 from ..plan import Variant
 from . import arguments, assignment, deferred, primitives
-from .arguments import Arguments, Both, Form
+from .arguments import Arguments, Both, KernelConfig
 from .rows import RowSteps
 
 
-def build(variant: Variant, form: Form, gpu: primitives.Gpu) -> Part:
-    lanes, copy_lanes = arguments.lanes(variant, form), arguments.copy_lanes(variant, form)
-    group, copies, steps = arguments.unroll(variant), variant.copies, RowSteps(gpu, variant, form)
+def build(variant: Variant, config: KernelConfig, gpu: primitives.Gpu) -> Part:
+    lanes, copy_lanes = arguments.lanes(variant, config), arguments.copy_lanes(variant, config)
+    group, copies, steps = arguments.unroll(variant), variant.copies, RowSteps(gpu, variant, config)
 
     # With no loop around it, the compiler cannot lift a shared encoding above the loads of x.
-    single, one_group = form.single, form.reuses and form.align == 16
+    single, one_group = config.single, config.reuses and config.align == 16
 
-    choose_task = gpu.part(lambda given: assignment.task(given, form))
-    assign = gpu.part(lambda a, blocks: assignment.assign(gpu, a, blocks, variant, form))
+    choose_arguments = gpu.part(lambda given: assignment.own_arguments(given, config))
+    assign = gpu.part(lambda a, blocks: assignment.assign(gpu, a, blocks, variant, config))
     resolve = gpu.part(lambda a: deferred.resolve(gpu, variant, a))
     load_frequencies, enter = gpu.part(steps.hold), gpu.part(steps.enter)
     combine_group, combine_row = steps.combiner(group), steps.combiner(1)
     copy_group, copy_row = steps.copier(group), steps.copier(1)
 
     def fastpe_kernel(given: Arguments | Both) -> None:
-        a, blocks = choose_task(given)
+        a, blocks = choose_arguments(given)
         has_work, slot, row, rows_left = assign(a, blocks)
         if not has_work:
             return

@@ -14,29 +14,31 @@ from ..dsl.machine import Part
 from ..dsl.values import Value, constant, vector
 from ..parts.combine import Combine
 from ..parts.encoder import Encoder
-from ..parts.tokens import Tokens, advance
+from ..parts.tokens import TokenReader, advance
 from ..plan import Cursor, Variant
 from . import arguments, assignment, deferred, primitives
-from .arguments import Arguments, Form
+from .arguments import Arguments, KernelConfig
 
 
-def build(variant: Variant, form: Form, gpu: primitives.Gpu) -> Part:
-    tokens, encoder = Tokens(gpu, variant), Encoder(gpu, variant, 1)
+def build(variant: Variant, config: KernelConfig, gpu: primitives.Gpu) -> Part:
+    tokens, encoder = TokenReader(gpu, variant), Encoder(gpu, variant, 1)
     how, group, copies = (
-        Combine(gpu, variant, 1, form.tokens),
+        Combine(gpu, variant, 1, config.tokens),
         arguments.unroll(variant),
         variant.copies,
     )
 
     @gpu.part
     def assign(a: Arguments) -> tuple[Value, Cursor, Value]:
-        has_work, slot, at, count = assignment.assign(gpu, *assignment.task(a, form), variant, form)
-        return has_work, advance(at, a.threads.line, slot * form.tokens), count
+        has_work, slot, at, count = assignment.assign(
+            gpu, *assignment.own_arguments(a, config), variant, config
+        )
+        return has_work, advance(at, a.threads.line, slot * config.tokens), count
 
     @gpu.part
     def encode(a: Arguments, at: Cursor) -> tuple[Value, ...]:
         block = tokens.block_of(a, at.column)
-        cursors = (advance(at, a.threads.line, constant(k, "int64")) for k in range(form.tokens))
+        cursors = (advance(at, a.threads.line, constant(k, "int64")) for k in range(config.tokens))
         found = [tokens.locate(a, each, block) for each in cursors]
         by_token = encoder.values(a, encoder.columns(a, at.column), *found)
         return tuple(map(vector, zip(*by_token, strict=True)))

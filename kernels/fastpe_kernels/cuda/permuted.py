@@ -18,10 +18,10 @@ from ..dsl.machine import Part
 from ..dsl.values import Value, constant, vector
 from ..parts.combine import Combine, Rows
 from ..parts.encoder import Encoder
-from ..parts.tokens import Tokens, advance
+from ..parts.tokens import TokenReader, advance
 from ..plan import Cursor, Variant
 from . import arguments, assignment, deferred, primitives
-from .arguments import SLOTS_ABREAST, Arguments, Form
+from .arguments import THREADS_ALONG_ROW, Arguments, KernelConfig
 
 #: For each token, a vector for each run of its columns.
 _Block = Sequence[Sequence[Value]]
@@ -31,20 +31,22 @@ def _transposed(rows: Sequence[Value]) -> list[Value]:
     return list(map(vector, zip(*(row.each() for row in rows), strict=True)))
 
 
-def build(variant: Variant, form: Form, gpu: primitives.Gpu) -> Part:
-    lanes, dtype, size = arguments.lanes(variant, form), variant.dtype, variant.itemsize
-    tokens, encoder = Tokens(gpu, variant), Encoder(gpu, variant, lanes)
+def build(variant: Variant, config: KernelConfig, gpu: primitives.Gpu) -> Part:
+    lanes, dtype, size = arguments.lanes(variant, config), variant.dtype, variant.itemsize
+    tokens, encoder = TokenReader(gpu, variant), Encoder(gpu, variant, lanes)
     how = Combine(gpu, variant, lanes)
 
     def each_token(a: Arguments, at: Cursor) -> list[Cursor]:
-        return [advance(at, a.threads.line, constant(k, "int64")) for k in range(form.tokens)]
+        return [advance(at, a.threads.line, constant(k, "int64")) for k in range(config.tokens)]
 
     @gpu.part
     def assign(a: Arguments) -> tuple[Value, Cursor, Value]:
-        has_work, slot, at, count = assignment.assign(gpu, *assignment.task(a, form), variant, form)
-        run = slot >> (SLOTS_ABREAST.bit_length() - 1)
-        at = advance(at, a.threads.line, run * form.tokens)
-        column = (at.column + (slot & SLOTS_ABREAST - 1)) * lanes
+        has_work, slot, at, count = assignment.assign(
+            gpu, *assignment.own_arguments(a, config), variant, config
+        )
+        run = slot >> (THREADS_ALONG_ROW.bit_length() - 1)
+        at = advance(at, a.threads.line, run * config.tokens)
+        column = (at.column + (slot & THREADS_ALONG_ROW - 1)) * lanes
         return has_work & (column < a.row.width), at._replace(column=column), count
 
     @gpu.part
@@ -54,18 +56,18 @@ def build(variant: Variant, form: Form, gpu: primitives.Gpu) -> Part:
         return tuple(map(tuple, encoder.values(a, encoder.columns(a, at.column), *found)))
 
     def load(a: Arguments, rows: list[Rows], column: Value) -> _Block:
-        if form.turned != "source":
+        if config.transposed != "source":
             return [how.fetch(a, each, column) for each in rows]
         runs = []
         for first, count in how.runs(a, rows[0], column):
             starts = (rows[0].source + (first + k) * a.row.source_step for k in range(count))
-            runs.append(_transposed([gpu.fetch(each, dtype, form.tokens) for each in starts]))
+            runs.append(_transposed([gpu.fetch(each, dtype, config.tokens) for each in starts]))
         return list(zip(*runs, strict=True))
 
     def store(a: Arguments, rows: list[Rows], column: Value, block: _Block) -> None:
         runs = zip(how.runs(a, rows[0], column), zip(*block, strict=True), strict=True)
         for (first, _), by_token in runs:
-            if form.turned == "out":
+            if config.transposed == "out":
                 for k, values in enumerate(_transposed(by_token)):
                     gpu.write(rows[0].out + (first + k) * a.row.out_step, values, dtype)
             else:

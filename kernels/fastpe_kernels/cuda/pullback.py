@@ -6,22 +6,22 @@ from ..dsl.machine import Part
 from ..dsl.values import Value, constant
 from ..parts.combine import Combine, Rows
 from ..parts.encoder import Encoder
-from ..parts.tokens import Token, Tokens
+from ..parts.tokens import Token, TokenReader
 from ..plan import Cursor, Variant
 from . import arguments, assignment, deferred, primitives
-from .arguments import Arguments, Form
+from .arguments import Arguments, KernelConfig
 
 Sums = tuple[Value, ...]  # one for each coordinate
 
 
-def build(variant: Variant, form: Form, gpu: primitives.Gpu) -> Part:
-    lanes = arguments.lanes(variant, form)
+def build(variant: Variant, config: KernelConfig, gpu: primitives.Gpu) -> Part:
+    lanes = arguments.lanes(variant, config)
     encoder, combine = Encoder(gpu, variant, 1), Combine(gpu, variant, lanes)
 
     @gpu.part
     def begin(a: Arguments, at: Cursor) -> tuple[Rows, Token, Sums]:
         zeros = (constant(0, "float64"),) * variant.coordinates
-        return combine.rows(a, at), Tokens(gpu, variant).locate(a, at, None), zeros
+        return combine.rows(a, at), TokenReader(gpu, variant).locate(a, at, None), zeros
 
     @gpu.part
     def pull(a: Arguments, rows: Rows, token: Token, column: Value, sums: Sums) -> Sums:
@@ -32,7 +32,9 @@ def build(variant: Variant, form: Form, gpu: primitives.Gpu) -> Part:
             sums = tuple(combine.pull([gradient], slope, columns, sums))
         return sums
 
-    assign = gpu.part(lambda a: assignment.assign(gpu, *assignment.task(a, form), variant, form))
+    assign = gpu.part(
+        lambda a: assignment.assign(gpu, *assignment.own_arguments(a, config), variant, config)
+    )
     finish = gpu.part(combine.finish_pull)
     resolve = gpu.part(lambda a: deferred.resolve(gpu, variant, a))
 

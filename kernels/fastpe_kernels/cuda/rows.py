@@ -8,10 +8,10 @@ from ..dsl.machine import Machine, Part
 from ..dsl.values import Value, constant, where
 from ..parts.combine import Combine
 from ..parts.encoder import Columns, Encoder
-from ..parts.tokens import Token, Tokens, advance, needed
+from ..parts.tokens import Token, TokenReader, advance, needed
 from ..plan import ITEMSIZE, Block, Cursor, Variant
 from . import arguments
-from .arguments import Arguments, Form
+from .arguments import Arguments, KernelConfig
 from .assignment import advance_narrowly
 
 
@@ -25,21 +25,21 @@ class Registers(NamedTuple):
 
 
 class RowSteps:
-    def __init__(self, gpu: Machine, variant: Variant, form: Form) -> None:
-        self.gpu, self.variant, self.form = gpu, variant, form
-        self.lanes = arguments.lanes(variant, form)
-        self.tokens, self.encoder = Tokens(gpu, variant), Encoder(gpu, variant, self.lanes)
+    def __init__(self, gpu: Machine, variant: Variant, config: KernelConfig) -> None:
+        self.gpu, self.variant, self.config = gpu, variant, config
+        self.lanes = arguments.lanes(variant, config)
+        self.tokens, self.encoder = TokenReader(gpu, variant), Encoder(gpu, variant, self.lanes)
         self.combine = Combine(gpu, variant, self.lanes)
 
     def _known(self, a: Arguments) -> Arguments:
         """A lean form's coordinates are adjacent, which makes their offsets constants."""
-        if not (self.form.lean and self.variant.positions):
+        if not (self.config.lean and self.variant.positions):
             return a
         return a._replace(row=a.row._replace(coordinate_step=ITEMSIZE[self.variant.positions]))
 
     def _cursors(self, a: Arguments, at: Cursor, count: int) -> list[Cursor]:
         """Those of `count` rows, and of the one that follows."""
-        move = advance_narrowly if self.form.lean else advance
+        move = advance_narrowly if self.config.lean else advance
         later = (move(at, a.threads.loop.step, constant(k + 1, "int64")) for k in range(count))
         return [at, *(needed(each, self.variant) for each in later)]
 
@@ -50,7 +50,7 @@ class RowSteps:
 
     def hold(self, a: Arguments, at: Cursor, column: Value) -> Registers:
         a, block = self._known(a), self.tokens.block_of(a, column)
-        token = self.tokens.locate(a, at, block) if self.form.reuses else None
+        token = self.tokens.locate(a, at, block) if self.config.reuses else None
         return Registers(self.encoder.columns(a, column), block, token)
 
     def combiner(self, count: int) -> Part:
@@ -71,7 +71,7 @@ class RowSteps:
         return self.gpu.part(combine_rows)
 
     def copier(self, count: int) -> Part:
-        copy = Combine(self.gpu, self.variant, arguments.copy_lanes(self.variant, self.form))
+        copy = Combine(self.gpu, self.variant, arguments.copy_lanes(self.variant, self.config))
 
         def copy_rows(a: Arguments, at: Cursor, column: Value) -> Cursor:
             *cursors, following = self._cursors(a, at, count)

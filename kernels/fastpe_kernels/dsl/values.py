@@ -19,7 +19,7 @@ _ELEMENTS |= {"float64": ir.DoubleType()} | {f"int{n}": ir.IntType(n) for n in (
 _NAMES = {str(element): name for name, element in _ELEMENTS.items()}
 
 #: A Python number is a constant of the other operands' type.
-Operand: TypeAlias = "Value | float"
+ValueLike: TypeAlias = "Value | float"
 
 _builders: list[ir.IRBuilder] = []  # `loading.LOCK` admits one compiling thread
 
@@ -43,16 +43,16 @@ def llvm_type(dtype: str, lanes: int = 1) -> ir.Type:
 
 def _arithmetic(
     integer: str, real: str = "", swap: bool = False
-) -> Callable[[Value, Operand], Value]:
-    def method(self: Value, other: Operand) -> Value:
+) -> Callable[[Value, ValueLike], Value]:
+    def method(self: Value, other: ValueLike) -> Value:
         operands = _alike(other, self) if swap else _alike(self, other)
         return Value(getattr(builder(), real if self.real else integer)(*operands))
 
     return method
 
 
-def _comparison(symbol: str) -> Callable[[Value, Operand], Value]:
-    def method(self: Value, other: Operand) -> Value:
+def _comparison(symbol: str) -> Callable[[Value, ValueLike], Value]:
+    def method(self: Value, other: ValueLike) -> Value:
         compare = builder().fcmp_ordered if self.real else builder().icmp_signed
         return Value(compare(symbol, *_alike(self, other)))
 
@@ -117,7 +117,7 @@ class Value:
         half = self.lanes // 2
         return [self.pick(range(half)), self.pick(range(half, 2 * half))]
 
-    def below(self, limit: Operand) -> Value:
+    def below(self, limit: ValueLike) -> Value:
         """0 <= self < limit, as one unsigned comparison."""
         return Value(builder().icmp_unsigned("<", *_alike(self, limit)))
 
@@ -173,7 +173,7 @@ def _spread(value: Value, lanes: int) -> ir.Value:
     return Value(first).pick([0] * lanes).raw
 
 
-def _alike(*operands: Operand, lanes: int = 1) -> list[ir.Value]:
+def _alike(*operands: ValueLike, lanes: int = 1) -> list[ir.Value]:
     values = [each for each in operands if isinstance(each, Value)]
     lanes = max(lanes, *(each.lanes for each in values))
     return [
@@ -182,7 +182,7 @@ def _alike(*operands: Operand, lanes: int = 1) -> list[ir.Value]:
     ]
 
 
-def where(condition: Value, chosen: Operand, other: Operand) -> Value:
+def where(condition: Value, chosen: ValueLike, other: ValueLike) -> Value:
     return Value(builder().select(condition.raw, *_alike(chosen, other, lanes=condition.lanes)))
 
 
@@ -215,7 +215,7 @@ def call(name: str, result: ir.Type, *arguments: ir.Value) -> ir.Value:
     return builder().call(function, arguments)
 
 
-def llvm_call(name: str, *operands: Operand) -> Value:
+def llvm_call(name: str, *operands: ValueLike) -> Value:
     """An LLVM floating-point intrinsic whose operands and result share one type."""
     raws = _alike(*operands)
     like = Value(raws[0])
@@ -223,7 +223,7 @@ def llvm_call(name: str, *operands: Operand) -> Value:
     return Value(call(f"llvm.{name}.{suffix}", like.raw.type, *raws))
 
 
-def fma(a: Operand, b: Operand, c: Operand) -> Value:
+def fma(a: ValueLike, b: ValueLike, c: ValueLike) -> Value:
     """a * b + c, rounded once. Never left to the compiler: all paths must give the same bits."""
     return llvm_call("fma", a, b, c)
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from ..dsl.machine import Machine
 from ..dsl.values import Value, fma, unzipped, where, zipped
-from ..plan import Block, Cursor, Parameters, Variant
+from ..plan import Block, Cursor, KernelArguments, Variant
 from .encoder import Columns
 from .tokens import number
 
@@ -30,7 +30,7 @@ class Combine:
         """With one lane, a vector may instead hold that column of several adjacent `tokens`."""
         self.machine, self.variant, self.lanes, self.tokens = machine, variant, lanes, tokens
 
-    def rows(self, a: Parameters, at: Cursor, block: Block | None = None) -> Rows:
+    def rows(self, a: KernelArguments, at: Cursor, block: Block | None = None) -> Rows:
         scale, apart = number(a.row.scale, self.variant), a.row.width
         if block is not None and self.variant.rotates:  # earlier blocks have two channels a column
             at, apart = self.moved(a, at, block.first), block.last - block.first
@@ -41,25 +41,25 @@ class Combine:
         source = at.source + where(known, token_id, 0) * a.row.source_row_step
         return Rows(source, at.out, where(known, scale, math.nan), apart)
 
-    def _source(self, a: Parameters, rows: Rows | Cursor, column: Value) -> Value:
+    def _source(self, a: KernelArguments, rows: Rows | Cursor, column: Value) -> Value:
         step = a.row.source_step if self.lanes == 1 else self.variant.itemsize
         address: Value = rows.source + column * step
         return address
 
-    def _out(self, a: Parameters, rows: Rows | Cursor, column: Value) -> Value:
+    def _out(self, a: KernelArguments, rows: Rows | Cursor, column: Value) -> Value:
         step = a.row.out_step if self.lanes == 1 else self.variant.itemsize
         address: Value = rows.out + column * step
         return address
 
-    def moved(self, a: Parameters, at: Cursor, column: Value) -> Cursor:
+    def moved(self, a: KernelArguments, at: Cursor, column: Value) -> Cursor:
         """With that column as column 0."""
         return at._replace(source=self._source(a, at, column), out=self._out(a, at, column))
 
-    def runs(self, a: Parameters, rows: Rows, column: Value) -> list[tuple[Value, int]]:
+    def runs(self, a: KernelArguments, rows: Rows, column: Value) -> list[tuple[Value, int]]:
         """The first column and the length of each run of a row that one step uses."""
         variant, pairing = self.variant, self.variant.pairing
         first = column * 2 if pairing == "pairs" else column
-        if variant.rotates or variant.combine == "write":
+        if variant.combine.may_copy:
             first += a.row.encoded_from
         if pairing == "halves":
             return [(first, self.lanes), (first + rows.apart, self.lanes)]
@@ -67,8 +67,8 @@ class Combine:
             return [(first, 1), (first + 1, 1)]
         return [(first, variant.span * self.lanes)]
 
-    def fetch(self, a: Parameters, rows: Rows, column: Value) -> tuple[Value, ...]:
-        if self.variant.combine == "write":
+    def fetch(self, a: KernelArguments, rows: Rows, column: Value) -> tuple[Value, ...]:
+        if not self.variant.combine.reads_source:
             return ()
         return tuple(
             self.machine.fetch(
@@ -85,9 +85,9 @@ class Combine:
     ) -> Sequence[Value]:
         """For each run, before rounding."""
         x, variant = self._widen(fetched), self.variant
-        if variant.combine == "write":
+        if not variant.combine.reads_source:
             return self._arranged(encoding)
-        if variant.combine == "add":
+        if variant.combine.adds:
             terms = zip(x, self._arranged(encoding), strict=True)
             return [self._by_lane(lambda *v: [fma(rows.scale, *v)], *each)[0] for each in terms]
         if len(x) == 1:
@@ -96,7 +96,7 @@ class Combine:
 
     def finish(
         self,
-        a: Parameters,
+        a: KernelArguments,
         rows: Rows,
         column: Value,
         fetched: Sequence[Value],
@@ -118,12 +118,12 @@ class Combine:
         even, odd = (formula(*each) for each in zip(*map(unzipped, operands), strict=True))
         return list(map(zipped, even, odd))
 
-    def fetch_copy(self, a: Parameters, rows: Rows, column: Value) -> Value:
+    def fetch_copy(self, a: KernelArguments, rows: Rows, column: Value) -> Value:
         return self.machine.fetch(
             self._source(a, rows, column), self.variant.dtype, self.lanes * self.tokens
         )
 
-    def finish_copy(self, a: Parameters, rows: Rows, column: Value, fetched: Value) -> None:
+    def finish_copy(self, a: KernelArguments, rows: Rows, column: Value, fetched: Value) -> None:
         self.machine.store(self._out(a, rows, column), fetched)
 
     def pull(
@@ -133,7 +133,7 @@ class Combine:
         pulled = (self._widen(fetched)[0] * slope).to("float64")
         return [fma(pulled, rate, total) for rate, total in zip(columns.rates, sums, strict=True)]
 
-    def finish_pull(self, a: Parameters, rows: Rows, sums: Sequence[Value]) -> None:
+    def finish_pull(self, a: KernelArguments, rows: Rows, sums: Sequence[Value]) -> None:
         for k, total in enumerate(sums):
             while total.lanes > 1:
                 low, high = total.halves()

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from ..dsl.machine import Machine
 from ..dsl.values import Value, fma, vector, where
-from ..plan import ITEMSIZE, Parameters, Variant, Word
+from ..plan import ITEMSIZE, KernelArguments, Variant, Word
 from . import phases
 from .tokens import Token, number
 from .trigonometry import cosine, fixed_cosine, float64_waves, leading_bits, quarter_turn, sine
@@ -37,7 +37,7 @@ class Encoder:
     def __init__(self, machine: Machine, variant: Variant, lanes: int) -> None:
         self.machine, self.variant, self.lanes = machine, variant, lanes
 
-    def columns(self, a: Parameters, column: Value) -> Columns:
+    def columns(self, a: KernelArguments, column: Value) -> Columns:
         found, variant = self._columns(a, column), self.variant
         if variant.reads_rows or variant.encoding == "integer" or variant.compute == "float64":
             return found
@@ -47,7 +47,7 @@ class Encoder:
         start = phases.start_sum(self.machine, found.shifts + ahead)
         return Columns(start, tuple(map(phases.split, found.rates)))
 
-    def _columns(self, a: Parameters, column: Value) -> Columns:
+    def _columns(self, a: KernelArguments, column: Value) -> Columns:
         machine, variant, lanes, tables = self.machine, self.variant, self.lanes, a.tables
         if variant.reads_rows:
             return Columns(places=column)
@@ -71,12 +71,12 @@ class Encoder:
             rates = machine.load(tables.rates + column * 8, "float64", lanes)
             return Columns(shifts, (rates,), places=rows * a.row.coordinate_step)
         if variant.phase:
-            shifts += self._turns(a.call.phase + rows * a.row.phase_step, variant.phase)
-        starts = (rows * a.row.table_row_step + a.call.table + k * a.row.table_step
+            shifts += self._turns(a.addresses.phase + rows * a.row.phase_step, variant.phase)
+        starts = (rows * a.row.weights_row_step + a.addresses.weights + k * a.row.weights_step
                   for k in coordinates)  # fmt: skip
-        return Columns(shifts, tuple(self._turns(at, str(variant.table)) for at in starts))
+        return Columns(shifts, tuple(self._turns(at, str(variant.weights)) for at in starts))
 
-    def axes(self, a: Parameters, column: Value) -> Value | None:
+    def axes(self, a: KernelArguments, column: Value) -> Value | None:
         if self.variant.coordinates == 1:
             return None
         return self.machine.load(a.tables.axes + column * 4, "int32", self.lanes)
@@ -129,7 +129,7 @@ class Encoder:
         fixed = (self.fixed_phase(columns, token.coordinates) for token in tokens)
         return [[fixed_cosine(p - k * quarter_turn(p)) for k in range(count)] for p in fixed]
 
-    def _rows(self, a: Parameters, column: Value, token: Token) -> list[Value]:
+    def _rows(self, a: KernelArguments, column: Value, token: Token) -> list[Value]:
         variant = self.variant
 
         def read(row: Value, dtype: str, step: Value) -> Value:
@@ -138,11 +138,11 @@ class Encoder:
 
         found = [read(token.row, str(variant.table), a.row.table_step)]
         if variant.rotates:
-            sines = read(token.second_row, str(variant.phase), a.row.phase_step)
+            sines = read(token.second_row, str(variant.sines), a.row.sines_step)
             found.append(sines * number(a.row.scale, variant))
         return [masked(token, amplify(a, variant, each)) for each in found]
 
-    def values(self, a: Parameters, columns: Columns, *tokens: Token) -> list[list[Value]]:
+    def values(self, a: KernelArguments, columns: Columns, *tokens: Token) -> list[list[Value]]:
         """For each token, a vector, or two for twins in the order of their columns."""
         variant = self.variant
         if variant.reads_rows:
@@ -162,7 +162,7 @@ def by_axis(axes: Word, choices: Sequence[Value]) -> Value:
     return chosen
 
 
-def amplify(a: Parameters, variant: Variant, wave: Value) -> Value:
+def amplify(a: KernelArguments, variant: Variant, wave: Value) -> Value:
     return wave * number(a.row.amplitude, variant) if variant.amplified else wave
 
 

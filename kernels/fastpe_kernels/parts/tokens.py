@@ -5,15 +5,15 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from ..dsl.machine import Machine
-from ..dsl.values import Operand, Value, constant, where
-from ..plan import Block, Call, Cursor, Parameters, Variant, Word
+from ..dsl.values import Value, ValueLike, constant, where
+from ..plan import Addresses, Block, Cursor, KernelArguments, Variant, Word
 
 
-def origin(call: Call) -> Cursor:
-    return Cursor(*(getattr(call, name) for name in Cursor._fields))
+def origin(addresses: Addresses) -> Cursor:
+    return Cursor(*(getattr(addresses, name) for name in Cursor._fields))
 
 
-def advance(at: Cursor, step: Cursor, count: Operand) -> Cursor:
+def advance(at: Cursor, step: Cursor, count: ValueLike) -> Cursor:
     return Cursor(*(start + stride * count for start, stride in zip(at, step, strict=True)))
 
 
@@ -22,8 +22,8 @@ def needed(at: Cursor, variant: Variant) -> Cursor:
     unused = [
         name for name in ("ids", "positions", "mask", "offsets") if not getattr(variant, name)
     ]
-    unused += ["column"] + ["table", "phase"] * (variant.encoding != "given")
-    unused += ["source"] * (variant.combine == "write" and not variant.copies)
+    unused += ["column"] + ["table", "sines"] * (variant.encoding != "given")
+    unused += ["source"] * (not variant.combine.reads_source and not variant.copies)
     unused += ["index"] * bool(variant.positions and not variant.prefixed)
     return at._replace(**dict.fromkeys(unused, constant(0, "int64")))
 
@@ -55,27 +55,27 @@ class Token(NamedTuple):
     otherwise: Word = None
 
 
-class Tokens:
+class TokenReader:
     def __init__(self, machine: Machine, variant: Variant) -> None:
         self.machine, self.variant = machine, variant
 
-    def block(self, a: Parameters, index: Value) -> Block | None:
+    def block(self, a: KernelArguments, index: Value) -> Block | None:
         if not self.variant.grid:
             return None
         return self.machine.record(a.tables.blocks + index * 8 * len(Block._fields), Block)
 
-    def block_of(self, a: Parameters, column: Value) -> Block | None:
+    def block_of(self, a: KernelArguments, column: Value) -> Block | None:
         if not self.variant.grid:
             return None
         return self.block(a, self.machine.read(a.tables.rows + column * 4, "int32", "int64"))
 
-    def _offset(self, a: Parameters, at: Cursor) -> Value:
-        offset: Value = a.call.offset
+    def _offset(self, a: KernelArguments, at: Cursor) -> Value:
+        offset: Value = a.addresses.offset
         if self.variant.offsets:
             offset += self.machine.read(at.offsets, self.variant.offsets, "int64")
         return offset
 
-    def _position(self, a: Parameters, at: Cursor, block: Block | None) -> Value:
+    def _position(self, a: KernelArguments, at: Cursor, block: Block | None) -> Value:
         machine, dtype = self.machine, self.variant.positions
         if block is None:
             given = machine.read(at.positions, dtype, "int64") if dtype else at.index
@@ -85,7 +85,7 @@ class Tokens:
         cell, _ = divide(machine, at.index - a.row.prefix, block.stride, block.stride_reciprocal)
         return divide(machine, cell, block.size, block.size_reciprocal)[1]
 
-    def _coordinates(self, a: Parameters, at: Cursor) -> tuple[Value, ...]:
+    def _coordinates(self, a: KernelArguments, at: Cursor) -> tuple[Value, ...]:
         variant = self.variant
         dtype = "float32" if variant.split else "float64"
         given = [
@@ -98,7 +98,7 @@ class Tokens:
             given = [each + self._offset(a, at).to("float64") for each in given]
         return tuple(given)
 
-    def _unmasked(self, a: Parameters, at: Cursor) -> Value | None:
+    def _unmasked(self, a: KernelArguments, at: Cursor) -> Value | None:
         variant, live = self.variant, None
         if variant.mask:
             live = ~self.machine.fetch(at.mask, variant.mask).equals(0)
@@ -107,7 +107,7 @@ class Tokens:
             live = inside if live is None else live & inside
         return live
 
-    def locate(self, a: Parameters, at: Cursor, block: Block | None) -> Token:
+    def locate(self, a: KernelArguments, at: Cursor, block: Block | None) -> Token:
         variant, encoding, live = self.variant, self.variant.encoding, self._unmasked(a, at)
         zero = constant(0, self.variant.compute)
         if encoding == "integer":
@@ -116,7 +116,7 @@ class Tokens:
             each = tuple(self._position(a, at._replace(positions=p), block) for p in places)
             return Token(coordinates=each, encoded=live, otherwise=zero)
         if encoding == "given":
-            return Token(row=at.table, second_row=at.phase)
+            return Token(row=at.table, second_row=at.sines)
         if encoding in ("select", "adjacent"):
             return Token(row=at.positions, encoded=live, otherwise=zero)
         if encoding != "table":
@@ -125,10 +125,10 @@ class Tokens:
         inside = position.below(a.row.table_rows)
         index, nan = where(inside, position, 0), constant(float("nan"), variant.compute)
         token = Token(
-            row=a.call.table + index * a.row.table_row_step, encoded=inside, otherwise=nan
+            row=a.addresses.table + index * a.row.table_row_step, encoded=inside, otherwise=nan
         )
         if variant.rotates:
-            token = token._replace(second_row=a.call.phase + index * a.row.phase_row_step)
+            token = token._replace(second_row=a.addresses.sines + index * a.row.sines_row_step)
         if live is None:
             return token
         return token._replace(encoded=inside & live, otherwise=where(live, nan, zero))

@@ -24,7 +24,7 @@ export = cpu.part(
     lambda function, array, into: vectors.invoke(function, array, into, result="int32")
 )
 tensor_memory, one_word = py.stack(ctypes.sizeof(DLTensor) // 8), py.stack(1)
-tag_memory, object_memory = py.stack(3 * MAX_ARGUMENTS), py.stack(1 + MAX_ARGUMENTS)
+tag_memory, object_memory = py.stack(3 * MAX_ARGUMENTS), py.stack(2 + MAX_ARGUMENTS)
 
 
 def _offsets(structure: type[ctypes.Structure], *fields: str) -> tuple[int, ...]:
@@ -99,13 +99,17 @@ def read_array(reader: int, array: int, into: int, tags: int) -> int:
 
 
 @routine
-def read_all(readers: int, arguments: int, count: int, registers: int) -> tuple[int, int]:
+def read_all(
+    readers: int, arguments: int, count: int, names: int, registers: int
+) -> tuple[int, int]:
     """A new key, and the number of registers filled.
 
-    The key is a tuple: the bytes of the types and the arrays' tags, then the constants.
+    The key is a tuple: the bytes of the types and the arrays' tags, then the keywords' `names`,
+    then the constants.
     """
     tags, objects, overflow = tag_memory(), object_memory(), one_word()
-    tagged, constants, filled = 0, 1, 1
+    tagged, constants, filled = 0, 2, 1
+    py.put(objects, 1, names)
     py.put(registers, 0, 0)
     for k in range(count):
         argument = py.get(arguments, k)

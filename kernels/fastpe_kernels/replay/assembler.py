@@ -5,7 +5,7 @@ from __future__ import annotations
 import struct
 
 from .program import ARRAY_WORDS, MAX_OPERANDS, REGISTERS, Op, Recording
-from .tape import Held, Node, Tape, Traced, TracedReal, bits_of
+from .tape import Node, Tape, Traced, TracedObject, TracedReal, bits_of
 
 _GUARDS = (Op.EQUAL, Op.LESS, Op.EQUAL_REAL, Op.LESS_REAL)
 
@@ -61,7 +61,7 @@ class _Assembler:
             operands = [self.operand(each) for each in node.operands]
             if node.op and any(register for register, _ in operands):
                 found = self.emit_once(node.op, operands), 0
-            elif isinstance(node, Held):
+            elif isinstance(node, TracedObject):
                 self.kept.append(node.value)
                 found = 0, id(node.value)
             else:
@@ -95,7 +95,7 @@ def _fixes_an_input(step: Node) -> bool:
     return isinstance(left, Traced) and left.op is None and not isinstance(right, Node)
 
 
-def assemble(tape: Tape, result: Held) -> Recording | None:
+def assemble(tape: Tape, result: TracedObject) -> Recording | None:
     """None if it is too large for the interpreter."""
     assembler = _Assembler(tape)
     # A program that does not apply should say so soon, and before it has called anything.

@@ -4,7 +4,7 @@ key, inputs = read(arguments)
 for recording in find(key):
     if its guards hold for the inputs:
         return what it computes, allocates and launches
-return miss(key, inputs, arguments)
+return miss(key, inputs, arguments, names)
 """
 
 from __future__ import annotations
@@ -26,7 +26,7 @@ to_real = cpu.part(lambda n: n.to("float64").view("int64"))
 to_float32 = cpu.part(lambda bits: bits.view("float64").to("float32").view("int32").to("int64"))
 reciprocal = cpu.part(lambda n: Value(builder().udiv(constant(-1, "int64").raw, n.raw)))
 register_memory, owned_memory = py.stack(REGISTERS), py.stack(REGISTERS)
-operand_memory, few_words = py.stack(MAX_OPERANDS), py.stack(3)
+operand_memory, few_words = py.stack(MAX_OPERANDS), py.stack(4)
 
 
 @routine
@@ -145,19 +145,22 @@ def _play_any(player: int, key: int, registers: int) -> int:
     return result
 
 
-def _replay(player: int, arguments: int, count: int) -> int:
+def _replay(player: int, arguments: int, positional: int, keywords: int) -> int:
     registers = register_memory()
-    key, filled = read_all(py.tuple_item(player, _READERS), arguments, count, registers)
+    names = keywords if keywords else py.none()
+    count = positional + (py.tuple_size(keywords) if keywords else 0)
+    key, filled = read_all(py.tuple_item(player, _READERS), arguments, count, names, registers)
     if key == RAISED:
         return 0
     result = _play_any(player, key, registers) if filled else _DOES_NOT_APPLY
     if result == _DOES_NOT_APPLY:
         inputs = py.new_bytes(registers + 8, 8 * max(filled - 1, 0))
-        given, three = py.tuple_of(arguments, count), few_words()
-        py.put(three, 0, key if filled else py.none())
-        py.put(three, 1, inputs)
-        py.put(three, 2, given)
-        result = py.vectorcall(py.tuple_item(player, _MISS), three, 3, 0) if inputs and given else 0
+        given, four = py.tuple_of(arguments, count), few_words()
+        py.put(four, 0, key if filled else py.none())
+        py.put(four, 1, inputs)
+        py.put(four, 2, given)
+        py.put(four, 3, names)
+        result = py.vectorcall(py.tuple_item(player, _MISS), four, 4, 0) if inputs and given else 0
         py.release(inputs)
         py.release(given)
     if filled:

@@ -15,7 +15,7 @@ from typing import NamedTuple
 HEADER_WORDS = 3
 REGISTERS = 2048
 MAX_OPERANDS = 256
-MAX_ARGUMENTS = 32
+MAX_ARGUMENTS = 48
 MAX_RANK = 64
 #: An array's address, shape and strides.
 ARRAY_WORDS = 1 + 2 * MAX_RANK
@@ -91,6 +91,7 @@ class Player(NamedTuple):
     readers: dict[type, Reader]
     #: From a key to its recordings, or None.
     find: Callable[[object], tuple[Recording, ...] | None]
-    #: `miss(key, packed inputs, arguments)` serves a call that no recording fits. The key is None
-    #: if some argument could not be read.
+    #: `miss(key, packed inputs, arguments, names)` runs a call that no recording fits. The key is
+    #: None if some argument could not be read. The last arguments are keywords with those names,
+    #: which are None if there are no keywords.
     miss: Callable[..., object]

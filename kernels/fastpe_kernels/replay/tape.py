@@ -33,7 +33,7 @@ class Node:
         return repr(self.value)  # for messages, which end a recording anyway
 
 
-class Held(Node):
+class TracedObject(Node):
     """An object."""
 
     __slots__ = ()
@@ -171,7 +171,8 @@ def greatest(a: Any, b: Any) -> Any:
 class Tape:
     """Runs a call's steps now, and notes them.
 
-    A constant among a node's operands is an int, a float, or an object as a `Held` with no `op`.
+    A constant among a node's operands is an int, a float, or an object as a `TracedObject` with
+    no `op`.
     """
 
     def __init__(self) -> None:
@@ -198,37 +199,39 @@ class Tape:
         """Nodes refer to their tape, so without this the arrays would wait for the collector."""
         self.inputs, self.steps, self.read_into = [], [], {}
 
-    def _object(self, value: object) -> Held:
+    def _object(self, value: object) -> TracedObject:
         """With each node in it, at any depth of tuples, replaced by its value."""
-        if isinstance(value, Held):
+        if isinstance(value, TracedObject):
             return value
         if isinstance(value, Node):
             op = Op.BOX if isinstance(value, Traced) else Op.BOX_REAL
-            return Held(self, value.value, op, (value,))
+            return TracedObject(self, value.value, op, (value,))
         if isinstance(value, Packed):
             packed = struct.pack(f"{len(value.words)}q", *map(value_of, value.words))
-            return Held(self, packed, Op.PACK, value.words)
+            return TracedObject(self, packed, Op.PACK, value.words)
         if not isinstance(value, tuple):
-            return Held(self, value)
+            return TracedObject(self, value)
         items = [self._object(each) for each in value]
-        made = Held(self, tuple(each.value for each in items), Op.TUPLE, items)
+        made = TracedObject(self, tuple(each.value for each in items), Op.TUPLE, items)
         if type(value) is tuple:
             return made
-        operands = (Held(self, tuple.__new__), Held(self, type(value)), made)
-        return Held(self, tuple.__new__(type(value), made.value), Op.CALL, operands)
+        operands = (TracedObject(self, tuple.__new__), TracedObject(self, type(value)), made)
+        return TracedObject(self, tuple.__new__(type(value), made.value), Op.CALL, operands)
 
-    def together(self, *results: Held) -> Held:
+    def together(self, *results: TracedObject) -> TracedObject:
         """Their tuple."""
         return self._object(results)
 
-    def call(self, function: Callable[..., object], *arguments: object) -> Held:
+    def call(self, function: Callable[..., object], *arguments: object) -> TracedObject:
         """Call it now and at each replay. It must do no harm if a later guard then fails."""
         operands = [self._object(each) for each in (function, *arguments)]
-        result = Held(self, function(*(each.value for each in operands[1:])), Op.CALL, operands)
+        result = TracedObject(
+            self, function(*(each.value for each in operands[1:])), Op.CALL, operands
+        )
         self.steps.append(result)
         return result
 
-    def effect(self, function: Callable[..., object], *arguments: object) -> Held:
+    def effect(self, function: Callable[..., object], *arguments: object) -> TracedObject:
         """A `call` that must happen only once, so that no guard may follow it."""
         self._committed = True
         return self.call(function, *arguments)
@@ -250,11 +253,13 @@ class Tape:
 
     def expect(self, wanted: int, function: Callable[..., object], *arguments: object) -> None:
         """Replay only when `ask` would give this, which the caller knows that it does now."""
-        answer = Held(self, wanted, Op.CALL, [self._object(x) for x in (function, *arguments)])
+        answer = TracedObject(
+            self, wanted, Op.CALL, [self._object(x) for x in (function, *arguments)]
+        )
         self.steps.append(answer)
         self.guard(Op.EQUAL, Traced(self, int(wanted), Op.UNBOX, (answer,)), int(wanted))
 
-    def read(self, array: Held, words: Sequence[int]) -> list[Any]:
+    def read(self, array: TracedObject, words: Sequence[int]) -> list[Any]:
         """The address, shape and strides of an array that a call made, given what they are now."""
         step = Node(self, None, Op.READ, (array,))
         self.steps.append(step)

@@ -7,11 +7,11 @@ import operator
 import torch
 from torch import Tensor
 
-from fastpe_kernels.replay.tape import Held, Tape
+from fastpe_kernels.replay.tape import Tape, TracedObject
 
 from .._arrays.torch import LOW_ADDRESS
 from .._call.request import Pair, Request, each_of
-from .._run import execute
+from .._run import pipeline
 from .._run.replay import Miss
 from . import autograd, internals, pairs
 from .state import has_memory, needs_gradient
@@ -38,11 +38,11 @@ def can_record(miss: Miss, request: Request | Pair) -> bool:
         return True
     if request.out is not None or request.options.operation.derivative is None:
         return False
-    device = getattr(request.leading_array(), "device", None)
+    device = getattr(request.like(), "device", None)
     return all(isinstance(each, Tensor) and each.device == device for each in arrays)
 
 
-def perform(tape: Tape, asked: Request | Pair) -> Held:
+def run_guarded(tape: Tape, asked: Request | Pair) -> TracedObject:
     for watcher in internals.WATCHERS:
         tape.expect(0, watcher)
     tape.expect(-1, internals.forward_level)
@@ -55,7 +55,7 @@ def perform(tape: Tape, asked: Request | Pair) -> Held:
 
     real = [each for each in tensors if each.value.is_floating_point()]
     if not (tape.ask(torch.is_grad_enabled) and any(tape.ask(_requires_grad, t) for t in real)):
-        return execute.perform(tape, asked)
+        return pipeline.run(tape, asked)
     request = each_of(asked)[0]
     arrays = list(request.arrays)
     while arrays[-1] is None:  # each argument costs `apply` a tenth of a microsecond

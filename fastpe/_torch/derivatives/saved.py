@@ -12,7 +12,7 @@ from ..._call.request import Arrays, Problem, Request
 from .. import internals
 
 
-class Site(NamedTuple):
+class SavedCall(NamedTuple):
     """A call that has been made, with those of its inputs that its rule keeps."""
 
     request: Request
@@ -24,9 +24,9 @@ class Site(NamedTuple):
 
 class Rule(NamedTuple):
     #: From the result's gradient, those of the wanted inputs.
-    pull: Callable[[Site, Tensor, Collection[str]], dict[str, Tensor]]
+    vjp: Callable[[SavedCall, Tensor, Collection[str]], dict[str, Tensor]]
     #: From the inputs' tangents, and a zero like the result, the terms of the result's tangent.
-    push: Callable[[Site, Arrays, Tensor], Iterator[Tensor]]
+    jvp: Callable[[SavedCall, Arrays, Tensor], Iterator[Tensor]]
     #: For a gradient of each of these inputs, the inputs to keep.
     keeps: Mapping[str, tuple[str, ...]]
 

@@ -1,0 +1,82 @@
+"""The arrays that a call can take. Each is declared once, as a field of `Arrays`.
+
+Its `Input` tells the rest of fastpe what to do with it: which dtypes and shapes to accept, where it
+may lie, and how it follows the tokens under `vmap` and in a shard. So an optional seed would be
+
+    seed: Annotated[Array, Input(INTEGERS, "scalar")] = None
+
+and a public function could then pass `seed=seed` on. Only the formulas that use it need more code.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Annotated, Literal, NamedTuple, get_type_hints
+
+from .names import FLOATS, Array
+
+
+class Dtypes(NamedTuple):
+    #: The name of an allowed dtype begins with one of these.
+    prefixes: tuple[str, ...]
+    #: How an error describes them.
+    words: str
+
+
+REALS = Dtypes(FLOATS, "float16, bfloat16, float32 or float64")
+INTEGERS = Dtypes(("int", "uint"), "integers")
+NUMBERS = Dtypes(FLOATS + INTEGERS.prefixes, "integers or floats of at most 64 bits")
+FLAGS = Dtypes(("bool", *INTEGERS.prefixes), "bool or 0/1 integers")
+
+
+class Input(NamedTuple):
+    dtypes: Dtypes
+    #: "tokens" has an entry for each token, which tokens may share along any axis but the sequence.
+    #: "scalar" is 0-d. With None, the operation's shape rule decides.
+    shape: Literal["tokens", "scalar"] | None = None
+    #: Whether it must be on the result's device. Any other input is small, and may be on the host.
+    bulky: bool = False
+
+
+class Arrays(NamedTuple):
+    """A call's inputs, with None for those that it lacks.
+
+    The same record also holds one fact about each input, such as its `Layout`.
+    """
+
+    #: The rows that the encoding is combined with, such as x, or the matrix that `ids` index.
+    source: Annotated[Array, Input(REALS, bulky=True)] = None
+    #: A learned encoding, with a row for each position.
+    table: Annotated[Array, Input(REALS, bulky=True)] = None
+    #: Where each token is: one number, or the coordinates of a cell or a point on a last axis.
+    positions: Annotated[Array, Input(NUMBERS, "tokens")] = None
+    #: Each token's row of the source.
+    ids: Annotated[Array, Input(INTEGERS)] = None
+    #: Whether each token gets an encoding.
+    mask: Annotated[Array, Input(FLAGS, "tokens")] = None
+    #: What to add to the positions of each batch row, or of all.
+    offsets: Annotated[Array, Input(INTEGERS)] = None
+    #: The caller's own cosines and sines for a rotation.
+    cos: Annotated[Array, Input(REALS, bulky=True)] = None
+    sin: Annotated[Array, Input(REALS, bulky=True)] = None
+    #: The frequencies of Fourier features, and what is added to their angles.
+    weights: Annotated[Array, Input(NUMBERS)] = None
+    phase: Annotated[Array, Input(NUMBERS)] = None
+    #: `Options.scale` or `Options.amplitude`, whichever the operation has, given as an array.
+    factor: Annotated[Array, Input(NUMBERS, "scalar")] = None
+
+    @property
+    def rows(self) -> Array:
+        """The learned table or the cosines, if the caller supplies the encoding's values."""
+        return self.cos if self.table is None else self.table
+
+    def given(self) -> Iterator[tuple[str, Array]]:
+        """The name and the value of each field that is not None."""
+        pairs = zip(self._fields, self, strict=True)
+        return ((field, each) for field, each in pairs if each is not None)
+
+
+INPUTS: dict[str, Input] = {
+    field: hint.__metadata__[0]
+    for field, hint in get_type_hints(Arrays, include_extras=True).items()
+}

@@ -1,0 +1,113 @@
+"""What docs/architecture.md promises to someone who adds an option, an input or an operation."""
+
+import dataclasses
+import re
+import shutil
+
+import pytest
+import torch
+
+import fastpe
+from fastpe._call import arguments, operations, shapes
+from fastpe._call.request import Arrays, Layout, Options, Request
+from fastpe._torch import operators, schemas
+
+from .support.processes import ROOT, run_python
+
+X = torch.zeros(2, 3, 4)
+#: For each option, a request in which it matters, and a value other than its default.
+ADD = arguments.add(x=X)
+ROTATE = arguments.rotate(
+    fastpe.Rotary(scaling={"type": "dynamic", "factor": 2, "max_position_embeddings": 4}), x=X
+)
+FEATURES = arguments.fourier(X, None, "halves", True, weights=X[0], phase=X[0, 0])
+OPTIONS = {
+    "operation": (ADD, operations.CONCAT),
+    "encoding": (ADD, fastpe.Grid((3,))),
+    "scale": (ADD, 2.5),
+    "amplitude": (FEATURES, 2.5),
+    "backwards": (ROTATE, True),
+    "axis": (ADD, 0),
+    "width": (ADD, 7),
+    "dtype": (ADD, "float16"),
+    "order": (FEATURES, 2),
+    "padding_idx": (ADD, 1),
+    "backend": (ADD, "reference"),
+    "channel_axis": (ADD, 1),
+    "usual_axis": (ADD.having(channel_axis=1), True),
+    "extra_length": (ROTATE, 9),
+}
+
+
+def _through_an_operators_arguments(request):
+    return schemas.from_arguments(request.options.operation, schemas.to_arguments(request))
+
+
+@pytest.mark.parametrize("name", Options._fields)
+def test_no_option_is_lost_in_an_operator(name):
+    request, value = OPTIONS[name]
+    request = request.having(**{name: value})
+    assert _through_an_operators_arguments(request).options == request.options
+
+
+@pytest.mark.parametrize("name", Arrays._fields)
+def test_no_input_is_lost_in_an_operator(name):
+    owner = {"cos": ROTATE, "sin": ROTATE, "weights": FEATURES}.get(name, ADD)
+    request = Request(owner.options, Arrays(**{name: X}))
+    assert [field for field, _ in _through_an_operators_arguments(request).arrays.given()] == [name]
+
+
+def test_an_unknown_argument_is_not_dropped():
+    with pytest.raises(ValueError, match="dropout"):
+        arguments.add(x=X, dropout=0.1)
+
+
+def test_an_operation_with_a_second_result():
+    def shape_rule(options, given):
+        problem = shapes.sequence(options, given)
+        # It needs a field of the kernels' `Addresses`, and an addition has no use for this one.
+        return problem._replace(extra=(("phase", Layout(problem.tokens, "float64")),))
+
+    changes = {"name": "add_and_more", "shape_rule": shape_rule, "results": 2, "derivative": None}
+    operators.register(operation := dataclasses.replace(operations.ADD, **changes))
+    for x in (X, X + 1, X.to("meta")):  # recorded, replayed, and with no values
+        first, second = schemas.call_operator(ADD.having(operation=operation, source=x))
+        assert (second.shape, second.dtype, second.device) == ((2, 3), torch.float64, x.device)
+        assert x.is_meta or torch.equal(first, fastpe.add_positional(x))
+
+
+def test_an_input_that_is_declared_once_is_checked_replayed_and_batched(tmp_path):
+    """On a copy of the source with one more line. The kernel's part is left out."""
+    shutil.copytree(ROOT / "fastpe", tmp_path / "fastpe")
+    path = tmp_path / "fastpe/_call/inputs.py"
+    line = '    gate: Annotated[Array, Input(INTEGERS, "tokens")] = None\n'
+    path.write_text(re.sub(r"    factor: .*\n", lambda m: m[0] + line, path.read_text("utf-8")))
+    script = f"""
+        import sys
+        sys.path.insert(0, {str(tmp_path)!r})
+        import pytest, torch
+        from fastpe import additive
+        from fastpe._plan import lowering
+        from fastpe._run.dispatch import dispatcher
+
+        seen, plan = [], lowering.plan
+        def without_the_gate(request, problem, layouts, addresses, target):
+            seen.append(tuple(map(int, layouts.pop("gate").shape)))
+            del addresses["gate"]
+            return plan(request, problem, layouts, addresses, target)
+        lowering.plan = without_the_gate
+
+        def call(gate, x=torch.zeros(2, 5, 4)):
+            return dispatcher()(additive._ADD, x=x, gate=gate)
+
+        ones = torch.ones(3, 5, dtype=torch.long)
+        call(ones[0]), call(ones[1])
+        with pytest.raises(TypeError, match="gate has dtype float32, but must be integers"):
+            call(ones[0].float())
+        with pytest.raises(ValueError, match="gate has shape"):
+            call(ones)
+        assert torch.func.vmap(call)(ones).shape == (3, 2, 5, 4)
+        torch.compile(call, fullgraph=True, backend="aot_eager")(ones[:2])
+        print(seen)
+    """
+    assert run_python(script) == "[(5,), (3, 1, 5), (2, 5)]"
