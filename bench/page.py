@@ -7,7 +7,7 @@ from fastpe._benchmark import report
 
 ROOT = Path(__file__).resolve().parents[1]
 PAGE, README = ROOT / "docs" / "performance.md", ROOT / "README.md"
-YARDSTICKS = ("copy", "fill", "plain rotary")
+BASELINES = ("copy", "fill", "plain rotary")
 CHARTED = ("add", "embed", "encode", "gaussian", "nerf", "rotary")
 _HUGE = ", torch in huge pages"
 #: The README's rows, with the label of each one's case on the CPU and on a GPU.
@@ -60,7 +60,7 @@ def _losses(results: list[dict]) -> str:
     for result in results:
         for name, entry in _peers(result).items():
             missed = entry["speedup"] < result["targets"].get(name, 0)
-            if missed or (entry["speedup"] < 1 and name not in YARDSTICKS):
+            if missed or (entry["speedup"] < 1 and name not in BASELINES):
                 rows.append([result["label"], name, "misses its target" if missed else "is slower"])
     return _table(["case", "against", "fastpe"], rows) if rows else "None."
 
@@ -114,7 +114,7 @@ def _over_the_strongest(stored: dict, label: str | None) -> str:
     if label is None:
         return ""
     (result,) = (each for each in stored["results"] if each["label"] == label)
-    rivals = {n: e["speedup"] for n, e in _peers(result).items() if n not in YARDSTICKS}
+    rivals = {n: e["speedup"] for n, e in _peers(result).items() if n not in BASELINES}
     strongest = min(rivals, key=rivals.get)
     shown = dict.fromkeys((strongest, "torch"))
     return ", ".join(f"{rivals[name]:.2f} {name}" for name in shown)

@@ -14,9 +14,9 @@ from fastpe._plan import projection
 from fastpe_kernels import memo
 
 
-def timed(setting: Setting, yardstick: str) -> dict:
+def timed(setting: Setting, baseline: str) -> dict:
     memo.forget()
-    return measure(setting, rounds=3, only=[yardstick])["contenders"]
+    return measure(setting, rounds=3, only=[baseline])["contenders"]
 
 
 def launches() -> list[list[str]]:

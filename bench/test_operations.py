@@ -11,7 +11,7 @@ import functools
 import pytest
 
 import fastpe
-from fastpe._benchmark.contests import prepare
+from fastpe._benchmark.cases import prepare
 from fastpe._benchmark.settings import SUITES
 from fastpe._benchmark.timing import error_of
 
@@ -25,7 +25,7 @@ CONTENDERS += [
     "fastpe (CuPy)",
     "CuPy",
 ]
-contest_for = functools.lru_cache(maxsize=1)(prepare)
+case_for = functools.lru_cache(maxsize=1)(prepare)
 
 
 @pytest.mark.parametrize("name", CONTENDERS)
@@ -37,17 +37,17 @@ def test_speed(benchmark, setting, name):
         pytest.skip(f"no {setting.device} backend")
     if setting.huge_pages:
         pytest.skip("needs a process of its own: set THP_MEM_ALLOC_ENABLE=1 for the other cases")
-    contest = contest_for(setting)
-    if name not in contest.contenders:
+    case = case_for(setting)
+    if name not in case.contenders:
         pytest.skip("not a contender in this case")
     benchmark.group = f"{setting.device} {setting.label}"
-    benchmark.extra_info["error"] = error_of(name, contest)  # raises if the result is wrong
-    call = contest.contenders[name]
+    benchmark.extra_info["error"] = error_of(name, case)  # raises if the result is wrong
+    call = case.contenders[name]
     if setting.device == "cuda":
         import torch
 
         benchmark(lambda: (call(), torch.cuda.synchronize()))
-    elif contest.before:
-        benchmark.pedantic(call, setup=lambda: (contest.before(), None)[1], rounds=200)
+    elif case.before:
+        benchmark.pedantic(call, setup=lambda: (case.before(), None)[1], rounds=200)
     else:
         benchmark(call)

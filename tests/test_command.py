@@ -7,7 +7,7 @@ import sys
 import pytest
 
 import fastpe
-from fastpe._benchmark import contests, machine, report, timing
+from fastpe._benchmark import cases, machine, report, timing
 from fastpe._benchmark.settings import SUITES, Setting
 from fastpe._cli import main
 
@@ -47,10 +47,10 @@ def test_json_on_stdout_with_numpy_alone():
 
 
 @pytest.mark.thorough
-@pytest.mark.parametrize("operation", contests.OPERATIONS)
+@pytest.mark.parametrize("operation", cases.OPERATIONS)
 def test_every_contender_agrees_with_the_oracle(operation, monkeypatch):
-    monkeypatch.setitem(contests.models._SIZES, "num_hidden_layers", 1)
-    rank = len(contests.OPERATIONS[operation].shape)
+    monkeypatch.setitem(cases.models._SIZES, "num_hidden_layers", 1)
+    rank = len(cases.OPERATIONS[operation].shape)
     shape = (2, 3, 1 if operation.endswith("token") else 4, 8)[-rank:]
     result = timing.measure(Setting(operation, shape), rounds=1, only=["torch", "NumPy", "copy"])
     assert not result["skipped"]
@@ -86,7 +86,7 @@ def _suite(monkeypatch, tmp_path, error):
     def prepare(setting):
         if setting.shape[0] == 2:
             raise error
-        return contests.prepare(setting)
+        return cases.prepare(setting)
 
     monkeypatch.setattr(timing, "prepare", prepare)
     monkeypatch.setitem(SUITES, "cpu", [Setting("add", (n, 8, 16), out=True) for n in (1, 2, 3)])
@@ -117,14 +117,14 @@ def test_one_case_does_not_cost_a_suite_the_others(
 )
 def test_a_suite_with_nothing_to_measure_fails(monkeypatch, tmp_path, capsys, operation, package):
     monkeypatch.setitem(sys.modules, package, None)
-    monkeypatch.setitem(SUITES, "cpu", [Setting(operation, contests.OPERATIONS[operation].shape)])
+    monkeypatch.setitem(SUITES, "cpu", [Setting(operation, cases.OPERATIONS[operation].shape)])
     assert main(["bench", "--suite", "--json", str(tmp_path)]) == 1
     assert "skipped: ModuleNotFoundError: this benchmark needs" in capsys.readouterr().err
     assert not list(tmp_path.iterdir())
 
 
 def test_every_operation_is_in_the_report():
-    assert {each.operation for each in SUITES["cpu"]} == set(contests.OPERATIONS)
+    assert {each.operation for each in SUITES["cpu"]} == set(cases.OPERATIONS)
 
 
 def test_a_wrong_result_is_not_timed(monkeypatch):
@@ -182,7 +182,7 @@ def test_plot(tmp_path):
     assert (tmp_path / "table.png").read_bytes().startswith(b"\x89PNG")
 
 
-def test_slow_first_calls_do_not_shorten_a_contenders_turn():
+def test_slow_first_calls_do_not_shorten_a_contenders_samples():
     seconds = itertools.chain([0.03] * 8, itertools.repeat(2.0**-12))  # of one shared heap
     clocks = dict.fromkeys(("first", "second"), lambda count: next(seconds))
-    assert timing._calls_in_a_turn(clocks, most=1000) == {"first": 40, "second": 40}
+    assert timing._calls_per_sample(clocks, max_calls=1000) == {"first": 40, "second": 40}

@@ -18,13 +18,13 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from .contests import prepare
-from .contests.contest import Contest, installed, values
+from .cases import prepare
+from .cases.case import Case, installed, values
 from .settings import Setting
 
 #: Peers with float32 angles reach 2e-2 at the far positions measured; a wrong formula reaches 1.
-_DISAGREEMENT = 0.1
-_TURN_SECONDS = 0.01
+_MAX_ERROR = 0.1
+_SAMPLE_SECONDS = 0.01
 _TRIAL_ROUNDS = 6
 #: onnxruntime's threads and torch's each spin for less than this after their last work.
 _REST_SECONDS = 0.06
@@ -32,13 +32,13 @@ _REST_SECONDS = 0.06
 _HUGE_PAGES = "THP_MEM_ALLOC_ENABLE"
 _GRAPH_BYTES = 1 << 26  # a GPU finishes less than this sooner than Python can launch it
 
-Call = Callable[[], object]
+Thunk = Callable[[], object]
 Clock = Callable[[int], float]  # seconds per call, over that many
 
 
-def _host_clock(call: Call, before: Call | None, settle: Call) -> Clock:
+def _host_clock(call: Thunk, before: Thunk | None, synchronize: Thunk) -> Clock:
     def clock(count: int) -> float:
-        settle()
+        synchronize()
         spent, start = 0.0, time.perf_counter()
         if before is None:
             for _ in range(count):
@@ -54,7 +54,7 @@ def _host_clock(call: Call, before: Call | None, settle: Call) -> Clock:
     return clock
 
 
-def _event_clock(call: Call, per_call: int = 1) -> Clock:
+def _event_clock(call: Thunk, per_call: int = 1) -> Clock:
     torch = sys.modules.get("torch")
 
     def clock(count: int) -> float:
@@ -72,7 +72,7 @@ def _event_clock(call: Call, per_call: int = 1) -> Clock:
     return clock
 
 
-def _graph_clock(calls: Sequence[Call]) -> Clock:
+def _graph_clock(calls: Sequence[Thunk]) -> Clock:
     torch = sys.modules["torch"]
     graph = torch.cuda.CUDAGraph()
     for call in calls:
@@ -82,22 +82,26 @@ def _graph_clock(calls: Sequence[Call]) -> Clock:
     return _event_clock(lambda: (kept, graph.replay()), len(calls))
 
 
-def _clocks(setting: Setting, contest: Contest, names: list[str]) -> tuple[str, dict[str, Clock]]:
-    calls = contest.contenders
-    if setting.device == "cpu" or contest.method == "host":
-        settle = sys.modules["torch"].cuda.synchronize if setting.device == "cuda" else lambda: None
-        return "host", {name: _host_clock(calls[name], contest.before, settle) for name in names}
-    if contest.moved >= 2 * _GRAPH_BYTES or "fastpe" not in calls or contest.method == "events":
+def _clocks(setting: Setting, case: Case, names: list[str]) -> tuple[str, dict[str, Clock]]:
+    calls = case.contenders
+    if setting.device == "cpu" or case.method == "host":
+        synchronize = (
+            sys.modules["torch"].cuda.synchronize if setting.device == "cuda" else lambda: None
+        )
+        return "host", {name: _host_clock(calls[name], case.before, synchronize) for name in names}
+    if case.bytes_moved >= 2 * _GRAPH_BYTES or "fastpe" not in calls or case.method == "events":
         return "events", {name: _event_clock(calls[name]) for name in names}
     from fastpe_kernels.cuda import driver
 
     # Enough sets of buffers that each has left the L2 cache before its next turn.
-    count = min(256, -(-3 * driver.describe(driver.current_device()).cache_bytes // contest.moved))
+    count = min(
+        256, -(-3 * driver.describe(driver.current_device()).cache_bytes // case.bytes_moved)
+    )
     sets = [prepare(setting).contenders for _ in range(count)]
     return "graph", {name: _graph_clock([each[name] for each in sets]) for name in names}
 
 
-def _peak_bytes(call: Call) -> int | None:
+def _peak_bytes(call: Thunk) -> int | None:
     """The growth of the resident set during one call, on Linux."""
 
     def status(name: str) -> int:
@@ -112,22 +116,21 @@ def _peak_bytes(call: Call) -> int | None:
     return None
 
 
-def error_of(name: str, contest: Contest) -> float | None:
+def error_of(name: str, case: Case) -> float | None:
     """Absolute, or relative to the largest value where that is above 1."""
-    contest.restart()
-    result = contest.contenders[name]()
-    if name in contest.unchecked:
+    case.restart()
+    result = case.contenders[name]()
+    if name in case.unchecked:
         return None
     error = float(
-        abs(values(result[contest.checked]) - contest.exact).max()
-        / max(1, abs(contest.exact).max())
+        abs(values(result[case.checked]) - case.exact).max() / max(1, abs(case.exact).max())
     )
-    if not error < _DISAGREEMENT:
+    if not error < _MAX_ERROR:
         raise ArithmeticError(f"{name} is {error:.2g} from the oracle, so its time means nothing")
     return error
 
 
-def _calls_in_a_turn(clocks: dict[str, Clock], most: int) -> dict[str, int]:
+def _calls_per_sample(clocks: dict[str, Clock], max_calls: int) -> dict[str, int]:
     """By each one's best time, over rounds that do not count.
 
     Whoever allocates first pays for the heap's growth, for several calls. Judged by those, it would
@@ -137,7 +140,7 @@ def _calls_in_a_turn(clocks: dict[str, Clock], most: int) -> dict[str, int]:
     for _ in range(_TRIAL_ROUNDS):
         for name, clock in clocks.items():
             best[name] = min(best[name], clock(min(counts[name], 50)))
-            counts[name] = max(1, min(most, int(_TURN_SECONDS / best[name])))
+            counts[name] = max(1, min(max_calls, int(_SAMPLE_SECONDS / best[name])))
     return counts
 
 
@@ -174,25 +177,27 @@ def measure(
     if installed("torch") and "torch._dynamo" in sys.modules:
         sys.modules["torch"].compiler.reset()  # else it stops compiling after eight shapes
     progress("making the inputs")
-    contest, errors, skipped = prepare(setting), {}, {}
-    for name in contest.contenders:
+    case, errors, skipped = prepare(setting), {}, {}
+    for name in case.contenders:
         if only and name not in only and not name.startswith("fastpe"):
             continue
         progress(f"checking {name}")
         try:
-            errors[name] = error_of(name, contest)
+            errors[name] = error_of(name, case)
         except Exception as error:  # such as torch.compile with no C++ compiler
             if name.startswith("fastpe"):
                 raise
             skipped[name] = f"{type(error).__name__}: {error}".splitlines()[0]
-    method, clocks = _clocks(setting, contest, list(errors))
-    counts = _calls_in_a_turn(clocks, contest.most_calls)
+    method, clocks = _clocks(setting, case, list(errors))
+    counts = _calls_per_sample(clocks, case.max_calls)
     times: dict[str, list[float]] = {name: [] for name in clocks}
     gc.collect()
     previous = "onnxruntime" if "onnxruntime" in clocks else ""
-    for turn in range(rounds):
-        progress(f"round {turn + 1} of {rounds}")
-        for name in list(clocks)[:: 1 if turn % 2 else -1]:  # no one always follows the same rival
+    for number in range(rounds):
+        progress(f"round {number + 1} of {rounds}")
+        for name in list(clocks)[
+            :: 1 if number % 2 else -1
+        ]:  # no one always follows the same rival
             if "onnxruntime" in (previous, name):
                 time.sleep(_REST_SECONDS)
                 clocks[name](counts[name])  # to wake its own
@@ -203,16 +208,16 @@ def measure(
     for name, samples in times.items():
         ours = name if name.startswith("fastpe") else ours
         low, _, high = statistics.quantiles(samples * (1 + (rounds == 1)), method="inclusive")
-        large = setting.device == "cpu" and contest.moved >= 1 << 25
+        large = setting.device == "cpu" and case.bytes_moved >= 1 << 25
         contenders[name] = {
             "seconds": statistics.median(samples),
             "quartiles": [low, high],
             "speedup": statistics.median(samples) / statistics.median(times[ours]),
             "error": errors[name],
-            "peak_bytes": _peak_bytes(contest.contenders[name]) if large else None,
+            "peak_bytes": _peak_bytes(case.contenders[name]) if large else None,
         }
     described = setting._asdict() | {"label": setting.label, "targets": dict(setting.targets)}
-    how = {"method": method, "rounds": rounds, "bytes": contest.moved}
+    how = {"method": method, "rounds": rounds, "bytes": case.bytes_moved}
     return described | how | {"contenders": contenders, "skipped": skipped}
 
 

@@ -10,7 +10,7 @@ import sys
 from pathlib import Path
 
 from .._benchmark import report, timing
-from .._benchmark.contests import OPERATIONS
+from .._benchmark.cases import OPERATIONS
 from .._benchmark.settings import SUITES, Setting
 from .._call.names import FLOATS
 from .._run import backends

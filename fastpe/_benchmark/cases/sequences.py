@@ -11,18 +11,18 @@ import fastpe
 from ..._call.names import Array
 from .. import onnx_peers, peers
 from ..settings import Setting
-from .contest import (
+from .case import (
     Calls,
-    Contest,
-    beside,
+    Case,
+    array_copy,
     compiled,
     installed,
+    last_tokens,
     pytorch,
     random,
-    tail,
-    trained,
-    twin,
     values,
+    with_backward,
+    with_baseline,
 )
 
 _VOCABULARY = 32000
@@ -62,20 +62,20 @@ def _allocating_peers(x: Array) -> Calls:
     return calls
 
 
-def _of_add(calls: Calls, x: Array) -> Contest:
-    checked, first = tail(x.shape)
+def _add_case(calls: Calls, x: Array) -> Case:
+    checked, first = last_tokens(x.shape)
     exact = fastpe.reference.add_positional(values(x[checked]), offset=first)
-    return Contest(calls, 2 * x.nbytes, exact, checked)
+    return Case(calls, 2 * x.nbytes, exact, checked)
 
 
-def add(setting: Setting) -> Contest:
+def add(setting: Setting) -> Case:
     *_, length, width = setting.shape
     x, calls = None, {}
     if installed("torch"):
         x = random(setting, *setting.shape)
         calls = _add_to_tensor(setting, x) | ({} if setting.out else _allocating_peers(x))
     small_on_gpu = setting.device == "cuda" and x is not None and x.nbytes < 1 << 26  # in a graph
-    if not small_on_gpu and (found := twin(setting, x)):
+    if not small_on_gpu and (found := array_copy(setting, x)):
         name, xp, array = found
         table, other = peers.array_table(xp, length, width, array.dtype), xp.empty_like(array)
         target = other if setting.out else None
@@ -88,36 +88,36 @@ def add(setting: Setting) -> Contest:
             calls["build-then-add"] = lambda: x + peers.array_table(xp, length, width, x.dtype)
     if x is None:
         pytorch()  # raises, and says what to install
-    return _of_add(calls, x)
+    return _add_case(calls, x)
 
 
-def add_after_matmul(setting: Setting) -> Contest:
+def add_after_matmul(setting: Setting) -> Case:
     x, matrix = random(setting, *setting.shape), random(setting, 256, 256)
-    contest = _of_add(_add_to_tensor(setting, x), x)
-    contest.before = lambda: matrix @ matrix
-    return contest
+    case = _add_case(_add_to_tensor(setting, x), x)
+    case.before = lambda: matrix @ matrix
+    return case
 
 
-def add_channels_first(setting: Setting) -> Contest:
+def add_channels_first(setting: Setting) -> Case:
     x = random(setting, *setting.shape).mT.contiguous().mT
-    return _of_add(_add_to_tensor(setting, x), x)
+    return _add_case(_add_to_tensor(setting, x), x)
 
 
-def channels_first(setting: Setting) -> Contest:
+def channels_first(setting: Setting) -> Case:
     """The shape is (batch, channels, *a grid or a length)."""
     x, torch = random(setting, *setting.shape), pytorch()
     grid = fastpe.Grid(x.shape[2:]) if x.ndim > 3 else None
     exact = fastpe.reference.add_positional(x[-1:], grid, channel_axis=1)
     pe = fastpe.add_positional(torch.zeros_like(x[:1]), grid, channel_axis=1)
     spare = torch.empty_like(x) if setting.out else None
-    calls = beside(
+    calls = with_baseline(
         "copy", setting, x, lambda out: fastpe.add_positional(x, grid, channel_axis=1, out=out)
     )
     calls["torch"] = lambda: torch.add(x, pe, out=spare)
-    return Contest(calls, 2 * x.nbytes, exact, slice(-1, None))
+    return Case(calls, 2 * x.nbytes, exact, slice(-1, None))
 
 
-def _per_token(setting: Setting, x: Array, pe: Array, **how: Array) -> Contest:
+def _per_token(setting: Setting, x: Array, pe: Array, **how: Array) -> Case:
     torch = pytorch()
     spare = torch.empty_like(x) if setting.out else None
 
@@ -125,13 +125,13 @@ def _per_token(setting: Setting, x: Array, pe: Array, **how: Array) -> Contest:
         rows = pe[how["positions"]] if "positions" in how else pe
         return torch.add(x, rows * how["mask"][..., None] if "mask" in how else rows, out=spare)
 
-    calls = beside("copy", setting, x, lambda out: fastpe.add_positional(x, **how, out=out))
+    calls = with_baseline("copy", setting, x, lambda out: fastpe.add_positional(x, **how, out=out))
     last = {name: each if name == "encoding" else each[-1] for name, each in how.items()}
     exact = fastpe.reference.add_positional(x[-1], **last)
-    return Contest(calls | {"torch": by_hand}, 2 * x.nbytes, exact, -1)
+    return Case(calls | {"torch": by_hand}, 2 * x.nbytes, exact, -1)
 
 
-def padded(setting: Setting) -> Contest:
+def padded(setting: Setting) -> Case:
     x, (batch, length, width) = random(setting, *setting.shape), setting.shape
     starts = np.random.default_rng(0).integers(0, length // 2 + 1, (batch, 1))
     mask = pytorch().tensor(np.arange(length) >= starts).to(x.device)
@@ -139,7 +139,7 @@ def padded(setting: Setting) -> Contest:
     return _per_token(setting, x, pe, positions=fastpe.padded_positions(mask), mask=mask)
 
 
-def packed(setting: Setting) -> Contest:
+def packed(setting: Setting) -> Case:
     x, (batch, length, width) = random(setting, *setting.shape), setting.shape
     lengths = np.random.default_rng(0).integers(1, length + 1, batch * length)
     ends = np.unique(np.minimum(np.cumsum(lengths), batch * length))
@@ -148,7 +148,7 @@ def packed(setting: Setting) -> Contest:
     return _per_token(setting, x, pe, positions=positions.view(batch, length))
 
 
-def learned(setting: Setting) -> Contest:
+def learned(setting: Setting) -> Case:
     table = random(setting, *setting.shape[1:])
     return _per_token(setting, random(setting, *setting.shape), table, encoding=table)
 
@@ -161,72 +161,80 @@ def square_grid(x: Array) -> tuple[fastpe.Grid, Array]:
     return square, pytorch().tensor(fastpe.reference.encode(length, width, square)).to(x)
 
 
-def grid(setting: Setting) -> Contest:
+def grid(setting: Setting) -> Case:
     x = random(setting, *setting.shape)
     square, pe = square_grid(x)
     return _per_token(setting, x, pe, encoding=square)
 
 
-def concat(setting: Setting) -> Contest:
+def concat(setting: Setting) -> Case:
     """Appends a quarter as many columns again."""
-    torch, x, (checked, first) = pytorch(), random(setting, *setting.shape), tail(setting.shape)
+    torch, x, (checked, first) = (
+        pytorch(),
+        random(setting, *setting.shape),
+        last_tokens(setting.shape),
+    )
     dim = max(x.shape[-1] // 4, 1)
     pe = peers.table(x.shape[-2], dim, x).expand(*x.shape[:-1], dim)
-    calls = beside("copy", setting, x, lambda out: fastpe.concat_positional(x, dim, out=out))
+    calls = with_baseline("copy", setting, x, lambda out: fastpe.concat_positional(x, dim, out=out))
     calls["torch"] = lambda: torch.cat([x, pe], dim=-1)
     exact = fastpe.reference.concat_positional(x[checked], dim, offset=first)
-    return Contest(calls, 2 * x.nbytes + pe.nbytes, exact, checked)
+    return Case(calls, 2 * x.nbytes + pe.nbytes, exact, checked)
 
 
-def train_add(setting: Setting) -> Contest:
+def train_add(setting: Setting) -> Case:
     x, gradient = random(setting, *setting.shape), random(setting, *setting.shape)
-    pe, scale, (checked, _) = peers.table_for(x), x.shape[-1] ** 0.5, tail(x.shape)
-    calls = trained(
+    pe, scale, (checked, _) = peers.table_for(x), x.shape[-1] ** 0.5, last_tokens(x.shape)
+    calls = with_backward(
         x,
         gradient,
         fastpe=lambda: fastpe.add_positional(x, scale=scale),
         torch=lambda: x * scale + pe,
     )
-    return Contest(calls, 4 * x.nbytes, scale * values(gradient[checked]), checked, method="events")
+    return Case(calls, 4 * x.nbytes, scale * values(gradient[checked]), checked, method="events")
 
 
-def lookup(setting: Setting) -> tuple[Array, Array, float]:
+def embedding_inputs(setting: Setting) -> tuple[Array, Array, float]:
     """Ids, their matrix, and the root of its width as the scale."""
     *tokens, width = setting.shape
     ids = pytorch().randint(_VOCABULARY, tokens, device=setting.device)
     return ids, random(setting, _VOCABULARY, width), width**0.5
 
 
-def embed(setting: Setting) -> Contest:
-    (ids, weight, scale), (checked, first) = lookup(setting), tail(setting.shape)
+def embed(setting: Setting) -> Case:
+    (ids, weight, scale), (checked, first) = embedding_inputs(setting), last_tokens(setting.shape)
     pe = peers.table(ids.shape[-1], weight.shape[-1], weight)
-    calls = beside(
+    calls = with_baseline(
         "copy", setting, weight, lambda out: fastpe.embed(ids, weight, scale=scale, out=out)
     )
     calls["torch"] = lambda: peers.embed(ids, weight, pe, scale)
     if not setting.out:
         calls["torch.compile"] = compiled(peers.embed, ids, weight, pe, scale)
     exact = fastpe.reference.add_positional(weight[ids[checked]], scale=scale, offset=first)
-    return Contest(calls, 2 * ids.numel() * weight[0].nbytes, exact, checked)
+    return Case(calls, 2 * ids.numel() * weight[0].nbytes, exact, checked)
 
 
-def train_embed(setting: Setting) -> Contest:
-    (ids, weight, scale), gradient = lookup(setting), random(setting, *setting.shape)
+def train_embed(setting: Setting) -> Case:
+    (ids, weight, scale), gradient = embedding_inputs(setting), random(setting, *setting.shape)
     pe, row = peers.table(ids.shape[-1], weight.shape[-1], weight), int(ids.flatten()[0])
-    calls = trained(
+    calls = with_backward(
         weight,
         gradient,
         fastpe=lambda: fastpe.embed(ids, weight, scale=scale),
         torch=lambda: peers.embed(ids, weight, pe, scale),
     )
     exact = scale * values(gradient[ids == row]).sum(0)
-    return Contest(calls, 4 * gradient.nbytes, exact, row, method="events")
+    return Case(calls, 4 * gradient.nbytes, exact, row, method="events")
 
 
-def encode(setting: Setting) -> Contest:
-    (length, width), like, (checked, first) = setting.shape, random(setting, 1), tail(setting.shape)
+def encode(setting: Setting) -> Case:
+    (length, width), like, (checked, first) = (
+        setting.shape,
+        random(setting, 1),
+        last_tokens(setting.shape),
+    )
     positions = length if setting.device == "cpu" else pytorch().arange(length, device=like.device)
-    calls = beside(
+    calls = with_baseline(
         "fill",
         setting,
         like,
@@ -234,4 +242,4 @@ def encode(setting: Setting) -> Contest:
     )
     calls["torch"] = lambda: peers.table(length, width, like)
     exact = fastpe.reference.encode(np.arange(first, length), width)
-    return Contest(calls, length * width * like.nbytes, exact, checked)
+    return Case(calls, length * width * like.nbytes, exact, checked)

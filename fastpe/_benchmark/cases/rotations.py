@@ -9,12 +9,12 @@ import fastpe
 from ..._call.names import Array
 from .. import peers
 from ..settings import Setting
-from .contest import Contest, compiled, pytorch, random, tail
+from .case import Case, compiled, last_tokens, pytorch, random
 from .sequences import onnxruntime
 
 
-def _rotation(setting: Setting, x: Array) -> Contest:
-    (checked, first), spare = tail(x.shape), pytorch().empty_like(x)
+def _rotation(setting: Setting, x: Array) -> Case:
+    (checked, first), spare = last_tokens(x.shape), pytorch().empty_like(x)
     cos, sin = peers.cos_and_sin(x.shape[-2], x.shape[-1], x)
     out = x.new_empty(x.shape) if setting.out else None
     # The copy keeps x's strides, so it moves one run of memory whatever they are.
@@ -26,20 +26,20 @@ def _rotation(setting: Setting, x: Array) -> Contest:
         halves = (each[:, : x.shape[-1] // 2].expand(len(x), -1, -1) for each in (cos, sin))
         calls |= onnxruntime(setting, "RotaryEmbedding", x, *halves)
     exact = fastpe.reference.apply_rotary(x[checked], offset=first)
-    return Contest(calls, 2 * x.nbytes, exact, checked)
+    return Case(calls, 2 * x.nbytes, exact, checked)
 
 
-def rotary(setting: Setting) -> Contest:
+def rotary(setting: Setting) -> Case:
     return _rotation(setting, random(setting, *setting.shape))
 
 
-def rotary_transposed(setting: Setting) -> Contest:
+def rotary_transposed(setting: Setting) -> Case:
     """The shape is (batch, length, heads, width), as a projection leaves it."""
     return _rotation(setting, random(setting, *setting.shape).transpose(1, 2))
 
 
-def _beside_the_plain_one(setting: Setting, rotary: fastpe.Rotary, **where: Array) -> Contest:
-    x, (checked, first) = random(setting, *setting.shape), tail(setting.shape)
+def _against_plain_rotary(setting: Setting, rotary: fastpe.Rotary, **where: Array) -> Case:
+    x, (checked, first) = random(setting, *setting.shape), last_tokens(setting.shape)
     out = x.new_empty(x.shape) if setting.out else None
     calls = {
         "fastpe": lambda: fastpe.apply_rotary(x, rotary, **where, out=out),
@@ -47,19 +47,19 @@ def _beside_the_plain_one(setting: Setting, rotary: fastpe.Rotary, **where: Arra
     }
     last = {name: each[first:] for name, each in where.items()}
     exact = fastpe.reference.apply_rotary(x[checked], rotary, **last)
-    return Contest(calls, 2 * x.nbytes, exact, checked, ("plain rotary",))
+    return Case(calls, 2 * x.nbytes, exact, checked, ("plain rotary",))
 
 
-def of_axes(setting: Setting) -> Contest:
+def rotary_axes(setting: Setting) -> Case:
     """Interleaved M-RoPE, on frames of 24 by 40 patches."""
     *_, length, width = setting.shape
     cells = np.stack(np.unravel_index(np.arange(length), (length, 24, 40)), axis=-1)
     rotary = fastpe.Rotary(axes=[k % 3 for k in range(width // 2)])
     coordinates = pytorch().from_numpy(cells).to(setting.device)
-    return _beside_the_plain_one(setting, rotary, coordinates=coordinates)
+    return _against_plain_rotary(setting, rotary, coordinates=coordinates)
 
 
-def given(setting: Setting) -> Contest:
+def rotary_given(setting: Setting) -> Case:
     *_, length, width = setting.shape
     cos, sin = (random(setting, length, width // 2) for _ in range(2))
-    return _beside_the_plain_one(setting, fastpe.Rotary(), cos=cos, sin=sin)
+    return _against_plain_rotary(setting, fastpe.Rotary(), cos=cos, sin=sin)

@@ -10,10 +10,10 @@ import fastpe
 
 from ..._call.names import Array
 from ..settings import Setting
-from .contest import Contest, installed, tail
+from .case import Case, installed, last_tokens
 
 
-def add(setting: Setting) -> Contest:
+def add(setting: Setting) -> Case:
     if not installed("jax"):
         raise ModuleNotFoundError("this benchmark needs JAX: pip install jax")
     jax, jnp = map(importlib.import_module, ("jax", "jax.numpy"))
@@ -32,6 +32,6 @@ def add(setting: Setting) -> Contest:
         "JAX": lambda: plain(x, pe).block_until_ready(),
         "build-then-add": lambda: building(x).block_until_ready(),
     }
-    checked, first = tail(setting.shape)
+    checked, first = last_tokens(setting.shape)
     exact = fastpe.reference.add_positional(x[checked], offset=first)
-    return Contest(calls, 2 * x.nbytes, exact, checked, method="host")
+    return Case(calls, 2 * x.nbytes, exact, checked, method="host")

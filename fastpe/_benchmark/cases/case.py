@@ -16,19 +16,19 @@ from ..._arrays.registry import host_values
 from ..._call.names import Array
 from ..settings import Setting
 
-CHECKED = 16  # tokens, from the far end
+CHECKED_TOKENS = 16  # tokens, from the far end
 
 Calls = dict[str, Callable[[], Array]]
 
 
 @dataclass
-class Contest:
+class Case:
     """A contender's name starts with "fastpe" if it is ours. A peer is compared with the last of
     ours before it, which uses the same array library."""
 
     contenders: Calls
     #: Bytes that must be read and written.
-    moved: int
+    bytes_moved: int
     #: The right values of `result[checked]`.
     exact: np.ndarray
     checked: object = ...
@@ -39,7 +39,7 @@ class Contest:
     #: Makes the next call the one that `exact` is for.
     restart: Callable[[], object] = field(default=lambda: None)
     #: In one turn.
-    most_calls: int = 1000
+    max_calls: int = 1000
     #: How a GPU is timed: "host", "events", or None for whichever suits the size.
     method: str | None = None
 
@@ -69,13 +69,13 @@ def compiled(function: Callable[..., Array], *arguments: object) -> Callable[[],
     return lambda: fast(*arguments)
 
 
-def tail(shape: tuple[int, ...]) -> tuple[object, int]:
+def last_tokens(shape: tuple[int, ...]) -> tuple[object, int]:
     """The index of the last few tokens of the last batch row, and their first position."""
-    first = max(shape[-2] - CHECKED, 0)
+    first = max(shape[-2] - CHECKED_TOKENS, 0)
     return (*[-1] * (len(shape) - 2), slice(first, None)), first
 
 
-class Twin(NamedTuple):
+class ArrayCopy(NamedTuple):
     """The same data in NumPy or CuPy."""
 
     name: str
@@ -83,29 +83,31 @@ class Twin(NamedTuple):
     array: Array
 
 
-def twin(setting: Setting, tensor: Array) -> Twin | None:
+def array_copy(setting: Setting, tensor: Array) -> ArrayCopy | None:
     """None unless the library is installed and has the dtype."""
     name = "NumPy" if setting.device == "cpu" else "CuPy"
     if not installed(name.lower()) or (setting.dtype == "bfloat16" and tensor is not None):
         return None
     xp = importlib.import_module(name.lower())
     if tensor is not None:
-        return Twin(name, xp, xp.array(tensor.numpy() if name == "NumPy" else tensor))
+        return ArrayCopy(name, xp, xp.array(tensor.numpy() if name == "NumPy" else tensor))
     host = np.random.default_rng(0).random(setting.shape, np.float32) * 2 - 1
-    return Twin(name, xp, xp.asarray(host.astype(numpy_dtype(setting.dtype))))
+    return ArrayCopy(name, xp, xp.asarray(host.astype(numpy_dtype(setting.dtype))))
 
 
-def beside(yardstick: str, setting: Setting, like: Array, ours: Callable[..., Array]) -> Calls:
+def with_baseline(
+    baseline: str, setting: Setting, like: Array, ours: Callable[..., Array]
+) -> Calls:
     """`ours(out)`, and a "copy" or a "fill" of as many bytes as its result."""
     out, source = ours(None), like.new_empty(0)
-    if yardstick == "copy":
+    if baseline == "copy":
         source = like if like.shape == out.shape else random(setting, *out.shape)
     target = out if setting.out else None
-    measure = (lambda: out.copy_(source)) if yardstick == "copy" else lambda: out.fill_(1)
-    return {"fastpe": lambda: ours(target), yardstick: measure}
+    measure = (lambda: out.copy_(source)) if baseline == "copy" else lambda: out.fill_(1)
+    return {"fastpe": lambda: ours(target), baseline: measure}
 
 
-def trained(leaf: Array, gradient: Array, **forwards: Callable[[], Array]) -> Calls:
+def with_backward(leaf: Array, gradient: Array, **forwards: Callable[[], Array]) -> Calls:
     """Each forward pass, followed by its backward pass."""
     leaf.requires_grad_()
     grad = pytorch().autograd.grad

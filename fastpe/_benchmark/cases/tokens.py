@@ -14,12 +14,12 @@ import fastpe
 from ..._call.names import Array
 from .. import peers
 from ..settings import Setting
-from .contest import Calls, Contest, compiled, pytorch, random, twin
-from .features import of_gaussian
-from .sequences import lookup, square_grid
+from .case import Calls, Case, array_copy, compiled, pytorch, random
+from .features import gaussian_inputs
+from .sequences import embedding_inputs, square_grid
 
-_LAST = 4095  # the first offset of those that a contest counts down through
-_ROWS = 8192  # of a peer's table, which leaves room for a sequence after any offset
+_FIRST_OFFSET = 4095  # the first offset of those that a contest counts down through
+_TABLE_ROWS = 8192  # of a peer's table, which leaves room for a sequence after any offset
 _LENGTHS = 512
 
 _Item = TypeVar("_Item")
@@ -37,11 +37,11 @@ class _Cycle(Generic[_Item]):
 
 
 def _offsets() -> _Cycle[int]:
-    return _Cycle(range(_LAST, -1, -1))
+    return _Cycle(range(_FIRST_OFFSET, -1, -1))
 
 
-def _of(calls: Calls, x: Array, exact: np.ndarray, steps: _Cycle[int] | None = None) -> Contest:
-    return Contest(calls, 2 * x.nbytes, exact, restart=(steps or _offsets()).restart, method="host")
+def _case(calls: Calls, x: Array, exact: np.ndarray, steps: _Cycle[int] | None = None) -> Case:
+    return Case(calls, 2 * x.nbytes, exact, restart=(steps or _offsets()).restart, method="host")
 
 
 def _adds(add: Callable[..., Array], x: Array, pe: Array, out: Array, steps: _Cycle[int]) -> Calls:
@@ -58,90 +58,102 @@ def _adds(add: Callable[..., Array], x: Array, pe: Array, out: Array, steps: _Cy
     }
 
 
-def add(setting: Setting) -> Contest:
+def add(setting: Setting) -> Case:
     torch, x, steps, width = (
         pytorch(),
         random(setting, *setting.shape),
         _offsets(),
         setting.shape[-1],
     )
-    libraries = [("fastpe", "torch", torch, x, peers.table(_ROWS, width, x))]
-    if found := twin(setting, x):
+    libraries = [("fastpe", "torch", torch, x, peers.table(_TABLE_ROWS, width, x))]
+    if found := array_copy(setting, x):
         name, xp, array = found
-        table = peers.array_table(xp, _ROWS, width, array.dtype)
+        table = peers.array_table(xp, _TABLE_ROWS, width, array.dtype)
         libraries.append((f"fastpe ({name})", name, xp, array, table))
     calls: Calls = {}
     for ours, theirs, xp, array, table in libraries:
         pair = _adds(xp.add, array, table, xp.empty_like(array) if setting.out else None, steps)
         calls |= {ours: pair["ours"], theirs: pair["theirs"]}
-    return _of(calls, x, fastpe.reference.add_positional(x, offset=_LAST), steps)
+    return _case(calls, x, fastpe.reference.add_positional(x, offset=_FIRST_OFFSET), steps)
 
 
-def with_gradient(setting: Setting) -> Contest:
+def with_gradient(setting: Setting) -> Case:
     """The forward pass alone."""
     x, steps = random(setting, *setting.shape).requires_grad_(), _offsets()
-    pair = _adds(pytorch().add, x, peers.table(_ROWS, x.shape[-1], x), None, steps)
-    exact = fastpe.reference.add_positional(x, offset=_LAST)
-    return _of({"fastpe": pair["ours"], "torch": pair["theirs"]}, x, exact, steps)
+    pair = _adds(pytorch().add, x, peers.table(_TABLE_ROWS, x.shape[-1], x), None, steps)
+    exact = fastpe.reference.add_positional(x, offset=_FIRST_OFFSET)
+    return _case({"fastpe": pair["ours"], "torch": pair["theirs"]}, x, exact, steps)
 
 
-def learned(setting: Setting) -> Contest:
+def learned(setting: Setting) -> Case:
     x, steps, (length, width) = random(setting, *setting.shape), _offsets(), setting.shape[-2:]
-    table, add_positional = random(setting, _ROWS, width), fastpe.add_positional
+    table, add_positional = random(setting, _TABLE_ROWS, width), fastpe.add_positional
     calls = {
         "fastpe": lambda: add_positional(x, table, offset=steps.next()),
         "torch": lambda: x + table[(t := steps.next()) : t + length],
     }
-    return _of(calls, x, fastpe.reference.add_positional(x, table, offset=_LAST), steps)
+    return _case(calls, x, fastpe.reference.add_positional(x, table, offset=_FIRST_OFFSET), steps)
 
 
-def learned_module(setting: Setting) -> Contest:
+def learned_module(setting: Setting) -> Case:
     """Both modules are frozen, as in serving."""
     x, steps = random(setting, *setting.shape), _offsets()
     ours = (
-        fastpe.nn.LearnedPositionalEncoding(_ROWS, x.shape[-1]).to(x).eval().requires_grad_(False)
+        fastpe.nn.LearnedPositionalEncoding(_TABLE_ROWS, x.shape[-1])
+        .to(x)
+        .eval()
+        .requires_grad_(False)
     )
     theirs = peers.learned_module(ours.weight)
     calls = {
         "fastpe": lambda: ours(x, offset=steps.next()),
         "torch": lambda: theirs(x, offset=steps.next()),
     }
-    return _of(calls, x, fastpe.reference.add_positional(x, ours.weight, offset=_LAST), steps)
+    return _case(
+        calls, x, fastpe.reference.add_positional(x, ours.weight, offset=_FIRST_OFFSET), steps
+    )
 
 
-def module(setting: Setting) -> Contest:
+def module(setting: Setting) -> Case:
     x = random(setting, *setting.shape)
     ours = fastpe.nn.PositionalEncoding(dropout=0.1).eval()
-    theirs = peers.tutorial_module(peers.table(_ROWS, x.shape[-1], x), dropout=0.1).eval()
+    theirs = peers.tutorial_module(peers.table(_TABLE_ROWS, x.shape[-1], x), dropout=0.1).eval()
     calls = {"fastpe": lambda: ours(x), "torch": lambda: theirs(x)}
-    return _of(calls, x, fastpe.reference.add_positional(x))
+    return _case(calls, x, fastpe.reference.add_positional(x))
 
 
-def offsets(setting: Setting) -> Contest:
+def offsets(setting: Setting) -> Case:
     """One for each batch row. The peer is given each token's position."""
     torch, x, (batch, length, width) = pytorch(), random(setting, *setting.shape), setting.shape
-    each_row, pe = torch.randint(_LAST, (batch,), device=x.device), peers.table(_ROWS, width, x)
+    each_row, pe = (
+        torch.randint(_FIRST_OFFSET, (batch,), device=x.device),
+        peers.table(_TABLE_ROWS, width, x),
+    )
     positions = each_row[:, None] + torch.arange(length, device=x.device)
     add_positional, rows_of = fastpe.add_positional, torch.embedding
     calls = {
         "fastpe": lambda: add_positional(x, offset=each_row),
         "torch": lambda: x + rows_of(pe, positions),
     }
-    return _of(calls, x, fastpe.reference.add_positional(x, offset=each_row))
+    return _case(calls, x, fastpe.reference.add_positional(x, offset=each_row))
 
 
-def embed(setting: Setting) -> Contest:
-    (ids, weight, scale), steps, (length, width) = lookup(setting), _offsets(), setting.shape[-2:]
-    pe, ours, rows_of = peers.table(_ROWS, width, weight), fastpe.embed, pytorch().embedding
+def embed(setting: Setting) -> Case:
+    (ids, weight, scale), steps, (length, width) = (
+        embedding_inputs(setting),
+        _offsets(),
+        setting.shape[-2:],
+    )
+    pe, ours, rows_of = peers.table(_TABLE_ROWS, width, weight), fastpe.embed, pytorch().embedding
     calls = {
         "fastpe": lambda: ours(ids, weight, offset=steps.next(), scale=scale),
         "torch": lambda: rows_of(weight, ids) * scale + pe[(t := steps.next()) : t + length],
     }
-    exact = fastpe.reference.add_positional(weight[ids], offset=_LAST, scale=scale)
-    return _of(calls, weight[ids], exact, steps)
+    exact = fastpe.reference.add_positional(weight[ids], offset=_FIRST_OFFSET, scale=scale)
+    return _case(calls, weight[ids], exact, steps)
 
 
-def timesteps(setting: Setting) -> Contest:
+def timesteps(setting: Setting) -> Case:
     """A diffusion model's embedding, of shape (batch, width)."""
     torch, (batch, width), dtype = pytorch(), setting.shape, random(setting, 1).dtype
     steps = torch.rand(batch, device=setting.device) * 1000
@@ -156,11 +168,11 @@ def timesteps(setting: Setting) -> Contest:
         "fastpe": lambda: encode(steps, 2 * half, "stable-diffusion", dtype=dtype),
         "torch": by_hand,
     }
-    return _of(calls, by_hand(), fastpe.reference.encode(steps, 2 * half, "stable-diffusion"))
+    return _case(calls, by_hand(), fastpe.reference.encode(steps, 2 * half, "stable-diffusion"))
 
 
-def gaussian(setting: Setting) -> Contest:
-    points, weights, ours, oracle, *_ = of_gaussian(setting)
+def gaussian(setting: Setting) -> Case:
+    points, weights, ours, oracle, *_ = gaussian_inputs(setting)
     rounded, cat = weights.to(points.dtype).T.contiguous(), pytorch().cat
 
     def by_hand() -> Array:
@@ -168,43 +180,43 @@ def gaussian(setting: Setting) -> Contest:
         return cat([angles.cos(), angles.sin()], dim=-1)
 
     calls = {"fastpe": lambda: ours(points, weights), "torch": by_hand}
-    contest = _of(calls, by_hand(), oracle(points, weights))
-    contest.unchecked = ("torch",) if points.element_size() == 2 else ()  # whose angles are noise
-    return contest
+    case = _case(calls, by_hand(), oracle(points, weights))
+    case.unchecked = ("torch",) if points.element_size() == 2 else ()  # whose angles are noise
+    return case
 
 
-def grid(setting: Setting) -> Contest:
+def grid(setting: Setting) -> Case:
     x, add_positional = random(setting, *setting.shape), fastpe.add_positional
     square, pe = square_grid(x)
     calls = {"fastpe": lambda: add_positional(x, square), "torch": lambda: x + pe}
-    return _of(calls, x, fastpe.reference.add_positional(x, square))
+    return _case(calls, x, fastpe.reference.add_positional(x, square))
 
 
-def rotary(setting: Setting) -> Contest:
+def rotary(setting: Setting) -> Case:
     x, steps, (length, width) = random(setting, *setting.shape), _offsets(), setting.shape[-2:]
-    cos, sin = peers.cos_and_sin(_ROWS, width, x)
+    cos, sin = peers.cos_and_sin(_TABLE_ROWS, width, x)
 
     def by_hand() -> Array:
         t = steps.next()
         return peers.rotate_half(x, cos[t : t + length], sin[t : t + length])
 
     calls = {"fastpe": lambda: fastpe.apply_rotary(x, offset=steps.next()), "torch": by_hand}
-    return _of(calls, x, fastpe.reference.apply_rotary(x, offset=_LAST), steps)
+    return _case(calls, x, fastpe.reference.apply_rotary(x, offset=_FIRST_OFFSET), steps)
 
 
-def rotary_positions(setting: Setting) -> Contest:
+def rotary_positions(setting: Setting) -> Case:
     """The peer is given each token's cosines and sines."""
     x, (batch, _, length, width) = random(setting, *setting.shape), setting.shape
-    positions = pytorch().randint(_ROWS, (batch, length), device=x.device)
-    cos, sin = (each[positions][:, None] for each in peers.cos_and_sin(_ROWS, width, x))
+    positions = pytorch().randint(_TABLE_ROWS, (batch, length), device=x.device)
+    cos, sin = (each[positions][:, None] for each in peers.cos_and_sin(_TABLE_ROWS, width, x))
     calls = {
         "fastpe": lambda: fastpe.apply_rotary(x, positions=positions),
         "torch": lambda: peers.rotate_half(x, cos, sin),
     }
-    return _of(calls, x, fastpe.reference.apply_rotary(x, positions=positions))
+    return _case(calls, x, fastpe.reference.apply_rotary(x, positions=positions))
 
 
-def rotary_pair(setting: Setting) -> Contest:
+def rotary_pair(setting: Setting) -> Case:
     """k has a quarter of q's heads."""
     (batch, heads, *rest), steps = setting.shape, _offsets()
     q, k = random(setting, *setting.shape), random(setting, batch, -(-heads // 4), *rest)
@@ -217,10 +229,10 @@ def rotary_pair(setting: Setting) -> Contest:
         "fastpe": lambda: fastpe.apply_rotary_qk(q, k, offset=steps.next())[0],
         "two calls": apart,
     }
-    return _of(calls, q, fastpe.reference.apply_rotary(q, offset=_LAST), steps)
+    return _case(calls, q, fastpe.reference.apply_rotary(q, offset=_FIRST_OFFSET), steps)
 
 
-def rotary_dynamic(setting: Setting) -> Contest:
+def rotary_dynamic(setting: Setting) -> Case:
     """Dynamic NTK scaling beyond its trained length, so each step has new frequencies."""
     x, steps, width = random(setting, *setting.shape), _offsets(), setting.shape[-1]
     rotary = fastpe.Rotary(scaling={"type": "dynamic", "factor": 2, "max_position_embeddings": 1})
@@ -236,10 +248,10 @@ def rotary_dynamic(setting: Setting) -> Contest:
         "fastpe": lambda: fastpe.apply_rotary(x, rotary, offset=steps.next()),
         "torch": by_hand,
     }
-    return _of(calls, x, fastpe.reference.apply_rotary(x, rotary, offset=_LAST), steps)
+    return _case(calls, x, fastpe.reference.apply_rotary(x, rotary, offset=_FIRST_OFFSET), steps)
 
 
-def new_length(setting: Setting) -> Contest:
+def new_length(setting: Setting) -> Case:
     """Each call is one token longer than the last. A length returns only after 58 rounds."""
     batch, least, width = setting.shape
     inputs = [random(setting, batch, least + more, width) for more in range(_LENGTHS)]
@@ -250,13 +262,13 @@ def new_length(setting: Setting) -> Contest:
         "torch": lambda: (x := theirs.next()) + pe[: x.shape[1]],
     }
     exact = fastpe.reference.add_positional(inputs[0])
-    return Contest(calls, 2 * inputs[0].nbytes, exact, most_calls=8, method="host")
+    return Case(calls, 2 * inputs[0].nbytes, exact, max_calls=8, method="host")
 
 
-def in_compiled(setting: Setting) -> Contest:
+def in_compiled(setting: Setting) -> Case:
     x = random(setting, *setting.shape)
     calls = {
         "fastpe": compiled(lambda a: fastpe.add_positional(a), x),
         "torch.compile": compiled(lambda a, b: a + b, x, peers.table_for(x)),
     }
-    return _of(calls, x, fastpe.reference.add_positional(x))
+    return _case(calls, x, fastpe.reference.add_positional(x))

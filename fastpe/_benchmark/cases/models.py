@@ -10,14 +10,14 @@ import fastpe
 
 from ..._call.names import Array
 from ..settings import Setting
-from .contest import Contest, installed, pytorch, values
+from .case import Case, installed, pytorch, values
 
 #: Those of SmolLM2-135M. The weights are random, which changes no time.
 _SIZES = {"vocab_size": 49152, "hidden_size": 576, "intermediate_size": 1536}
 _SIZES |= {"num_hidden_layers": 30, "num_attention_heads": 9, "num_key_value_heads": 3}
 
 
-def _contest(setting: Setting, prepare: Callable[[Array, Array], Callable[[], Array]]) -> Contest:
+def _case(setting: Setting, prepare: Callable[[Array, Array], Callable[[], Array]]) -> Case:
     torch = pytorch()
     if not installed("transformers"):
         raise ModuleNotFoundError("this benchmark needs transformers: pip install transformers")
@@ -30,15 +30,15 @@ def _contest(setting: Setting, prepare: Callable[[Array, Array], Callable[[], Ar
     fastpe.hf.patch(patched)
     ids = torch.randint(_SIZES["vocab_size"], setting.shape, device=setting.device)
     calls = {"fastpe": prepare(patched, ids), "unpatched": prepare(plain, ids)}
-    moved = sum(each.nbytes for each in plain.parameters())
-    return Contest(calls, moved, values(calls["unpatched"]()), method="events")
+    bytes_moved = sum(each.nbytes for each in plain.parameters())
+    return Case(calls, bytes_moved, values(calls["unpatched"]()), method="events")
 
 
-def prefill(setting: Setting) -> Contest:
-    return _contest(setting, lambda model, ids: lambda: model(ids, logits_to_keep=1).logits)
+def prefill(setting: Setting) -> Case:
+    return _case(setting, lambda model, ids: lambda: model(ids, logits_to_keep=1).logits)
 
 
-def decoding(setting: Setting) -> Contest:
+def decoding(setting: Setting) -> Case:
     """One token, after a cache of that length."""
 
     def prepare(model: Array, ids: Array) -> Callable[[], Array]:
@@ -50,4 +50,4 @@ def decoding(setting: Setting) -> Contest:
 
         return step
 
-    return _contest(setting, prepare)
+    return _case(setting, prepare)

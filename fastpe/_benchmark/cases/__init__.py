@@ -1,0 +1,81 @@
+"""What `fastpe bench --op` can time."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+from ..settings import Setting
+from . import features, jax, models, rotations, sequences, tokens
+from .case import Case
+
+
+class CaseFactory(NamedTuple):
+    build: Callable[[Setting], Case]
+    #: The default.
+    shape: tuple[int, ...]
+    #: Whether a shape may have any number of batch axes.
+    any_rank: bool = False
+
+
+#: 64 GiB in float32, and a contest holds several such arrays.
+MAX_ELEMENTS = 2**34
+
+_BATCH, _LONGER, _TOKEN, _POINTS = (32, 512, 768), (32, 1024, 768), (1, 1, 512), (262144, 3)
+_HEADS = (1, 32, 4096, 128)
+
+OPERATIONS = {
+    "add": CaseFactory(sequences.add, _BATCH, any_rank=True),
+    "add-after-matmul": CaseFactory(sequences.add_after_matmul, _BATCH, any_rank=True),
+    "add-channels-first": CaseFactory(sequences.add_channels_first, _BATCH, any_rank=True),
+    "add-jax": CaseFactory(jax.add, _BATCH, any_rank=True),
+    "image": CaseFactory(sequences.channels_first, (16, 256, 64, 64)),
+    "audio": CaseFactory(sequences.channels_first, (16, 384, 1500)),
+    "padded": CaseFactory(sequences.padded, _LONGER),
+    "packed": CaseFactory(sequences.packed, _LONGER),
+    "learned": CaseFactory(sequences.learned, _LONGER),
+    "grid": CaseFactory(sequences.grid, _LONGER),
+    "concat": CaseFactory(sequences.concat, _BATCH),
+    "embed": CaseFactory(sequences.embed, _BATCH),
+    "encode": CaseFactory(sequences.encode, (32768, 1024)),
+    "rotary": CaseFactory(rotations.rotary, _HEADS),
+    "rotary-axes": CaseFactory(rotations.rotary_axes, _HEADS),
+    "rotary-given": CaseFactory(rotations.rotary_given, _HEADS),
+    "rotary-transposed": CaseFactory(rotations.rotary_transposed, (1, 512, 32, 128)),
+    "gaussian": CaseFactory(features.gaussian, (*_POINTS, 256)),
+    "nerf": CaseFactory(features.nerf, (*_POINTS, 10)),
+    "train-add": CaseFactory(sequences.train_add, _BATCH),
+    "train-embed": CaseFactory(sequences.train_embed, _BATCH),
+    "train-gaussian": CaseFactory(features.train_gaussian, (*_POINTS, 256)),
+    "train-nerf": CaseFactory(features.train_nerf, (*_POINTS, 10)),
+    "llama-prefill": CaseFactory(models.prefill, (1, 256)),
+    "llama-decoding": CaseFactory(models.decoding, (1, 256)),
+    "add-token": CaseFactory(tokens.add, _TOKEN),
+    "learned-token": CaseFactory(tokens.learned, _TOKEN),
+    "learned-module-token": CaseFactory(tokens.learned_module, _TOKEN),
+    "offsets-token": CaseFactory(tokens.offsets, (4, 1, 512)),
+    "embed-token": CaseFactory(tokens.embed, _TOKEN),
+    "timestep-token": CaseFactory(tokens.timesteps, (2, 320)),
+    "gaussian-token": CaseFactory(tokens.gaussian, (4, 3, 256)),
+    "grid-token": CaseFactory(tokens.grid, (1, 16, 256)),
+    "module-token": CaseFactory(tokens.module, (1, 4, 512)),
+    "gradient-token": CaseFactory(tokens.with_gradient, _TOKEN),
+    "rotary-token": CaseFactory(tokens.rotary, (1, 32, 1, 128)),
+    "rotary-positions-token": CaseFactory(tokens.rotary_positions, (1, 32, 1, 128)),
+    "rotary-qk-token": CaseFactory(tokens.rotary_pair, (1, 32, 1, 128)),
+    "rotary-dynamic-token": CaseFactory(tokens.rotary_dynamic, (1, 32, 1, 128)),
+    "new-length-token": CaseFactory(tokens.new_length, (1, 2, 64)),
+    "compiled-token": CaseFactory(tokens.in_compiled, (1, 4, 512)),
+}
+
+
+def prepare(setting: Setting) -> Case:
+    build, usual, any_rank = OPERATIONS[setting.operation]
+    if len(setting.shape) != len(usual) and not (any_rank and len(setting.shape) >= 2):
+        raise ValueError(
+            f"shape is {setting.shape}, but {setting.operation} needs one like {usual}"
+        )
+    if math.prod(setting.shape) > MAX_ELEMENTS:
+        raise ValueError(f"shape is {setting.shape}, but its product must be at most 2**34")
+    return build(setting)
