@@ -40,7 +40,7 @@ def compare(
     subject: Subject, config: PreTrainedConfig, function: Function, rotary: Rotary
 ) -> _probe.Match | None:
     return _probe.find(
-        _probe.Source(subject.module(config), subject.layer_type or None), function, rotary
+        _probe.ProbedModule(subject.module(config), subject.layer_type or None), function, rotary
     )
 
 

@@ -59,7 +59,7 @@ def _patched(site: models.Site) -> str:
         called = list(filter(None, fit.apply_functions(site).values()))
         users = (_functions.used_by(type(each)) for each in found.users)
         names = {name for used in users for name, each in used.items() if each in called}
-        statuses = {each.status for each in found.parts if each.function in names}
+        statuses = {each.status for each in found.outcomes if each.function in names}
         return max(statuses, key=["exact", "fused", "left"].index)
     return "left"
 

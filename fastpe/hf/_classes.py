@@ -9,7 +9,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from . import _apply, _functions
-from ._stand_ins import Call, stand_ins
+from ._proxies import RotaryCall, proxies_for
 
 
 def _rebound(function: FunctionType) -> FunctionType:
@@ -38,12 +38,12 @@ def _rebound(function: FunctionType) -> FunctionType:
 def _rotary_forward(
     self: Any, x: Tensor, position_ids: Tensor | None = None, layer_type: str | None = None
 ) -> Any:
-    more = (position_ids,) if layer_type is None else (position_ids, layer_type)
-    ways = self._fastpe_ways.get(layer_type)
+    arguments = (position_ids,) if layer_type is None else (position_ids, layer_type)
+    replacements = self._fastpe_ways.get(layer_type)
     found = None
-    if ways is not None and position_ids is not None:
-        found = stand_ins(Call(self, ways, x, *more), position_ids)
-    return self._fastpe_forward(x, *more) if found is None else found
+    if replacements is not None and position_ids is not None:
+        found = proxies_for(RotaryCall(self, replacements, x, *arguments), position_ids)
+    return self._fastpe_forward(x, *arguments) if found is None else found
 
 
 def _blank(base: type, rotary: bool) -> nn.Module:

@@ -14,14 +14,14 @@ _TABLES = ("cos", "sin", "freqs_cis", "freqs_ci")
 Function = Callable[..., Any]
 
 
-def _layers_of(method: object) -> Iterator[FunctionType]:
+def _with_wrapped(method: object) -> Iterator[FunctionType]:
     """A method and, under its decorators, the functions that it wraps."""
     while isinstance(method, FunctionType):
         yield method
         method = getattr(method, "__wrapped__", None)
 
 
-def released(cls: type) -> Any:
+def original_class(cls: type) -> Any:
     """The model's own class, if this is our subclass of it."""
     return vars(cls).get("_fastpe_base", cls)
 
@@ -43,11 +43,13 @@ def used_in(function: FunctionType) -> dict[str, Function]:
 
 
 def used_by(cls: type) -> dict[str, Function]:
-    layers = (layer for method in methods(released(cls)).values() for layer in _layers_of(method))
+    layers = (
+        layer for method in methods(original_class(cls)).values() for layer in _with_wrapped(method)
+    )
     return {name: each for layer in layers for name, each in used_in(layer).items()}
 
 
-class Parameters(NamedTuple):
+class ApplySignature(NamedTuple):
     #: Those that are rotated, then those that take what the rotary module gave, then the rest.
     inputs: tuple[str, ...]
     tables: tuple[str, ...]
@@ -55,11 +57,11 @@ class Parameters(NamedTuple):
     required: tuple[str, ...]
 
 
-def parameters(function: Function) -> Parameters:
+def signature_of(function: Function) -> ApplySignature:
     found = inspect.signature(getattr(function, "forward", function)).parameters
     names = [name for name, each in found.items() if each.kind == each.POSITIONAL_OR_KEYWORD]
     tables = [name for name in names if name in _TABLES]
     first = names.index(tables[0]) if tables else len(names)
     others = names[first + len(tables) :]
     required = [name for name in others if found[name].default is found[name].empty]
-    return Parameters(*map(tuple, (names[:first], tables, others, required)))
+    return ApplySignature(*map(tuple, (names[:first], tables, others, required)))

@@ -7,7 +7,7 @@ import warnings
 from torch import nn
 
 from . import _classes, _survey
-from ._functions import released
+from ._functions import original_class
 from ._report import Report
 
 
@@ -30,19 +30,19 @@ def patch(model: nn.Module) -> Report:
     """
     _check(model)
     findings = _survey.survey(model)
-    report = Report(tuple(part for each in findings for part in each.parts))
-    if not any(each.ways for each in findings):
+    report = Report(tuple(outcome for each in findings for outcome in each.outcomes))
+    if not any(each.replacements for each in findings):
         why = str(report) or "it has no rotary module"
         raise ValueError(f"nothing in this {type(model).__name__} can be patched: {why}")
     if report.left:  # first, since a warning may be an error
         warnings.warn(f"fastpe.hf.patch: {Report(report.left)}", stacklevel=2)
-    moves = [(each.module, True) for each in findings if each.ways]
-    moves += [(user, False) for each in findings if each.ways for user in each.users]
-    classes = [_classes.subclass(released(type(module)), rotary) for module, rotary in moves]
+    moves = [(each.module, True) for each in findings if each.replacements]
+    moves += [(user, False) for each in findings if each.replacements for user in each.users]
+    classes = [_classes.subclass(original_class(type(module)), rotary) for module, rotary in moves]
     unpatch(model)
     for each in findings:
-        if each.ways:
-            vars(each.module)["_fastpe_ways"] = each.ways
+        if each.replacements:
+            vars(each.module)["_fastpe_ways"] = each.replacements
     for (module, _), cls in zip(moves, classes, strict=True):
         _classes.move(module, cls)
     return report
@@ -52,7 +52,7 @@ def unpatch(model: nn.Module) -> None:
     """Gives the model its own rotation back. Harmless if it is not patched."""
     _check(model)
     for module in model.modules():
-        if (base := released(type(module))) is not type(module):
+        if (base := original_class(type(module))) is not type(module):
             _classes.move(module, base)
             vars(module).pop("_fastpe_ways", None)
         elif "_fastpe_ways" in vars(module):  # under a later subclass, such as FSDP's

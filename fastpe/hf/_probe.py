@@ -17,7 +17,7 @@ from .._call import scalings
 from .._call.names import LAYOUTS
 from .._call.shapes import follows_length
 from ..encodings import Rotary
-from ._functions import Function, parameters, released
+from ._functions import Function, original_class, signature_of
 
 #: No two of these sizes are alike, so that a wrong arrangement of axes cannot broadcast.
 _BATCH, _HEADS, _TOKENS, _SPARE_CHANNELS = 2, 11, 7, 6
@@ -29,7 +29,7 @@ def _on_host(value: object) -> object:
     return value.detach().to("cpu", copy=True) if isinstance(value, Tensor) else value
 
 
-class Source(NamedTuple):
+class ProbedModule(NamedTuple):
     """A rotary module, and what it is told beside x and the positions."""
 
     module: nn.Module
@@ -38,7 +38,7 @@ class Source(NamedTuple):
 
     def tables(self, positions: Tensor, dtype: torch.dtype = torch.float32) -> tuple[Tensor, ...]:
         """From a copy on the host, since dynamic scaling changes the module."""
-        module: Any = object.__new__(released(type(self.module)))
+        module: Any = object.__new__(original_class(type(self.module)))
         for name, value in vars(self.module).items():
             vars(module)[name] = (
                 _on_host(value)
@@ -55,7 +55,9 @@ class Source(NamedTuple):
         """How many coordinates it takes along a first axis of `position_ids`, as M-RoPE does."""
         for count in (3, 4, 2):
             with contextlib.suppress(Exception):
-                if self.tables(given_positions(coordinates(count, _NEAR), "nbs"))[0].shape[:-1] == (
+                if self.tables(position_ids_for(coordinates(count, _NEAR), "nbs"))[0].shape[
+                    :-1
+                ] == (
                     _BATCH,
                     _TOKENS,
                 ):
@@ -85,7 +87,7 @@ class Match(NamedTuple):
     arrangement: Arrangement
     rotary: Rotary
     #: Whether the result has each pair's first channels, and then their second, as DeepSeek's has.
-    unzips: bool
+    deinterleaves: bool
     #: Whether the function takes heads with more channels than it turns.
     partial: bool = False
     #: Whether `unsqueeze_dim=2` means `(B, S, H, D)`.
@@ -117,12 +119,12 @@ def _arranged(array: np.ndarray, has: str, wanted: str) -> np.ndarray:
     return np.moveaxis(array, [has.index(k) for k in wanted], range(len(wanted)))
 
 
-def coordinates(count: int, reach: int, rows: int = _BATCH) -> np.ndarray:
+def coordinates(count: int, limit: int, rows: int = _BATCH) -> np.ndarray:
     """`(B, S, count)`, from 1 to below `reach`, and different on every axis."""
-    spread = np.geomspace(1, reach - 1, _TOKENS)[:, None]
+    spread = np.geomspace(1, limit - 1, _TOKENS)[:, None]
     shares = np.random.default_rng(0).uniform(0.3, 1, (rows, _TOKENS, count))
     found = np.ceil(spread * shares).astype(np.int64)
-    found[:, -1, 0] = reach - 1
+    found[:, -1, 0] = limit - 1
     return np.broadcast_to(found, (_BATCH, _TOKENS, count))
 
 
@@ -130,7 +132,7 @@ def inputs(width: int) -> np.ndarray:
     return np.random.default_rng(1).uniform(-1, 1, (_BATCH, _HEADS, _TOKENS, width)).astype("f4")
 
 
-def given_positions(where: np.ndarray, form: str) -> Tensor:
+def position_ids_for(where: np.ndarray, form: str) -> Tensor:
     arranged = _arranged(where, "bsn", form)
     return torch.from_numpy((arranged if "n" in form else arranged[..., 0]).copy())
 
@@ -139,7 +141,7 @@ def run(
     function: Function, x: np.ndarray, order: str, tables: tuple[Tensor, ...], **more: Any
 ) -> np.ndarray:
     """What it makes of x, `(B, H, S, D)`. Each of its inputs must come out the same."""
-    names, given = parameters(function), torch.from_numpy(_arranged(x, "bhs", order).copy())
+    names, given = signature_of(function), torch.from_numpy(_arranged(x, "bhs", order).copy())
     more = {
         name: each
         for name, each in more.items()
@@ -156,94 +158,96 @@ def _as_bhs(array: np.ndarray, order: str) -> np.ndarray:
     return _arranged(array, order, "bhs") if "b" in order else array.swapaxes(0, 1)[None]
 
 
-def unzip(x: np.ndarray) -> np.ndarray:
+def deinterleave(x: np.ndarray) -> np.ndarray:
     return np.concatenate([x[..., ::2], x[..., 1::2]], axis=-1)
 
 
-def _by_its_tables(
+def _rotated_by_own_tables(
     function: Function, match: Match, x: np.ndarray, tables: tuple[Tensor, ...]
 ) -> np.ndarray:
     order = match.arrangement.inputs
     cos, sin = (
-        per_token(each, match, order) for each in cos_and_sin(parameters(function).tables, tables)
+        per_token(each, match, order) for each in cos_and_sin(signature_of(function).tables, tables)
     )
-    turned = reference.apply_rotary(_arranged(x, "bhs", order), match.rotary, cos=cos, sin=sin)
-    return _as_bhs(turned, order)
+    rotated = reference.apply_rotary(_arranged(x, "bhs", order), match.rotary, cos=cos, sin=sin)
+    return _as_bhs(rotated, order)
 
 
 def _agrees(
-    source: Source, function: Function, match: Match, count: int, reach: int, **more: Any
+    probed: ProbedModule, function: Function, match: Match, count: int, limit: int, **more: Any
 ) -> bool:
     (form, order), rotary = match.arrangement, match.rotary
     assert rotary.dim is not None
-    where = coordinates(count, reach, _BATCH if "b" in form else 1)
+    where = coordinates(count, limit, _BATCH if "b" in form else 1)
     x, positions = (
         inputs(rotary.dim + _SPARE_CHANNELS * match.partial),
-        given_positions(where, form),
+        position_ids_for(where, form),
     )
     try:
-        tables = source.tables(positions)
+        tables = probed.tables(positions)
         theirs = run(function, x, order, tables, position_ids=positions, **more)
-        own = _by_its_tables(function, match, x, tables) if match.columns else None
+        own = _rotated_by_own_tables(function, match, x, tables) if match.columns else None
     except Exception:  # whatever a model's code raises, this is not how to call it
         return False
     if own is None:
         name, at = ("coordinates", where) if rotary.axes else ("positions", where[..., 0])
         ours, nearby = (
-            reference.apply_rotary(x, rotary.at_length(reach), **{name: at * factor})
-            for factor in (1, 1 + source.precision)
+            reference.apply_rotary(x, rotary.at_length(limit), **{name: at * factor})
+            for factor in (1, 1 + probed.precision)
         )
     else:
         ours = nearby = own
-    allowed = 2e-5 + source.precision + 2 * abs(nearby - ours).max(axis=1, keepdims=True)
-    if match.unzips:
-        ours, allowed = unzip(ours), unzip(allowed)
+    allowed = 2e-5 + probed.precision + 2 * abs(nearby - ours).max(axis=1, keepdims=True)
+    if match.deinterleaves:
+        ours, allowed = deinterleave(ours), deinterleave(allowed)
     return bool((abs(theirs - ours[: len(theirs)]) <= allowed[: len(theirs)]).all())
 
 
-def _reaches(source: Source, rotary: Rotary) -> Iterator[int]:
+def _position_limits(probed: ProbedModule, rotary: Rotary) -> Iterator[int]:
     if follows_length(rotary):
         trained = scalings.trained_length(rotary.scaling) or 0
         yield from (trained, 3 * trained)
         return
-    rows = [len(each) for each in source.module.buffers() if each.ndim == 2]  # of a stored table
-    yield from (min([reach, *rows]) for reach in (_NEAR, _FARTHEST))
+    rows = [len(each) for each in probed.module.buffers() if each.ndim == 2]  # of a stored table
+    yield from (min([limit, *rows]) for limit in (_NEAR, _FARTHEST))
 
 
-def find(source: Source, function: Function, rotary: Rotary) -> Match | None:
+def find(probed: ProbedModule, function: Function, rotary: Rotary) -> Match | None:
     """How to call them so that they are that rotation, if there is a way."""
-    return _search(source, function, rotary, max(rotary.axes or [0]) + 1, None)
+    return _search(probed, function, rotary, max(rotary.axes or [0]) + 1, None)
 
 
-def find_pairing(source: Source, function: Function) -> Match | None:
+def find_pairing(probed: ProbedModule, function: Function) -> Match | None:
     """The same for a rotation by the module's own cos and sin, whatever those are."""
-    shapes = [source.axes()] if source.axes() > 1 else [1, 2, 3]
+    shapes = [probed.axes()] if probed.axes() > 1 else [1, 2, 3]
     for count, layout, columns in itertools.product(shapes, LAYOUTS, COLUMNS):
         forms = dict.fromkeys(
             each.positions for each in (_SEVERAL_AXES if count > 1 else _ONE_AXIS)
         )
         for form in forms:
             with contextlib.suppress(Exception):
-                width = source.tables(given_positions(coordinates(count, _NEAR), form))[0].shape[-1]
+                width = probed.tables(position_ids_for(coordinates(count, _NEAR), form))[0].shape[
+                    -1
+                ]
                 rotary = Rotary(layout=layout, dim=width * (1 + (columns == "all")))
-                if match := _search(source, function, rotary, count, columns):
+                if match := _search(probed, function, rotary, count, columns):
                     return match
                 break
     return None
 
 
-def promotes(source: Source, function: Function, match: Match) -> tuple[bool, bool]:
+def promotes(probed: ProbedModule, function: Function, match: Match) -> tuple[bool, bool]:
     """Whether a narrow q comes back in float32: beside float32 hidden states, and narrow ones."""
     count, (form, order) = (
-        source.axes() if match.columns else max(match.rotary.axes or [0]) + 1,
+        probed.axes() if match.columns else max(match.rotary.axes or [0]) + 1,
         match.arrangement,
     )
-    positions = given_positions(coordinates(max(count, 1 + ("n" in form)), _NEAR), form)
-    names, x = parameters(function), _arranged(inputs(match.rotary.dim or 0), "bhs", order)
+    positions = position_ids_for(coordinates(max(count, 1 + ("n" in form)), _NEAR), form)
+    names, x = signature_of(function), _arranged(inputs(match.rotary.dim or 0), "bhs", order)
     more = dict.fromkeys(names.required, positions)
     narrow = [torch.from_numpy(x.copy()).bfloat16()] * len(names.inputs)
     results = (
-        function(*narrow, *source.tables(positions, each), **more)
+        function(*narrow, *probed.tables(positions, each), **more)
         for each in (torch.float32, torch.bfloat16)
     )
     wide, thin = ((r[0] if isinstance(r, tuple) else r).dtype == torch.float32 for r in results)
@@ -251,22 +255,22 @@ def promotes(source: Source, function: Function, match: Match) -> tuple[bool, bo
 
 
 def _search(
-    source: Source, function: Function, rotary: Rotary, count: int, columns: str | None
+    probed: ProbedModule, function: Function, rotary: Rotary, count: int, columns: str | None
 ) -> Match | None:
     def holds(match: Match, **more: Any) -> bool:
-        reaches = _reaches(source, rotary)
-        return all(_agrees(source, function, match, count, reach, **more) for reach in reaches)
+        limits = _position_limits(probed, rotary)
+        return all(_agrees(probed, function, match, count, limit, **more) for limit in limits)
 
     arrangements = _SEVERAL_AXES if count > 1 else _ONE_AXIS
-    unzipping = (False, True) if rotary.layout == "interleaved" else (False,)
+    choices = (False, True) if rotary.layout == "interleaved" else (False,)
     tries = (
-        Match(each, rotary, unzips, columns=columns)
+        Match(each, rotary, deinterleaves, columns=columns)
         for each in arrangements
-        for unzips in unzipping
+        for deinterleaves in choices
     )
     if (match := next(filter(holds, tries), None)) is None:
         return None
-    if match.arrangement.inputs == "bhs" and "unsqueeze_dim" in parameters(function).others:
+    if match.arrangement.inputs == "bhs" and "unsqueeze_dim" in signature_of(function).others:
         moved = match._replace(arrangement=match.arrangement._replace(inputs="bsh"))
         match = match._replace(movable_heads=holds(moved, unsqueeze_dim=2))
     assert rotary.dim is not None

@@ -16,7 +16,7 @@ _WORDS = {
 }
 
 
-class Part(NamedTuple):
+class Outcome(NamedTuple):
     """A rotary module, for one layer type, with one of the functions that apply it."""
 
     module: str
@@ -32,27 +32,31 @@ class Part(NamedTuple):
 class Report:
     """`exact`, `fused` and `left` are the `parts` of each status. Print it for a summary."""
 
-    parts: tuple[Part, ...]
+    parts: tuple[Outcome, ...]
 
     @property
-    def exact(self) -> tuple[Part, ...]:
+    def exact(self) -> tuple[Outcome, ...]:
         return tuple(each for each in self.parts if each.status == "exact")
 
     @property
-    def fused(self) -> tuple[Part, ...]:
+    def fused(self) -> tuple[Outcome, ...]:
         return tuple(each for each in self.parts if each.status == "fused")
 
     @property
-    def left(self) -> tuple[Part, ...]:
+    def left(self) -> tuple[Outcome, ...]:
         return tuple(each for each in self.parts if each.status == "left")
 
     def __str__(self) -> str:
         alike = collections.defaultdict(list)
-        for part in self.parts:
-            alike[part._replace(module="")].append(part.module)
+        for outcome in self.parts:
+            alike[outcome._replace(module="")].append(outcome.module)
         return "\n".join(
             f"{first}{f' and {len(rest)} more' * bool(rest)}"
-            f"{''.join(f', {each}' for each in (part.layer_type, part.function) if each)}: "
-            f"{_WORDS[part.status]}{f', since {part.reason}' * bool(part.reason)}"
-            for part, (first, *rest) in alike.items()
+            f"{''.join(f', {each}' for each in (outcome.layer_type, outcome.function) if each)}: "
+            f"{_WORDS[outcome.status]}{f', since {outcome.reason}' * bool(outcome.reason)}"
+            for outcome, (first, *rest) in alike.items()
         )
+
+
+#: Reports that earlier releases pickled refer to `Outcome` by this name.
+Part = Outcome

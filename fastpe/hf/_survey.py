@@ -17,9 +17,9 @@ from .._call.names import LAYOUTS
 from ..encodings import Rotary
 from . import _functions, _probe
 from ._functions import Function
-from ._probe import Source
-from ._report import Part
-from ._stand_ins import Way, Ways
+from ._probe import ProbedModule
+from ._proxies import Replacement, Replacements
+from ._report import Outcome
 
 _ROTARY = re.compile(r"(Rotary|Ro[pP][eE])\w*Emb|Rotary$")
 
@@ -28,8 +28,8 @@ class Finding(NamedTuple):
     module: nn.Module
     #: The modules that call the functions which apply it.
     users: list[nn.Module]
-    ways: dict[str | None, Ways]
-    parts: list[Part]
+    replacements: dict[str | None, Replacements]
+    outcomes: list[Outcome]
 
 
 def _frequencies(module: nn.Module) -> dict[str, torch.Tensor]:
@@ -43,51 +43,53 @@ def _frequencies(module: nn.Module) -> dict[str, torch.Tensor]:
     return {name: each for name, each in found.items() if not name.endswith(("original", "long"))}
 
 
-def _candidates(source: Source) -> Iterator[Rotary]:
+def _candidates(probed: ProbedModule) -> Iterator[Rotary]:
     """What the config says, and then the plain ladder that the module's buffer looks like."""
     with contextlib.suppress(TypeError, ValueError), warnings.catch_warnings():
         warnings.simplefilter("ignore")  # a guess is about to be checked
-        yield Rotary.from_config(source.config, layer_type=source.layer_type)
-    kind = getattr(source.module, "rope_type", "default")
-    if (kind.get(source.layer_type) if isinstance(kind, dict) else kind) != "default":
+        yield Rotary.from_config(probed.config, layer_type=probed.layer_type)
+    kind = getattr(probed.module, "rope_type", "default")
+    if (kind.get(probed.layer_type) if isinstance(kind, dict) else kind) != "default":
         return  # its scaling might begin beyond the probe's reach
     with contextlib.suppress(ArithmeticError, LookupError, ValueError, RuntimeError):
-        rates = _frequencies(source.module)[source.layer_type or ""]
+        rates = _frequencies(probed.module)[probed.layer_type or ""]
         base = float(rates[-1]) ** (-len(rates) / (len(rates) - 1))
         yield Rotary(float(f"{base:.5g}"), dim=2 * len(rates))
 
 
-def _exactly(source: Source, function: Function) -> _probe.Match | None:
-    for rotary in _candidates(source):
-        if rotary.axes or source.axes() == 1:  # else it would be right for text alone
+def _exact_match(probed: ProbedModule, function: Function) -> _probe.Match | None:
+    for rotary in _candidates(probed):
+        if rotary.axes or probed.axes() == 1:  # else it would be right for text alone
             for layout in sorted(LAYOUTS, key=rotary.layout.__ne__):
                 if match := _probe.find(
-                    source, function, dataclasses.replace(rotary, layout=layout)
+                    probed, function, dataclasses.replace(rotary, layout=layout)
                 ):
                     return match
     return None
 
 
-def _study(source: Source, name: str, function: Function) -> tuple[Way | None, Part]:
-    part = Part(
-        "", source.layer_type, name, "left", "it is no rotation of pairs that the probe knows"
+def _find_replacement(
+    probed: ProbedModule, name: str, function: Function
+) -> tuple[Replacement | None, Outcome]:
+    outcome = Outcome(
+        "", probed.layer_type, name, "left", "it is no rotation of pairs that the probe knows"
     )
-    if not (0 < len(_functions.parameters(function).inputs) <= 2):
-        return None, part
-    learns = bool(list(source.module.parameters()))
-    if match := None if learns else _exactly(source, function):
-        part = part._replace(status="exact", reason="", rotary=match.rotary)
-    elif match := _probe.find_pairing(source, function):
+    if not (0 < len(_functions.signature_of(function).inputs) <= 2):
+        return None, outcome
+    learns = bool(list(probed.module.parameters()))
+    if match := None if learns else _exact_match(probed, function):
+        outcome = outcome._replace(status="exact", reason="", rotary=match.rotary)
+    elif match := _probe.find_pairing(probed, function):
         reason = "its frequencies are learned" if learns else "its frequencies could not be derived"
-        part = part._replace(status="fused", reason=reason, rotary=match.rotary)
+        outcome = outcome._replace(status="fused", reason=reason, rotary=match.rotary)
     else:
-        return None, part
-    return Way(match, *_probe.promotes(source, function, match)), part
+        return None, outcome
+    return Replacement(match, *_probe.promotes(probed, function, match)), outcome
 
 
 @torch.no_grad()
 def examine(module: nn.Module, users: list[nn.Module], config: object) -> Finding:
-    names = list(inspect.signature(_functions.released(type(module)).forward).parameters)[2:]
+    names = list(inspect.signature(_functions.original_class(type(module)).forward).parameters)[2:]
     functions = {
         _functions.key(n, f): (n, f) for u in users for n, f in _functions.used_by(type(u)).items()
     }
@@ -99,19 +101,22 @@ def examine(module: nn.Module, users: list[nn.Module], config: object) -> Findin
     elif any(each.is_meta for each in module.buffers()):
         reason = "it is on the meta device, where it cannot be checked"
     if reason:
-        return Finding(module, [], {}, [Part("", None, None, "left", reason)])
+        return Finding(module, [], {}, [Outcome("", None, None, "left", reason)])
 
     found = Finding(module, users, {}, [])
     for layer_type in list(_frequencies(module)) if "layer_type" in names else [None]:
-        ways = {}
+        replacements = {}
         for key, (name, function) in functions.items():
-            way, part = _study(Source(module, layer_type, config), name, function)
-            found.parts.append(part)
-            if way:
-                ways[key] = way, len(_functions.parameters(function).tables)
-        if ways:
-            found.ways[layer_type] = Ways(
-                {key: way for key, (way, _) in ways.items()}, max(n for _, n in ways.values())
+            replacement, outcome = _find_replacement(
+                ProbedModule(module, layer_type, config), name, function
+            )
+            found.outcomes.append(outcome)
+            if replacement:
+                replacements[key] = replacement, len(_functions.signature_of(function).tables)
+        if replacements:
+            found.replacements[layer_type] = Replacements(
+                {key: replacement for key, (replacement, _) in replacements.items()},
+                max(n for _, n in replacements.values()),
             )
     return found
 
@@ -133,5 +138,7 @@ def survey(model: nn.Module) -> list[Finding]:
             found = examine(
                 module, users, getattr(module, "config", getattr(named[owner], "config", None))
             )
-        findings.append(found._replace(parts=[each._replace(module=name) for each in found.parts]))
+        findings.append(
+            found._replace(outcomes=[each._replace(module=name) for each in found.outcomes])
+        )
     return findings

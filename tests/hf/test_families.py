@@ -6,7 +6,7 @@ from torch.testing import assert_close
 
 import fastpe
 from census import models, page
-from fastpe.hf import _stand_ins
+from fastpe.hf import _proxies
 
 from ..support import tiny
 
@@ -15,7 +15,7 @@ pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("error:fastpe.hf")]
 
 @pytest.fixture
 def no_tables(monkeypatch):
-    monkeypatch.setattr(_stand_ins.Call, "tables", None)
+    monkeypatch.setattr(_proxies.RotaryCall, "tables", None)
 
 
 def _results(model, *args, **kwargs):
