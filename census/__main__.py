@@ -29,7 +29,7 @@ def main() -> None:
     transformers.logging.set_verbosity(transformers.logging.CRITICAL)
     folders = models.folders()
     with ProcessPoolExecutor() as pool:
-        found = record.whole(dict(zip(folders, pool.map(record.of_folder, folders), strict=True)))
+        found = record.merge(dict(zip(folders, pool.map(record.of_folder, folders), strict=True)))
     parts = (f"{json.dumps(key)}: {_text(value)}" for key, value in found.items())
     TARGET.write_text("{\n" + ",\n".join(parts) + "\n}\n", "utf-8")
     page.PAGE.write_text(page.text(found), "utf-8")

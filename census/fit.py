@@ -52,7 +52,7 @@ def _explains(
     config = subject.config(**changes)
     try:
         as_given, in_full = (
-            Rotary(**reading.of_family(each, family, subject.layer_type or None, []))
+            Rotary(**reading.fields_for_family(each, family, subject.layer_type or None, []))
             for each in (given, config.to_dict())
         )
     except (ValueError, TypeError, IndexError):
@@ -66,11 +66,11 @@ def sections(subject: Subject) -> tuple[list[int] | None, dict]:
     if found is None:
         return None, {}
     found = found.get(subject.layer_type) if isinstance(found, dict) else found
-    pairs = subject.ladder().pairs
+    pairs = subject.frequencies().pairs
     if sum(found) == pairs:
         return found, {}
     fitting = [pairs // 4, pairs // 4, pairs - pairs // 4 * 2]
-    return found, subject.given(**subject.rope(config) | {"mrope_section": fitting})
+    return found, subject.arguments_for(**subject.rope(config) | {"mrope_section": fitting})
 
 
 def _hypotheses(family: Family) -> Iterator[Family]:
@@ -90,7 +90,7 @@ def _applied_by(owner: torch.nn.Module) -> set[object]:
     return set(map(attention.called_by, attention.layers(owner)[:4])) - {None}
 
 
-def _switches(site: Site, family: Family) -> Family:
+def _with_switches(site: Site, family: Family) -> Family:
     """Flips each key that could turn the rotation off, or choose its layout."""
     config_class, needs = (
         type(site.config),
@@ -100,7 +100,7 @@ def _switches(site: Site, family: Family) -> Family:
         if type(value) is bool and re.search("rope|rotary|alibi|nope", key) and key not in needs:
             with torch.device("meta"), contextlib.suppress(Exception):
                 config = completions.config(config_class, **{key: not value})
-                before, called = map(_applied_by, (site.owner, _like(site.owner, config)))
+                before, called = map(_applied_by, (site.owner, _rebuilt(site.owner, config)))
                 if before and not called:
                     needs[key] = value
                 elif called != before and "interleave" in key:
@@ -108,7 +108,7 @@ def _switches(site: Site, family: Family) -> Family:
     return family._replace(needs=needs)
 
 
-def _like(owner: torch.nn.Module, config: PreTrainedConfig) -> torch.nn.Module:
+def _rebuilt(owner: torch.nn.Module, config: PreTrainedConfig) -> torch.nn.Module:
     more = {"layer_idx": 0} if "layer_idx" in inspect.signature(type(owner)).parameters else {}
     return type(owner)(config, **more)
 
@@ -152,17 +152,17 @@ def scaled(subject: Subject, **scaling: object) -> dict:
     _, runnable = sections(subject)
     kept = ("rope_theta", layers.SHARE, "mrope_section")
     rope = subject.rope(subject.config(**runnable))
-    return subject.given(**{key: rope[key] for key in kept if key in rope} | scaling)
+    return subject.arguments_for(**{key: rope[key] for key in kept if key in rope} | scaling)
 
 
 def longrope(subject: Subject) -> dict:
-    pairs = subject.ladder(**scaled(subject, rope_type="default")).pairs
+    pairs = subject.frequencies(**scaled(subject, rope_type="default")).pairs
     factors = {"short_factor": [1.5] * pairs, "long_factor": [2.0 + k for k in range(pairs)]}
     more = {"short_mscale": 1.1, "long_mscale": 1.3, layers.ORIGINAL: 64, "factor": 4.0}
     return scaled(subject, rope_type="longrope", **factors, **more)
 
 
-def _departures(family: Family, subject: Subject, function: Function) -> Family:
+def _with_quirks(family: Family, subject: Subject, function: Function) -> Family:
     source = inspect.getsource(subject.rotary_class)
     tries = []
     if "alpha" in source:
@@ -181,12 +181,15 @@ def _misreads(family: Family, subject: Subject, key: str, value: object) -> bool
     try:
         subject.module(config := subject.config(**{key: value}))
         in_full = Rotary(
-            **reading.of_family(config.to_dict(), family, subject.layer_type or None, [])
+            **reading.fields_for_family(config.to_dict(), family, subject.layer_type or None, [])
         )
     except Exception:  # transformers refuses it, or so do we
         return False
     with contextlib.suppress(ValueError):
-        return Rotary(**reading.of_family(given, family, subject.layer_type or None, [])) != in_full
+        return (
+            Rotary(**reading.fields_for_family(given, family, subject.layer_type or None, []))
+            != in_full
+        )
     return False
 
 
@@ -194,7 +197,7 @@ def _with_untold(family: Family, subjects: list[Subject]) -> Family:
     config_class = subjects[0].config_class
     known, untold = keys.defaults(config_class), {}
     tries = {"rope_scaling": {"rope_type": "yarn", "factor": 4.0, layers.ORIGINAL: 64}}
-    for key in keys.spellings(config_class):
+    for key in keys.accepted_keys(config_class):
         if re.search("rope|rotary|head_dim", key) and type(known.get(key, 0.0)) is not bool:
             number = 0.5 if re.search("factor|pct", key) else 96 if "dim" in key else 777.0
             tries.setdefault(key, [number] * 128 if key.endswith("factors") else number)
@@ -234,7 +237,7 @@ def family_of(site: Site) -> Family:
         sections=sections(subjects[0])[0],
         unrotated=sorted(name for name, each in by_type.items() if name and each is None),
     )
-    family = _with_defaults(_switches(site, family), type(site.config))
+    family = _with_defaults(_with_switches(site, family), type(site.config))
     rotated = [each for each in subjects if each.layer_type not in family.unrotated]
     functions = [by_type.get(each.layer_type) or usual for each in rotated]
     several = hasattr(site.rotary, "mrope_section")
@@ -249,5 +252,5 @@ def family_of(site: Site) -> Family:
             if '"rope_theta": theta' in inspect.getsource(type(site.owner)):
                 each = each._replace(reads=["layer bases"])
             each = _with_indexer(each, site, rotated[0])
-            return _with_untold(_departures(each, rotated[0], functions[0]), rotated)
+            return _with_untold(_with_quirks(each, rotated[0], functions[0]), rotated)
     raise UnexplainedError("has a rotation that no Rotary expresses")

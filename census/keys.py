@@ -18,14 +18,14 @@ from fastpe._config.layers import SHARE
 
 from . import completions
 
-_MARK = 12345.0
+_SENTINEL_BASE = 12345.0
 _OF_SIZES = re.compile(r"dim|size|head|channels|embd|d_model|d_kv|rate|width")
 _NOT_OF_HEADS = re.compile(
     r"vocab|intermediate|image|patch|kernel|chunk|window|expert|mamba|linear"
 )
 
 
-class Ladder(NamedTuple):
+class Frequencies(NamedTuple):
     pairs: int
     base: float
     kind: str
@@ -36,7 +36,7 @@ def defaults(config_class: type) -> dict:
     return {f.name: f.default for f in fields if f.default is not dataclasses.MISSING}
 
 
-def spellings(config_class: type) -> list[str]:
+def accepted_keys(config_class: type) -> list[str]:
     """Its fields, and the keys that it takes from its keyword arguments."""
     own = [each for each in config_class.__mro__ if ".models." in each.__module__]
     code = [f.__code__ for c in own for f in vars(c).values() if inspect.isfunction(f)]
@@ -69,7 +69,7 @@ class Subject(NamedTuple):
         found = getattr(config, "rope_parameters", None) or {}
         return found[self.layer_type] if self.layer_type else found
 
-    def ladder(self, **changes: object) -> Ladder | None:
+    def frequencies(self, **changes: object) -> Frequencies | None:
         """None if transformers rejects the config."""
         # Its checks would refuse a change to one size without the sizes that go with it.
         unchecked = mock.patch.object(self.config_class, "validate", lambda _: None, create=True)
@@ -79,10 +79,10 @@ class Subject(NamedTuple):
             pairs = len(rates) if rates is not None else module.embed_positions.shape[1] // 2
             rope = self.rope(config)
             base = rope.get("rope_theta") or getattr(config, "rope_theta", None) or 10000.0
-            return Ladder(pairs, base, rope.get("rope_type", "default"))
+            return Frequencies(pairs, base, rope.get("rope_type", "default"))
         return None
 
-    def given(self, **rope: object) -> dict:
+    def arguments_for(self, **rope: object) -> dict:
         """The arguments for a config with those rope parameters."""
         if not self.layer_type:
             return (
@@ -93,14 +93,14 @@ class Subject(NamedTuple):
         return {"rope_parameters": self.config().rope_parameters | {self.layer_type: rope}}
 
 
-def _product(subject: Subject, start: dict) -> tuple[dict[str, int], dict]:
+def _width_exponents(subject: Subject, start: dict) -> tuple[dict[str, int], dict]:
     """The keys that the width is in proportion to, with their exponents, and the keys' values."""
     known = (
         defaults(subject.config_class)
         | completions.arguments(subject.config_class.model_type)
         | start
     )
-    before, found = subject.ladder(**start), {}
+    before, found = subject.frequencies(**start), {}
     for key, value in known.items():
         if (
             before
@@ -110,7 +110,7 @@ def _product(subject: Subject, start: dict) -> tuple[dict[str, int], dict]:
             and not _NOT_OF_HEADS.search(key)
         ):
             for factor in (2, 0.5):
-                if after := subject.ladder(**start | {key: int(value * factor)}):
+                if after := subject.frequencies(**start | {key: int(value * factor)}):
                     exponent = math.log(after.pairs / before.pairs, factor)
                     found |= {key: round(exponent)} if abs(exponent) > 0.8 else {}
                     break
@@ -124,11 +124,13 @@ def _formula(exponents: dict[str, int], coefficient: int = 1) -> str:
 
 def width(subject: Subject, start: dict, share: float) -> list[str]:
     """`start` makes the ladder a plain one."""
-    exponents, known = _product(subject, start)
-    usual, formulas = subject.ladder(**start), []
-    for key in spellings(subject.config_class):  # those that win over the rest, if they are given
+    exponents, known = _width_exponents(subject, start)
+    usual, formulas = subject.frequencies(**start), []
+    for key in accepted_keys(
+        subject.config_class
+    ):  # those that win over the rest, if they are given
         if known.get(key) is None and re.search("head_dim$|kv_channels", key):
-            after = subject.ladder(**start | {key: 720})
+            after = subject.frequencies(**start | {key: 720})
             formulas += [key] * bool(after and after.pairs != usual.pairs)
     if exponents:
         size = math.prod(Fraction(known[key]) ** e for key, e in exponents.items())
@@ -137,23 +139,23 @@ def width(subject: Subject, start: dict, share: float) -> list[str]:
     else:
         formulas.append(str(round(2 * usual.pairs / share)))
     if len(exponents) == 1:  # and what stands in where that one is null
-        without, _ = _product(subject, start | dict.fromkeys(exponents))
+        without, _ = _width_exponents(subject, start | dict.fromkeys(exponents))
         formulas += [_formula(without)] * bool(without)
     return formulas
 
 
 def layer(subject: Subject) -> Layer:
-    names = [k for k in spellings(subject.config_class) if re.search("rope|rotary|theta", k)]
+    names = [k for k in accepted_keys(subject.config_class) if re.search("rope|rotary|theta", k)]
     omitted = dict(subject.rope(subject.config()))
     kind = "axial" if omitted.get("rope_type") == "axial" else "default"
-    plain = subject.given(rope_type=kind)
-    if subject.ladder(**plain) is None:  # it insists on a base
-        plain = subject.given(rope_type=kind, rope_theta=omitted["rope_theta"])
-    usual = subject.ladder(**plain)
+    plain = subject.arguments_for(rope_type=kind)
+    if subject.frequencies(**plain) is None:  # it insists on a base
+        plain = subject.arguments_for(rope_type=kind, rope_theta=omitted["rope_theta"])
+    usual = subject.frequencies(**plain)
 
     def sets_base(key: str, start: dict) -> bool:
-        found = subject.ladder(**start | {key: _MARK})
-        return found is not None and found.base == _MARK
+        found = subject.frequencies(**start | {key: _SENTINEL_BASE})
+        return found is not None and found.base == _SENTINEL_BASE
 
     bases = [
         k for k in names if re.search("theta|base", k) and (sets_base(k, plain) or sets_base(k, {}))
@@ -165,7 +167,9 @@ def layer(subject: Subject) -> Layer:
         del omitted["rope_theta"]
 
     def pairs(**rope: object) -> int | None:
-        found = subject.ladder(**subject.given(rope_type=kind, rope_theta=usual.base, **rope))
+        found = subject.frequencies(
+            **subject.arguments_for(rope_type=kind, rope_theta=usual.base, **rope)
+        )
         return found and found.pairs
 
     shares: list = []
@@ -173,13 +177,13 @@ def layer(subject: Subject) -> Layer:
         stated = subject.rope(subject.config(**plain)).get(SHARE)
         default = stated or round(usual.pairs / whole, 3)
         for key in (k for k in names if re.search("factor|pct", k)):
-            ladders = {subject.ladder(**plain | {key: each}) for each in (0.5, 1.0)}
-            shares += [key] * (len(ladders) == 2)
+            results = {subject.frequencies(**plain | {key: each}) for each in (0.5, 1.0)}
+            shares += [key] * (len(results) == 2)
         if shares and omitted.get(SHARE) == default:
             del omitted[SHARE]
         shares.append(default)
 
-    scaled = subject.ladder(rope_scaling={"rope_type": "linear", "factor": 2.0})
+    scaled = subject.frequencies(rope_scaling={"rope_type": "linear", "factor": 2.0})
     flat = not subject.layer_type or (scaled is not None and scaled.kind == "linear")
     omitted = {
         k: v for k, v in omitted.items() if (k, v) != ("rope_type", "default") and k != "type"

@@ -45,15 +45,15 @@ def rotary_classes(folder: str) -> list[str]:
 def folders() -> list[str]:
     """Those with a rotary class, and those with only a config for another folder's model."""
     names = (path.name for path in MODELS.iterdir() if path.is_dir())
-    return sorted(name for name in names if rotary_classes(name) or _borrowed(name))
+    return sorted(name for name in names if rotary_classes(name) or _borrowed_types(name))
 
 
-def _borrowed(folder: str) -> list[str]:
+def _borrowed_types(folder: str) -> list[str]:
     own = (name for name in MODEL_MAPPING_NAMES if model_type_to_module_name(name) == folder)
     return [] if sources(folder) else list(own)
 
 
-def _own(module: ModuleType, base: type) -> list[type]:
+def _subclasses_in(module: ModuleType, base: type) -> list[type]:
     classes = (each for each in vars(module).values() if isinstance(each, type))
     return [
         each for each in classes if issubclass(each, base) and each.__module__ == module.__name__
@@ -88,7 +88,7 @@ def _sites(model: nn.Module, names: list[str]) -> Iterator[Site]:
 def sites(folder: str) -> list[Site]:
     """One for each rotary class with each kind of config."""
     names, found = rotary_classes(folder), {}
-    for name in _borrowed(folder):
+    for name in _borrowed_types(folder):
         with contextlib.suppress(Exception), torch.device("meta"):
             model = AutoModel.from_config(completions.config(CONFIG_MAPPING[name]))
             own = _sites(model, rotary_classes(type(model).__module__.split(".")[-2]))
@@ -96,7 +96,9 @@ def sites(folder: str) -> list[Site]:
     for path in sources(folder):
         module = importlib.import_module(f"transformers.models.{folder}.{path.stem}")
         seen = set()
-        for each in sorted(_own(module, PreTrainedModel), key=lambda c: "For" in c.__name__):
+        for each in sorted(
+            _subclasses_in(module, PreTrainedModel), key=lambda c: "For" in c.__name__
+        ):
             missing = set(names) - {name for name, _ in found}
             skipped = "For" in each.__name__ and not missing
             if each in seen or skipped or each.__name__.endswith("PreTrainedModel"):

@@ -20,7 +20,7 @@ _OF_TIMM = (
     "wraps a timm model, whose rotation, if it has one, is set in timm's code and not in the "
     "config: see the recipes for EVA and DINOv3, or pass cos and sin"
 )
-_BY_HAND = {
+_REFUSED = {
     "timm_backbone": _OF_TIMM,
     "timm_wrapper": _OF_TIMM,
     "vjepa2": "turns a pair's two channels by different angles, which no Rotary expresses",
@@ -37,10 +37,10 @@ def digest(folder: str) -> str:
     return hashlib.sha256("".join(p.read_text("utf-8") for p in paths).encode()).hexdigest()[:8]
 
 
-def _unusual(record: Family | Layer | Parent) -> dict:
+def _non_default_fields(record: Family | Layer | Parent) -> dict:
     def plain(value: object) -> object:
         if isinstance(value, Layer):
-            return _unusual(value)
+            return _non_default_fields(value)
         if hasattr(value, "items"):
             return {key: plain(each) for key, each in value.items()}
         return list(value) if isinstance(value, tuple) else value
@@ -50,7 +50,7 @@ def _unusual(record: Family | Layer | Parent) -> dict:
     return {name: v for name, v in fields.items() if name not in usual or v != plain(usual[name])}
 
 
-def _patched(site: models.Site) -> str:
+def _patch_status(site: models.Site) -> str:
     """What `fastpe.hf.patch` makes of the function that its attention layers call."""
     subject = keys.Subject(type(site.rotary), type(site.config), fit.layer_types(site)[0])
     with contextlib.suppress(Exception):  # it cannot be built alone, or has no ladder
@@ -66,18 +66,18 @@ def _patched(site: models.Site) -> str:
 
 def of_folder(folder: str) -> dict:
     """Its families and its refusals, and which of its rotary classes those serve."""
-    found: dict = {"families": {}, "refused": {}, "served": set(), "patched": {}}
+    found: dict = {"families": {}, "refused": {}, "supported": set(), "patched": {}}
     for site in models.sites(folder):
-        name, served = site.config.model_type, type(site.rotary).__name__
-        found["patched"].setdefault(served, [name, _patched(site)])
+        name, class_name = site.config.model_type, type(site.rotary).__name__
+        found["patched"].setdefault(class_name, [name, _patch_status(site)])
         try:
             family = families.BY_HAND.get(name) or fit.family_of(site)
         except fit.UnexplainedError as reason:
             found["refused"][name] = str(reason)
             continue
-        found["served"].add(served)
+        found["supported"].add(class_name)
         if name and name not in families.BY_HAND:
-            found["families"].setdefault(name, _unusual(family))
+            found["families"].setdefault(name, _non_default_fields(family))
     return found
 
 
@@ -109,7 +109,7 @@ def _parent(config_class: type, known: dict) -> Parent | None:
     return None
 
 
-def _without_a_site(found: dict) -> None:
+def _add_remaining_types(found: dict) -> None:
     """Other names of known families, configs that hold one, and models with no rotation."""
     for name in sorted(CONFIG_MAPPING):
         if name in found["families"] or name in families.BY_HAND:
@@ -121,7 +121,7 @@ def _without_a_site(found: dict) -> None:
         if config_class.model_type in found["families"]:
             found["families"][name] = found["families"][config_class.model_type]
         elif parent := _parent(config_class, found["families"]):
-            found["parents"][name] = _unusual(parent)
+            found["parents"][name] = _non_default_fields(parent)
         elif name in found["refused"] or any(
             re.search("rope|rotary", k) for k in keys.defaults(config_class)
         ):
@@ -138,25 +138,25 @@ def _without_a_site(found: dict) -> None:
             found["unrotated"].append(name)
 
 
-def whole(by_folder: dict[str, dict]) -> dict:
+def merge(by_folder: dict[str, dict]) -> dict:
     found: dict = {"transformers": transformers.__version__, "families": {}, "parents": {}}
-    found |= {"refused": dict(_BY_HAND), "patched": {}, "unrotated": []}
+    found |= {"refused": dict(_REFUSED), "patched": {}, "unrotated": []}
     for each in by_folder.values():
         for part in ("families", "refused", "patched"):
             found[part] = each[part] | found[part]
-    _without_a_site(found)
+    _add_remaining_types(found)
     found["refused"] = {
         k: v
         for k, v in found["refused"].items()
         if k and k not in found["parents"] | found["families"]
     }
     classes = [
-        (name, name in each["served"])
+        (name, name in each["supported"])
         for f, each in by_folder.items()
         for name in models.rotary_classes(f)
     ]
     found |= {
         "classes": len(classes),
-        "unserved": sorted(name for name, served in classes if not served),
+        "unserved": sorted(name for name, supported in classes if not supported),
     }
     return found | {"digests": {folder: digest(folder) for folder in by_folder}}

@@ -28,7 +28,7 @@ _ATTENDING = re.compile(r"(full|sliding|chunked|window|indexed)_attention|hybrid
 _RECURRENT = ("linear_attention", "conv")
 
 #: The fields for each layer type, or under "" for all. None where there is no rotation.
-Found = dict[str, Json | None]
+FieldsByLayerType = dict[str, Json | None]
 
 
 def _with_defaults(config: Json, family: Family) -> dict[str, Any]:
@@ -94,7 +94,9 @@ def _with_remote_keys(
     return config, rope
 
 
-def _by_layer_type(config: Json, family: Family, asked: str | None, doubts: list[str]) -> Found:
+def _by_layer_type(
+    config: Json, family: Family, asked: str | None, doubts: list[str]
+) -> FieldsByLayerType:
     spellings = ("rope_parameters", "rope_scaling")[:: 1 if family.guessed else -1]
     given: object = next(filter(None, map(config.get, spellings)), {})
     if not isinstance(given, Mapping):
@@ -107,7 +109,7 @@ def _by_layer_type(config: Json, family: Family, asked: str | None, doubts: list
     present = [asked] if asked in names else config.get("layer_types") or names
     names = [name for name in names if name in present] or names
     windowless = config.get(family.window or "", True) is None
-    found: Found = {} if windowless else dict.fromkeys(family.unrotated)
+    found: FieldsByLayerType = {} if windowless else dict.fromkeys(family.unrotated)
     for name in names:
         layer = family.layers.get(name, next(iter(family.layers.values())))
         if nested and name in given and given[name] is None:
@@ -124,7 +126,7 @@ def _by_layer_type(config: Json, family: Family, asked: str | None, doubts: list
     return found
 
 
-def _by_layer_number(found: Found, config: Json, family: Family) -> Found:
+def _by_layer_number(found: FieldsByLayerType, config: Json, family: Family) -> FieldsByLayerType:
     """For the few configs that list a setting for each layer."""
     if (usual := found.get("")) is None:
         return found
@@ -148,7 +150,11 @@ def _by_layer_number(found: Found, config: Json, family: Family) -> Found:
 
 
 def _choose(
-    found: Found, config: Json, family: Family, layer_type: str | None, doubts: list[str]
+    found: FieldsByLayerType,
+    config: Json,
+    family: Family,
+    layer_type: str | None,
+    doubts: list[str],
 ) -> Json:
     rotated = {name: each for name, each in found.items() if each is not None}
     listed = config.get("layer_types") or ()
@@ -183,7 +189,9 @@ def _with_new_names(config: Json, family: Family, asked: str | None) -> tuple[Js
     return {**config, "layer_types": types}, name
 
 
-def of_family(config: Json, family: Family, layer_type: str | None, doubts: list[str]) -> Json:
+def fields_for_family(
+    config: Json, family: Family, layer_type: str | None, doubts: list[str]
+) -> Json:
     config, layer_type = _with_new_names(_with_defaults(config, family), family, layer_type)
     for key, needed in family.needs.items():
         if config[key] != needed and (config[key] or needed):
@@ -206,7 +214,7 @@ def of_family(config: Json, family: Family, layer_type: str | None, doubts: list
 
 def fields(config: object, layer_type: str | None) -> Json:
     doubts: list[str] = []
-    found = of_family(*finding.model_of(config, doubts), layer_type, doubts)
+    found = fields_for_family(*finding.model_of(config, doubts), layer_type, doubts)
     if doubts:
         listed = "; ".join(dict.fromkeys(doubts))
         warnings.warn(f"Rotary.from_config: {listed}. {_HOW_TO_CHECK}.", stacklevel=3)

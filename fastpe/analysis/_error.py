@@ -6,7 +6,7 @@ import numpy as np
 
 from ..additive import encode
 from ..encodings import Sinusoidal
-from ._pairs import has_lone_column, ladder_span, pair_columns
+from ._pairs import exponent_divisor, has_lone_column, pair_columns
 
 #: The yardstick, fastpe's float64, is within 1e-9 up to here: a sixtieth of float32's rounding.
 MAX_LENGTH = 2**32
@@ -17,7 +17,7 @@ _WINDOW = 16
 def usual_table(positions: np.ndarray, dim: int, encoding: Sinusoidal) -> np.ndarray:
     """`sin(position * exp(k * -log(base) / n))` and its cosine, with every step in float32."""
     whole = dim + has_lone_column(encoding, dim)
-    slope = np.float32(-np.log(encoding.base) / ladder_span(encoding, dim))
+    slope = np.float32(-np.log(encoding.base) / exponent_divisor(encoding, dim))
     frequencies = np.exp(np.arange(whole // 2, dtype=np.float32) * slope)
     angles = (positions + encoding.start).astype(np.float32)[..., None] * frequencies
     sines, cosines = pair_columns(encoding, whole)

@@ -12,8 +12,8 @@ from collections.abc import Iterator
 import numpy as np
 
 from ..encodings import Sinusoidal
-from ._pairs import ladder_span, pair_columns
-from ._stored import Stored
+from ._pairs import exponent_divisor, pair_columns
+from ._stored import StoredTable
 
 MAX_START = 2**16
 _STARTS_TRIED = 8
@@ -25,13 +25,13 @@ def _wrap(angle: np.ndarray) -> np.ndarray:
     return np.asarray((angle + np.pi) % (2 * np.pi) - np.pi)
 
 
-def _pairs(table: Stored, order: Sinusoidal, rows: np.ndarray) -> np.ndarray:
+def _pairs(table: StoredTable, order: Sinusoidal, rows: np.ndarray) -> np.ndarray:
     sines, cosines = pair_columns(order, table.dim)
     values = table.values[rows]
     return np.asarray(values[:, cosines] + 1j * values[:, sines])
 
 
-def _lines(pairs: np.ndarray, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def _fit_phases(pairs: np.ndarray, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Each pair's frequency, and its phase at the mean of the rows."""
     gaps = np.diff(rows)
     steps = (pairs[1:] * pairs[:-1].conj())[gaps == gaps.min()].sum(axis=0)
@@ -49,7 +49,7 @@ def _decay(frequencies: np.ndarray) -> float:
 
 
 def _starts(
-    table: Stored, frequencies: np.ndarray, phases: np.ndarray
+    table: StoredTable, frequencies: np.ndarray, phases: np.ndarray
 ) -> list[tuple[int, int, float]]:
     """The likeliest (start, sign of the amplitude, decay), smallest start first."""
     middle, k = table.head.mean(), np.arange(len(phases))
@@ -62,10 +62,10 @@ def _starts(
     position, wanted = (starts + middle)[:, None], phases - np.pi * flipped[:, None]
     decay, spread = np.full(len(starts), _decay(frequencies)), table.head.var()
     for _ in range(_STEPS + 1):
-        ladder = np.exp(-np.outer(decay, k))
-        phase_error, rate_error = _wrap(wanted - position * ladder), frequencies - ladder
-        pull = (k * ladder * (position * phase_error + spread * rate_error)).sum(axis=1)
-        decay -= pull / ((k * ladder) ** 2 * (position**2 + spread)).sum(axis=1)
+        predicted = np.exp(-np.outer(decay, k))
+        phase_error, rate_error = _wrap(wanted - position * predicted), frequencies - predicted
+        gradient = (k * predicted * (position * phase_error + spread * rate_error)).sum(axis=1)
+        decay -= gradient / ((k * predicted) ** 2 * (position**2 + spread)).sum(axis=1)
     misfit = (phase_error**2 + spread * rate_error**2).sum(axis=1)
     # A short, narrow table fits many starts, and then the smallest is the one to believe.
     chosen = {*np.argsort(misfit)[:_STARTS_TRIED], *np.argsort(np.abs(starts))[:1]}
@@ -75,18 +75,18 @@ def _starts(
     ]
 
 
-def _polish(table: Stored, guess: Sinusoidal) -> Sinusoidal | None:
+def _refine(table: StoredTable, guess: Sinusoidal) -> Sinusoidal | None:
     """Least squares for base and amplitude, each value weighted by how little rounding moves it."""
     sines, cosines = pair_columns(guess, table.dim)
-    span, k = ladder_span(guess, table.dim), np.arange(table.dim // 2)
+    divisor, k = exponent_divisor(guess, table.dim), np.arange(table.dim // 2)
     log_base, amplitude = np.log(guess.base), guess.amplitude
     for rows in (table.head, np.union1d(table.head, table.sample)):
         pairs, tolerance = _pairs(table, guess, rows), table.tolerance(guess, rows)
         weights = 1 / np.stack([tolerance[:, cosines], tolerance[:, sines]])
         for _ in range(_STEPS):
-            angle = np.outer(rows + guess.start, np.exp(-k * log_base / span))
+            angle = np.outer(rows + guess.start, np.exp(-k * log_base / divisor))
             wave = np.exp(1j * angle)
-            terms = (-1j * amplitude * wave * angle * k / span, wave, pairs - amplitude * wave)
+            terms = (-1j * amplitude * wave * angle * k / divisor, wave, pairs - amplitude * wave)
             system = np.stack([(np.stack([z.real, z.imag]) * weights).ravel() for z in terms])
             if not np.isfinite(system).all():
                 return None
@@ -97,19 +97,19 @@ def _polish(table: Stored, guess: Sinusoidal) -> Sinusoidal | None:
     return dataclasses.replace(guess, base=np.exp(log_base), amplitude=amplitude)
 
 
-def estimates(table: Stored, order: Sinusoidal) -> Iterator[Sinusoidal]:
+def estimates(table: StoredTable, order: Sinusoidal) -> Iterator[Sinusoidal]:
     """Unverified encodings with `order`'s layout, cos_first and freq_shift."""
     pairs = _pairs(table, order, table.head)
     size = np.abs(pairs).mean()
     if not np.abs(np.abs(pairs) - size).max() < 0.1 * size:
         return
-    frequencies, phases = _lines(pairs, table.head)
+    frequencies, phases = _fit_phases(pairs, table.head)
     if abs(frequencies[0] - 1) > 0.1:
         return
     for start, sign, decay in _starts(table, frequencies, phases):
-        log_base = decay * ladder_span(order, table.dim)
+        log_base = decay * exponent_divisor(order, table.dim)
         if abs(log_base) < _MAX_LOG_BASE:
             rough = {"base": np.exp(log_base), "amplitude": sign * size, "start": start}
-            polished = _polish(table, dataclasses.replace(order, **rough))
-            if polished is not None:
-                yield polished
+            refined = _refine(table, dataclasses.replace(order, **rough))
+            if refined is not None:
+                yield refined

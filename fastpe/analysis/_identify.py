@@ -11,8 +11,8 @@ import numpy as np
 from .._call.names import LAYOUTS, Array
 from ..encodings import _PRESETS, Sinusoidal
 from ._fit import estimates
-from ._pairs import ladder_span
-from ._stored import Stored, as_matrix
+from ._pairs import exponent_divisor
+from ._stored import StoredTable, as_matrix
 
 _DIGITS = range(1, 11)
 
@@ -21,19 +21,19 @@ def _rounded(value: float, digits: int) -> float:
     return float(f"{value:.{digits}g}")
 
 
-def _shifts(table: Stored) -> tuple[int | None, ...]:
+def _shifts(table: StoredTable) -> tuple[int | None, ...]:
     """The usual values of freq_shift that suit the width and the last column."""
     if table.dim % 2 == 0:
         return (None, 1)
     return (None,) if table.values[:, -1].any() else (1, 0)
 
 
-def _round_bases(table: Stored, fitted: Sinusoidal) -> Iterator[Sinusoidal]:
+def _round_bases(table: StoredTable, fitted: Sinusoidal) -> Iterator[Sinusoidal]:
     """The same ladder, shortest base first. Each freq_shift spells it with another base."""
     spellings = []
     for shift in _shifts(table):
         spelled = dataclasses.replace(fitted, freq_shift=shift)
-        power = ladder_span(spelled, table.dim) / ladder_span(fitted, table.dim)
+        power = exponent_divisor(spelled, table.dim) / exponent_divisor(fitted, table.dim)
         spellings.append(dataclasses.replace(spelled, base=fitted.base**power))
     spellings.sort(key=lambda each: abs(np.log(each.base / Sinusoidal().base)))  # breaks ties
     for digits, spelled in itertools.product(_DIGITS, spellings):
@@ -44,11 +44,11 @@ def _round_amplitudes(fitted: Sinusoidal) -> Iterator[Sinusoidal]:
     return (dataclasses.replace(fitted, amplitude=_rounded(fitted.amplitude, n)) for n in _DIGITS)
 
 
-def _first(table: Stored, candidates: Iterable[Sinusoidal]) -> Sinusoidal | None:
-    return next(filter(table.follows, candidates), None)
+def _first(table: StoredTable, candidates: Iterable[Sinusoidal]) -> Sinusoidal | None:
+    return next(filter(table.matches, candidates), None)
 
 
-def _search(table: Stored) -> Sinusoidal | None:
+def _search(table: StoredTable) -> Sinusoidal | None:
     for layout, cos_first in itertools.product(LAYOUTS, (False, True)):
         order = Sinusoidal(layout=layout, cos_first=cos_first, freq_shift=_shifts(table)[0])
         for fitted in estimates(table, order):
@@ -75,6 +75,6 @@ def identify(table: Array) -> Sinusoidal | None:
     values = as_matrix(table)
     if not np.isfinite(values).all() or not values.any():
         return None
-    stored = Stored(values)
+    stored = StoredTable(values)
     with np.errstate(all="ignore"):  # a wrong guess may diverge; `follows` then refuses it
         return _first(stored, _PRESETS.values()) or _search(stored)

@@ -22,7 +22,7 @@ def pair_columns(encoding: Sinusoidal, dim: int) -> tuple[np.ndarray, np.ndarray
     return (second, first) if encoding.cos_first else (first, second)
 
 
-def ladder_span(encoding: Sinusoidal, dim: int) -> float:
+def exponent_divisor(encoding: Sinusoidal, dim: int) -> float:
     """The n for which frequency k is `base**(-k/n)`."""
     if encoding.freq_shift is None:
         return dim / 2

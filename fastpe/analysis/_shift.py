@@ -39,10 +39,10 @@ def shift_matrix(k: float, dim: int, encoding: Sinusoidal | str | None = None) -
             "this encoding: use an even dim, or an encoding with freq_shift"
         )
     unit = dataclasses.replace(encoding, amplitude=1.0, start=0)
-    turn = encode([_distance(k)], dim, unit, dtype="float64")[0]
+    at_k = encode([_distance(k)], dim, unit, dtype="float64")[0]
     sines, cosines = pair_columns(encoding, dim)
     matrix = np.eye(dim)  # a zero column keeps its 1, so that the matrix has an inverse
-    matrix[sines, sines] = matrix[cosines, cosines] = turn[cosines]
-    matrix[sines, cosines] = turn[sines]
-    matrix[cosines, sines] = -turn[sines]
+    matrix[sines, sines] = matrix[cosines, cosines] = at_k[cosines]
+    matrix[sines, cosines] = at_k[sines]
+    matrix[cosines, sines] = -at_k[sines]
     return matrix

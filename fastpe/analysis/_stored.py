@@ -8,7 +8,7 @@ from .. import reference
 from .._call.names import Array
 from ..encodings import Sinusoidal
 from ._inputs import on_host
-from ._pairs import has_lone_column, ladder_span, pair_columns
+from ._pairs import exponent_divisor, has_lone_column, pair_columns
 
 _FLOAT32 = 2.0**-24  # the largest relative error of one rounding
 _HEAD = 256  # rows enough to measure frequencies on
@@ -43,7 +43,7 @@ def _rounding(values: np.ndarray) -> float:
     return _FLOAT32 if used & 0x1FFF else 2.0**-11
 
 
-class Stored:
+class StoredTable:
     """A finite float64 `(S, D)` table that is not all zeros."""
 
     def __init__(self, values: np.ndarray) -> None:
@@ -60,9 +60,9 @@ class Stored:
     def tolerance(self, encoding: Sinusoidal, rows: np.ndarray) -> np.ndarray:
         """For each value, what computing in float32 and then storing it can add."""
         sines, cosines = pair_columns(encoding, self.dim)
-        rung = np.full(self.dim, self.dim // 2 * has_lone_column(encoding, self.dim))
-        rung[sines] = rung[cosines] = np.arange(self.dim // 2)
-        exponent = rung * np.log(encoding.base) / ladder_span(encoding, self.dim)
+        pair = np.full(self.dim, self.dim // 2 * has_lone_column(encoding, self.dim))
+        pair[sines] = pair[cosines] = np.arange(self.dim // 2)
+        exponent = pair * np.log(encoding.base) / exponent_divisor(encoding, self.dim)
         angle = np.abs(rows + encoding.start)[:, None] * np.exp(-exponent)
         # exp() turns the absolute error of its float32 argument into a relative one.
         computed = _FLOAT32 * (8 + angle * (6 + 4 * np.abs(exponent)))
@@ -71,11 +71,11 @@ class Stored:
         subnormal = 2.0**-24 if self.rounding > _FLOAT32 else 0.0
         return np.asarray(abs(encoding.amplitude) * computed + stored + subnormal)
 
-    def _rows_follow(self, encoding: Sinusoidal, rows: np.ndarray) -> bool:
+    def _rows_match(self, encoding: Sinusoidal, rows: np.ndarray) -> bool:
         error = np.abs(reference.encode(rows, self.dim, encoding) - self.values[rows])
         return bool((error <= self.tolerance(encoding, rows)).all())
 
-    def follows(self, encoding: Sinusoidal) -> bool:
+    def matches(self, encoding: Sinusoidal) -> bool:
         """Whether every value is the encoding's. The sample goes first, to refuse quickly."""
         chunks = np.array_split(self.rows, -(-self.values.size // _CHUNK))
-        return all(self._rows_follow(encoding, rows) for rows in (self.sample, *chunks))
+        return all(self._rows_match(encoding, rows) for rows in (self.sample, *chunks))

@@ -58,7 +58,7 @@ def test_the_data_agrees_with_the_installed_release():
             assert family == CENSUS["families"].get(name), f"{name} has changed: run make census"
 
 
-def test_nine_in_ten_classes_are_served():
+def test_nine_in_ten_classes_are_supported():
     assert len(CENSUS["unserved"]) <= CENSUS["classes"] / 10
 
 
