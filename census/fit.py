@@ -114,11 +114,8 @@ def _rebuilt(owner: torch.nn.Module, config: PreTrainedConfig) -> torch.nn.Modul
 
 
 def _with_defaults(family: Family, config_class: type) -> Family:
-    formulas = [
-        f for each in family.layers.values() for f in (*each.width, *each.base, *each.share)
-    ]
     named = {
-        *layers.keys_in(formulas),
+        *layers.formula_keys(family),
         *family.needs,
         family.layout_key,
         layers.LONGEST,

@@ -32,13 +32,17 @@ def looks_rotary(key: object) -> bool:
     return bool(re.search(r"(?<![a-z])(m?rope|ntk)|rotary", str(key)))
 
 
+def formula_keys(family: Family) -> list[str]:
+    """Returns the config keys that set the width, base or rotated share of any layer type."""
+    return keys_in(
+        [f for each in family.layers.values() for f in (*each.width, *each.base, *each.share)]
+    )
+
+
 def keys_read(family: Family) -> set[str | None]:
-    """Those at the top of a config that the family's record accounts for."""
-    formulas = [
-        f for each in family.layers.values() for f in (*each.width, *each.base, *each.share)
-    ]
+    """Returns the top-level config keys that the family's record accounts for."""
     named = {family.layout_key, *family.aliases, *family.needs, *family.harmless}
-    return {"rope_parameters", "rope_scaling", *named, *keys_in(formulas)}
+    return {"rope_parameters", "rope_scaling", *named, *formula_keys(family)}
 
 
 def _evaluate(formulas: Sequence[str | float], config: Json) -> Fraction | None:

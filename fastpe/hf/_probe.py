@@ -212,9 +212,13 @@ def _position_limits(probed: ProbedModule, rotary: Rotary) -> Iterator[int]:
     yield from (min([limit, *rows]) for limit in (_NEAR, _FARTHEST))
 
 
+def _axis_count(rotary: Rotary) -> int:
+    return max(rotary.axes or [0]) + 1
+
+
 def find(probed: ProbedModule, function: Function, rotary: Rotary) -> Match | None:
     """How to call them so that they are that rotation, if there is a way."""
-    return _search(probed, function, rotary, max(rotary.axes or [0]) + 1, None)
+    return _search(probed, function, rotary, _axis_count(rotary), None)
 
 
 def find_pairing(probed: ProbedModule, function: Function) -> Match | None:
@@ -239,7 +243,7 @@ def find_pairing(probed: ProbedModule, function: Function) -> Match | None:
 def promotes(probed: ProbedModule, function: Function, match: Match) -> tuple[bool, bool]:
     """Whether a narrow q comes back in float32: beside float32 hidden states, and narrow ones."""
     count, (form, order) = (
-        probed.axes() if match.columns else max(match.rotary.axes or [0]) + 1,
+        probed.axes() if match.columns else _axis_count(match.rotary),
         match.arrangement,
     )
     positions = position_ids_for(coordinates(max(count, 1 + ("n" in form)), _NEAR), form)
