@@ -1,4 +1,9 @@
-"""Our apply function, which takes the arguments of the model's own."""
+"""The function that a patched attention layer calls instead of the model's own apply function.
+
+It takes the same arguments. When its cos and sin are proxies, and the call has a form that the
+probe has checked, it rotates with fastpe's kernel. Otherwise it turns the proxies into tensors and
+calls the model's own function, so an unexpected call still gets the model's own result.
+"""
 
 from __future__ import annotations
 
@@ -15,7 +20,11 @@ from ._proxies import Replacement, TableProxy, materialize
 
 
 def _fits(x: Tensor, replacement: Replacement, order: str, where: Tensor) -> bool:
-    """Whether it has just those tokens, and a width that the probe speaks for."""
+    """Returns whether x has one token for each position, and a width that the probe has checked.
+
+    `order` names the axes of x before its channels, such as "bhs". `where` holds the coordinates of
+    each token on its last axis.
+    """
     shape, tokens, dim = x.shape, where.shape, replacement.match.rotary.dim or 0
     if len(shape) != len(order) + 1 or shape[order.index("s")] != tokens[-2]:
         return False
@@ -29,7 +38,12 @@ def _fits(x: Tensor, replacement: Replacement, order: str, where: Tensor) -> boo
 def _angle_arguments(
     replacement: Replacement, order: str, tables: list[TableProxy], signature: ApplySignature
 ) -> dict[str, Any] | None:
-    """As keywords of `apply_rotary`."""
+    """Returns the keyword arguments that give `apply_rotary` its angles, or None if it cannot.
+
+    They are the positions or the coordinates, unless the probe could only match the model's own cos
+    and sin. A negated sin reverses the rotation, which negated positions do too. That does not work
+    for a negated cos, nor for a scaling that depends on the largest position.
+    """
     match, where = replacement.match, tables[0]._coordinates
     if match.columns:
         cos, sin = _probe.cos_and_sin(signature.tables, materialize(tables))
@@ -47,7 +61,10 @@ def _angle_arguments(
 
 
 def _fused(key: str, signature: ApplySignature, given: dict[str, Any]) -> Any:
-    """None if the probe does not speak for this call."""
+    """Rotates with fastpe's kernel, or returns None if the probe has not checked such a call.
+
+    `key` identifies the model's apply function, and `given` holds its arguments by name.
+    """
     tables: list[Any] = [given.get(name) for name in signature.tables]
     first = tables[0]
     if (
@@ -55,6 +72,8 @@ def _fused(key: str, signature: ApplySignature, given: dict[str, Any]) -> Any:
         or (replacement := first._call.replacements.by_function.get(key)) is None
     ):
         return None
+    # The tables must come from one call of the rotary module, in the order that it returned them,
+    # and have been moved or indexed equally often.
     for index, each in enumerate(tables):
         if (
             not isinstance(each, TableProxy)
@@ -77,6 +96,8 @@ def _fused(key: str, signature: ApplySignature, given: dict[str, Any]) -> Any:
     if (angles := _angle_arguments(replacement, order, tables, signature)) is None:
         return None
 
+    # Return float32 wherever the model's own function would, so that the key-value cache keeps its
+    # dtype.
     if replacement.always_widens or (replacement.widens and first._call.x.dtype != inputs[0].dtype):
         wide = torch.float32 if replacement.always_widens else first._call.x.dtype
         inputs = [x.to(torch.promote_types(x.dtype, wide)) for x in inputs]
@@ -92,10 +113,12 @@ def _fused(key: str, signature: ApplySignature, given: dict[str, Any]) -> Any:
 
 
 def _deinterleaved(x: Tensor) -> Tensor:
+    """Reorders the channels from `a0 b0 a1 b1 ...` to `a0 a1 ... b0 b1 ...`."""
     return x.unflatten(-1, (-1, 2)).transpose(-1, -2).flatten(-2)
 
 
 def in_place_of(name: str, original: Function) -> Function:
+    """Returns our substitute for `original`, which the model calls by the global name `name`."""
     key, signature = _functions.key(name, original), _functions.signature_of(original)
     order = (*signature.inputs, *signature.tables, *signature.others)
 

@@ -1,4 +1,8 @@
-"""The functions with which transformers' attention layers apply a rotation, and their forms."""
+"""Finding the apply functions that a class calls, and reading their signatures.
+
+An apply function, such as `apply_rotary_pos_emb(q, k, cos, sin)`, is the global function with which
+an attention layer of transformers rotates its queries and keys. It is recognised by name.
+"""
 
 from __future__ import annotations
 
@@ -9,40 +13,43 @@ from types import FunctionType
 from typing import Any, NamedTuple
 
 _APPLIES = re.compile(r"apply_\w*(rotary|rope)")
+#: The names of the parameters that take the results of the rotary module.
 _TABLES = ("cos", "sin", "freqs_cis", "freqs_ci")
 
 Function = Callable[..., Any]
 
 
 def _with_wrapped(method: object) -> Iterator[FunctionType]:
-    """A method and, under its decorators, the functions that it wraps."""
+    """Yields a method and, if it is decorated, each function that the decorators wrap."""
     while isinstance(method, FunctionType):
         yield method
         method = getattr(method, "__wrapped__", None)
 
 
 def original_class(cls: type) -> Any:
-    """The model's own class, if this is our subclass of it."""
+    """Returns the model's own class if `cls` is our subclass of it, and otherwise `cls`."""
     return vars(cls).get("_fastpe_base", cls)
 
 
 def key(name: str, function: Function) -> str:
-    """What identifies it in any process, given the global name that it is called by."""
+    """Returns a name for an apply function that stays valid when a model is unpickled."""
     return f"{function.__module__}.{name}"
 
 
 def methods(cls: type) -> dict[str, FunctionType]:
+    """Returns the Python methods of the class, including inherited ones, except `__init__`."""
     found = {name: each for base in reversed(cls.__mro__) for name, each in vars(base).items()}
     return {n: f for n, f in found.items() if isinstance(f, FunctionType) and n != "__init__"}
 
 
 def used_in(function: FunctionType) -> dict[str, Function]:
-    """The global names by which it calls such functions."""
+    """Returns the apply functions that the function refers to, by their global names."""
     names = filter(_APPLIES.search, function.__code__.co_names)
     return {n: function.__globals__[n] for n in names if callable(function.__globals__.get(n))}
 
 
 def used_by(cls: type) -> dict[str, Function]:
+    """Returns the apply functions that the methods of the class refer to, by global name."""
     layers = (
         layer for method in methods(original_class(cls)).values() for layer in _with_wrapped(method)
     )
@@ -50,10 +57,15 @@ def used_by(cls: type) -> dict[str, Function]:
 
 
 class ApplySignature(NamedTuple):
-    #: Those that are rotated, then those that take what the rotary module gave, then the rest.
+    """The names of an apply function's parameters, grouped by their role."""
+
+    #: The tensors to rotate, such as `q` and `k`.
     inputs: tuple[str, ...]
+    #: The results of the rotary module, such as `cos` and `sin`.
     tables: tuple[str, ...]
+    #: The parameters that follow the tables, such as `unsqueeze_dim`.
     others: tuple[str, ...]
+    #: The names in `others` that have no default.
     required: tuple[str, ...]
 
 

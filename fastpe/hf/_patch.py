@@ -34,7 +34,8 @@ def patch(model: nn.Module) -> Report:
     if not any(each.replacements for each in findings):
         why = str(report) or "it has no rotary module"
         raise ValueError(f"nothing in this {type(model).__name__} can be patched: {why}")
-    if report.left:  # first, since a warning may be an error
+    # Warn before changing the model, because a filter may turn the warning into an exception.
+    if report.left:
         warnings.warn(f"fastpe.hf.patch: {Report(report.left)}", stacklevel=2)
     moves = [(each.module, True) for each in findings if each.replacements]
     moves += [(user, False) for each in findings if each.replacements for user in each.users]
@@ -55,5 +56,7 @@ def unpatch(model: nn.Module) -> None:
         if (base := original_class(type(module))) is not type(module):
             _classes.move(module, base)
             vars(module).pop("_fastpe_ways", None)
-        elif "_fastpe_ways" in vars(module):  # under a later subclass, such as FSDP's
+        elif "_fastpe_ways" in vars(module):
+            # Another library, such as FSDP, has subclassed our subclass, so ours must stay. With no
+            # replacements, the module returns the model's own cos and sin.
             vars(module)["_fastpe_ways"] = {}

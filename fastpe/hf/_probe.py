@@ -1,4 +1,16 @@
-"""Comparing a `Rotary` with a model's own rotary module and apply function, on a few tokens."""
+"""The probe: a numerical check that a `Rotary` does what a model's own code does.
+
+A config does not say how a model pairs its channels or orders its axes, and remote code may do
+anything. So before a rotation is replaced, the model's rotary module and apply function run on a
+few random tokens, and the result is compared with `fastpe.reference`. Each usual order of axes is
+tried until one agrees:
+
+    probed = ProbedModule(llama.rotary_emb)
+    match = find(probed, apply_rotary_pos_emb, Rotary(10000.0, dim=64))
+    match.arrangement  # Arrangement(positions="bs", inputs="bhs"), or `match` is None.
+
+The `Match` records what was checked. A patched model uses our kernel only for such calls.
+"""
 
 from __future__ import annotations
 
@@ -19,9 +31,10 @@ from .._call.shapes import follows_length
 from ..encodings import Rotary
 from ._functions import Function, original_class, signature_of
 
-#: No two of these sizes are alike, so that a wrong arrangement of axes cannot broadcast.
+#: The sizes of the test inputs. They all differ, so a wrong order of axes cannot broadcast.
 _BATCH, _HEADS, _TOKENS, _SPARE_CHANNELS = 2, 11, 7, 6
-#: Far positions show the slow pairs, and near ones the fast.
+#: Positions are tested up to both limits. An error in a low frequency shows only at far positions,
+#: and one in a high frequency only at near ones, where float32 angles are still accurate.
 _NEAR, _FARTHEST = 64, 2**17
 
 
@@ -30,14 +43,17 @@ def _on_host(value: object) -> object:
 
 
 class ProbedModule(NamedTuple):
-    """A rotary module, and what it is told beside x and the positions."""
+    """A rotary module, with the layer type to call it for and the config that describes it."""
 
     module: nn.Module
     layer_type: str | None = None
     config: object = None
 
     def tables(self, positions: Tensor, dtype: torch.dtype = torch.float32) -> tuple[Tensor, ...]:
-        """From a copy on the host, since dynamic scaling changes the module."""
+        """Returns the module's results for these positions, such as cos and sin.
+
+        It runs a copy of the module on the CPU, because dynamic scaling modifies the module.
+        """
         module: Any = object.__new__(original_class(type(self.module)))
         for name, value in vars(self.module).items():
             vars(module)[name] = (
@@ -47,12 +63,13 @@ class ProbedModule(NamedTuple):
             )
         more = () if self.layer_type is None else (self.layer_type,)
         x = torch.zeros(1, dtype=dtype, device="cpu")
-        for each in (positions * 0, positions):  # the first makes it forget an earlier long input
+        # The call with zeros resets dynamic scaling, which may remember an earlier, longer input.
+        for each in (positions * 0, positions):
             found = type(module).forward(module, x, each, *more)
         return found if isinstance(found, tuple) else (found,)
 
     def axes(self) -> int:
-        """How many coordinates it takes along a first axis of `position_ids`, as M-RoPE does."""
+        """Returns how many coordinates it takes on the first axis of M-RoPE positions, or 1."""
         for count in (3, 4, 2):
             with contextlib.suppress(Exception):
                 if self.tables(position_ids_for(coordinates(count, _NEAR), "nbs"))[0].shape[
@@ -66,13 +83,17 @@ class ProbedModule(NamedTuple):
 
     @property
     def precision(self) -> float:
-        """Of its angles. Casting a model rounds its frequencies too."""
+        """The relative error of its angles, which grows if a cast has rounded its frequencies."""
         rounded = (torch.finfo(b.dtype).eps for b in self.module.buffers() if b.is_floating_point())
         return max([2.0**-20, *rounded])
 
 
 class Arrangement(NamedTuple):
-    """Axes by letter: batch, heads, sequence, and the number of a coordinate. Channels follow."""
+    """The order of the axes of the positions, and of the tensors to rotate.
+
+    Each letter is an axis: b is the batch, h the heads, s the sequence, and n the coordinates of a
+    token. The tensors have a last axis of channels too, so "bhs" means `(B, H, S, D)`.
+    """
 
     positions: str
     inputs: str
@@ -84,15 +105,22 @@ _SEVERAL_AXES += [Arrangement("sn", each) for each in ("sh", "bhs", "bsh")]
 
 
 class Match(NamedTuple):
+    """A way of calling a model's apply function under which it agrees with `rotary`.
+
+    Pickled models hold this tuple and `Arrangement`, so both must stay in this module, and their
+    fields must keep their order.
+    """
+
     arrangement: Arrangement
     rotary: Rotary
-    #: Whether the result has each pair's first channels, and then their second, as DeepSeek's has.
+    #: Whether the result has the first channels of all pairs, and then the second, as in DeepSeek.
     deinterleaves: bool
-    #: Whether the function takes heads with more channels than it turns.
+    #: Whether the function accepts heads with more channels than it rotates.
     partial: bool = False
     #: Whether `unsqueeze_dim=2` means `(B, S, H, D)`.
     movable_heads: bool = False
-    #: For the model's own tables: the name in `COLUMNS` of those that hold one value a pair.
+    #: If the rotation uses the model's own cos and sin, this entry of `COLUMNS` says which of their
+    #: columns give one value for each pair. It is None if fastpe computes the angles.
     columns: str | None = None
 
 
@@ -100,27 +128,35 @@ COLUMNS = ("all", "first half", "even")
 
 
 def per_token(table: Tensor, match: Match, order: str) -> Tensor:
-    """A model's cos or sin, as `apply_rotary` takes it for inputs whose axes are in that order."""
+    """Returns a model's cos or sin with one column a pair, broadcastable to axes in `order`."""
     if match.columns != "all":
         table = table[..., ::2] if match.columns == "even" else table[..., : table.shape[-1] // 2]
     return (table if table.ndim == len(order) else table[None]).unsqueeze(order.index("h"))
 
 
 def cos_and_sin(names: tuple[str, ...], tables: Sequence[Tensor]) -> Sequence[Tensor]:
+    """Returns cos and sin, from one complex table or from two tables with the given names."""
     if len(tables) == 1:
         return torch.view_as_real(tables[0]).unbind(-1)
     return tables if names[0] == "cos" else tables[::-1]
 
 
 def _arranged(array: np.ndarray, has: str, wanted: str) -> np.ndarray:
-    """Without a batch axis, row 0. Any further axes stay last."""
+    """Reorders the leading axes of the array from `has` to `wanted`, which name them by letter.
+
+    If `wanted` has no batch axis, only the first batch row is kept. Further axes stay last.
+    """
     if "b" not in wanted:
         array, has = array[0], has[1:]
     return np.moveaxis(array, [has.index(k) for k in wanted], range(len(wanted)))
 
 
 def coordinates(count: int, limit: int, rows: int = _BATCH) -> np.ndarray:
-    """`(B, S, count)`, from 1 to below `reach`, and different on every axis."""
+    """Returns test coordinates of shape `(B, S, count)`, from 1 to `limit - 1`.
+
+    They are random along each axis, so that confusing two axes changes the result. With `rows=1`,
+    all batch rows are the same.
+    """
     spread = np.geomspace(1, limit - 1, _TOKENS)[:, None]
     shares = np.random.default_rng(0).uniform(0.3, 1, (rows, _TOKENS, count))
     found = np.ceil(spread * shares).astype(np.int64)
@@ -133,6 +169,7 @@ def inputs(width: int) -> np.ndarray:
 
 
 def position_ids_for(where: np.ndarray, form: str) -> Tensor:
+    """Returns `(B, S, N)` coordinates as a tensor with the axes that `form` names."""
     arranged = _arranged(where, "bsn", form)
     return torch.from_numpy((arranged if "n" in form else arranged[..., 0]).copy())
 
@@ -140,7 +177,11 @@ def position_ids_for(where: np.ndarray, form: str) -> Tensor:
 def run(
     function: Function, x: np.ndarray, order: str, tables: tuple[Tensor, ...], **more: Any
 ) -> np.ndarray:
-    """What it makes of x, `(B, H, S, D)`. Each of its inputs must come out the same."""
+    """Returns what the model's apply function makes of x. Both have the shape `(B, H, S, D)`.
+
+    The function gets x with its axes in `order`, as each of its inputs. This raises `ValueError` if
+    the results differ from each other or change shape, since one `Rotary` could not replace it.
+    """
     names, given = signature_of(function), torch.from_numpy(_arranged(x, "bhs", order).copy())
     more = {
         name: each
@@ -165,6 +206,7 @@ def deinterleave(x: np.ndarray) -> np.ndarray:
 def _rotated_by_own_tables(
     function: Function, match: Match, x: np.ndarray, tables: tuple[Tensor, ...]
 ) -> np.ndarray:
+    """Returns the reference rotation of x by the model's own cos and sin."""
     order = match.arrangement.inputs
     cos, sin = (
         per_token(each, match, order) for each in cos_and_sin(signature_of(function).tables, tables)
@@ -176,6 +218,10 @@ def _rotated_by_own_tables(
 def _agrees(
     probed: ProbedModule, function: Function, match: Match, count: int, limit: int, **more: Any
 ) -> bool:
+    """Returns whether the model's rotation equals the reference when it is called as `match` says.
+
+    Each token has `count` coordinates, which are below `limit`.
+    """
     (form, order), rotary = match.arrangement, match.rotary
     assert rotary.dim is not None
     where = coordinates(count, limit, _BATCH if "b" in form else 1)
@@ -187,7 +233,7 @@ def _agrees(
         tables = probed.tables(positions)
         theirs = run(function, x, order, tables, position_ids=positions, **more)
         own = _rotated_by_own_tables(function, match, x, tables) if match.columns else None
-    except Exception:  # whatever a model's code raises, this is not how to call it
+    except Exception:  # Whatever the model's code raises, it cannot be called in this way.
         return False
     if own is None:
         name, at = ("coordinates", where) if rotary.axes else ("positions", where[..., 0])
@@ -197,6 +243,7 @@ def _agrees(
         )
     else:
         ours = nearby = own
+    # The model's angles are rounded, so allow for what an error of that size does to the result.
     allowed = 2e-5 + probed.precision + 2 * abs(nearby - ours).max(axis=1, keepdims=True)
     if match.deinterleaves:
         ours, allowed = deinterleave(ours), deinterleave(allowed)
@@ -204,11 +251,16 @@ def _agrees(
 
 
 def _position_limits(probed: ProbedModule, rotary: Rotary) -> Iterator[int]:
+    """Yields the limits below which positions are tested.
+
+    A scaling that depends on the length is tested both within the trained length and beyond it.
+    """
     if follows_length(rotary):
         trained = scalings.trained_length(rotary.scaling) or 0
         yield from (trained, 3 * trained)
         return
-    rows = [len(each) for each in probed.module.buffers() if each.ndim == 2]  # of a stored table
+    # A module that stores its table can only be asked for the rows that it has.
+    rows = [len(each) for each in probed.module.buffers() if each.ndim == 2]
     yield from (min([limit, *rows]) for limit in (_NEAR, _FARTHEST))
 
 
@@ -217,12 +269,16 @@ def _axis_count(rotary: Rotary) -> int:
 
 
 def find(probed: ProbedModule, function: Function, rotary: Rotary) -> Match | None:
-    """How to call them so that they are that rotation, if there is a way."""
+    """Returns a `Match` under which the module and the function compute `rotary`, or None."""
     return _search(probed, function, rotary, _axis_count(rotary), None)
 
 
 def find_pairing(probed: ProbedModule, function: Function) -> Match | None:
-    """The same for a rotation by the module's own cos and sin, whatever those are."""
+    """Returns a `Match` for rotating by the module's own cos and sin, or None.
+
+    This is the fallback when the frequencies are unknown. It only has to find which channels form a
+    pair, and which columns of the tables belong to each pair.
+    """
     shapes = [probed.axes()] if probed.axes() > 1 else [1, 2, 3]
     for count, layout, columns in itertools.product(shapes, LAYOUTS, COLUMNS):
         forms = dict.fromkeys(
@@ -241,7 +297,10 @@ def find_pairing(probed: ProbedModule, function: Function) -> Match | None:
 
 
 def promotes(probed: ProbedModule, function: Function, match: Match) -> tuple[bool, bool]:
-    """Whether a narrow q comes back in float32: beside float32 hidden states, and narrow ones."""
+    """Returns whether the function gives float32 for a bfloat16 q, in two situations.
+
+    The first answer is for float32 hidden states, and the second for bfloat16 ones.
+    """
     count, (form, order) = (
         probed.axes() if match.columns else _axis_count(match.rotary),
         match.arrangement,
@@ -261,6 +320,12 @@ def promotes(probed: ProbedModule, function: Function, match: Match) -> tuple[bo
 def _search(
     probed: ProbedModule, function: Function, rotary: Rotary, count: int, columns: str | None
 ) -> Match | None:
+    """Returns a `Match` for the first order of axes that agrees with the model, or None.
+
+    It also records whether the function accepts `unsqueeze_dim=2`, and heads that are wider than
+    the rotation.
+    """
+
     def holds(match: Match, **more: Any) -> bool:
         limits = _position_limits(probed, rotary)
         return all(_agrees(probed, function, match, count, limit, **more) for limit in limits)

@@ -1,7 +1,16 @@
-"""What a patched rotary module returns in place of cos and sin.
+"""The proxies that a patched rotary module returns in place of cos and sin.
 
-A stand-in carries the positions to our apply function. If the model's code does anything else with
-it than pick or move tokens, it becomes the model's own tensor, so no path can go wrong.
+A model computes cos and sin once, and hands them down to each attention layer. Our kernel needs the
+positions instead, but the code in between passes on only those two tables. So the rotary module
+returns proxies, which hold the positions and compute nothing yet:
+
+    cos, sin = rotary_emb(x, position_ids)       # These are two `TableProxy` objects.
+    q, k = apply_rotary_pos_emb(q, k, cos, sin)  # Our function reads the positions from them.
+    doubled = cos * 2                            # This computes the model's own cos first.
+
+A proxy stays a proxy when it is negated or moved to a device, and when its tokens are reshaped or
+selected. Every other use computes the real tensor, so code that we did not foresee still gets the
+model's own values.
 """
 
 from __future__ import annotations
@@ -18,22 +27,28 @@ from ._probe import Match
 
 
 class Replacement(NamedTuple):
-    """How to do the work of one apply function. Pickled models hold these, and `Ways`."""
+    """How fastpe does the work of one apply function.
+
+    Pickled models hold this tuple and `Replacements`, so their fields must keep their order.
+    """
 
     match: Match
-    #: Whether that gives float32 for a narrower q: if the hidden states are float32, and if not.
+    #: Whether the model's function returns float32 for a 16-bit q and float32 hidden states.
     widens: bool
+    #: Whether it returns float32 even when the hidden states have 16 bits too.
     always_widens: bool
 
 
 class Replacements(NamedTuple):
+    """The replacement for each apply function that uses one rotary module and layer type."""
+
     by_function: dict[str, Replacement]
     #: How many tensors the module returns.
     table_count: int
 
 
 class RotaryCall:
-    """One call of a rotary module, which is made only if its result is needed."""
+    """A deferred call of the model's own rotary module, made only if cos or sin is needed."""
 
     def __init__(
         self, module: nn.Module, replacements: Replacements, x: Tensor, *arguments: Any
@@ -46,24 +61,32 @@ class RotaryCall:
             return self.result
         found = self.module._fastpe_forward(self.x, *self.arguments)  # type: ignore[operator]
         found = found if isinstance(found, tuple) else (found,)
-        # A compiled layer may not change its arguments, and a checkpointed one must repeat itself.
+        # Keep the result only in eager inference. A compiled layer may not modify its arguments,
+        # and a checkpointed layer must run the same operations when it is recomputed.
         if not (torch.compiler.is_compiling() or torch.is_grad_enabled()):
             self.result = found
         return found
 
 
 def materialize(value: Any) -> Any:
-    """With the model's own tensor for each stand-in."""
+    """Returns the value with each proxy, in nested tuples and lists too, made a real tensor."""
     if type(value) in (tuple, list):
         return type(value)([materialize(each) for each in value])
     return value._tensor() if isinstance(value, TableProxy) else value
 
 
 def _delegated(name: str) -> Callable[..., Any]:
+    """Returns a method that computes the real tensor and calls its method of that name."""
     return lambda self, *others: getattr(self._tensor(), name)(*materialize(others))
 
 
 class TableProxy:
+    """A placeholder for result number `index` of a rotary module, such as its cos.
+
+    `steps` are the moves, reshapes and selections of tokens that the model has applied so far. They
+    are applied to the coordinates at once, and to the real table only if that is ever computed.
+    """
+
     def __init__(
         self,
         call: RotaryCall,
@@ -73,7 +96,8 @@ class TableProxy:
         negated: bool = False,
     ) -> None:
         self._call, self._index, self._steps, self._negated = call, index, steps, negated
-        #: Each token's coordinates, on a last axis where the table has its columns.
+        #: The coordinates of each token. The shape is the table's, except that the last axis counts
+        #: coordinates instead of columns.
         self._coordinates = where
 
     def _tensor(self) -> Tensor:
@@ -137,7 +161,7 @@ class TableProxy:
 
 
 def proxies_for(call: RotaryCall, positions: Tensor) -> TableProxy | tuple[TableProxy, ...] | None:
-    """None if the positions are in no form that was checked."""
+    """Returns a proxy for each table, or None if the probe did not check positions of this rank."""
     form = next(iter(call.replacements.by_function.values())).match.arrangement.positions
     if form in ("bs", "nbs") and positions.ndim == 2:
         where = positions[..., None]

@@ -1,4 +1,4 @@
-"""What `patch` did."""
+"""The report in which `patch` says what it did with each rotation."""
 
 from __future__ import annotations
 
@@ -17,13 +17,13 @@ _WORDS = {
 
 
 class Outcome(NamedTuple):
-    """A rotary module, for one layer type, with one of the functions that apply it."""
+    """What `patch` did with one rotary module, for one layer type and one apply function."""
 
     module: str
     layer_type: str | None
     function: str | None
     status: Status
-    #: Why it is not exact.
+    #: The reason why the status is not "exact".
     reason: str = ""
     rotary: Rotary | None = None
 

@@ -1,4 +1,4 @@
-"""Finding a model's rotary modules, and proving what can replace each. It changes nothing."""
+"""Finding a model's rotary modules, and probing what can replace each. The model is not changed."""
 
 from __future__ import annotations
 
@@ -25,15 +25,18 @@ _ROTARY = re.compile(r"(Rotary|Ro[pP][eE])\w*Emb|Rotary$")
 
 
 class Finding(NamedTuple):
+    """What the survey found out about one rotary module."""
+
     module: nn.Module
-    #: The modules that call the functions which apply it.
+    #: The modules, usually attention layers, that call an apply function with its cos and sin.
     users: list[nn.Module]
+    #: The keys are layer types, or None if the module takes no layer type.
     replacements: dict[str | None, Replacements]
     outcomes: list[Outcome]
 
 
 def _frequencies(module: nn.Module) -> dict[str, torch.Tensor]:
-    """By layer type, or under ""."""
+    """Returns the module's `inv_freq` buffers by layer type, or under "" if it has no types."""
     named = module.named_buffers(recurse=False)
     found = {
         name.removesuffix("inv_freq").rstrip("_"): b
@@ -44,13 +47,19 @@ def _frequencies(module: nn.Module) -> dict[str, torch.Tensor]:
 
 
 def _candidates(probed: ProbedModule) -> Iterator[Rotary]:
-    """What the config says, and then the plain ladder that the module's buffer looks like."""
+    """Yields the rotations that the module may compute, for the probe to check.
+
+    The first is the one that the config describes. The second is an unscaled rotation whose base is
+    estimated from the module's `inv_freq` buffer.
+    """
     with contextlib.suppress(TypeError, ValueError), warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # a guess is about to be checked
+        # Warnings about guesses do not matter, since the probe checks the result.
+        warnings.simplefilter("ignore")
         yield Rotary.from_config(probed.config, layer_type=probed.layer_type)
     kind = getattr(probed.module, "rope_type", "default")
     if (kind.get(probed.layer_type) if isinstance(kind, dict) else kind) != "default":
-        return  # its scaling might begin beyond the probe's reach
+        # The scaling might begin beyond the probe's positions, where a wrong guess would pass.
+        return
     with contextlib.suppress(ArithmeticError, LookupError, ValueError, RuntimeError):
         rates = _frequencies(probed.module)[probed.layer_type or ""]
         base = float(rates[-1]) ** (-len(rates) / (len(rates) - 1))
@@ -58,8 +67,10 @@ def _candidates(probed: ProbedModule) -> Iterator[Rotary]:
 
 
 def _exact_match(probed: ProbedModule, function: Function) -> _probe.Match | None:
+    """Returns a `Match` with which fastpe can compute the angles itself, or None."""
     for rotary in _candidates(probed):
-        if rotary.axes or probed.axes() == 1:  # else it would be right for text alone
+        # A one-axis rotation would match an M-RoPE module on text, but be wrong for images.
+        if rotary.axes or probed.axes() == 1:
             for layout in sorted(LAYOUTS, key=rotary.layout.__ne__):
                 if match := _probe.find(
                     probed, function, dataclasses.replace(rotary, layout=layout)
@@ -71,6 +82,7 @@ def _exact_match(probed: ProbedModule, function: Function) -> _probe.Match | Non
 def _find_replacement(
     probed: ProbedModule, name: str, function: Function
 ) -> tuple[Replacement | None, Outcome]:
+    """Returns the replacement for one apply function, or None, and the outcome to report."""
     outcome = Outcome(
         "", probed.layer_type, name, "left", "it is no rotation of pairs that the probe knows"
     )
@@ -89,6 +101,7 @@ def _find_replacement(
 
 @torch.no_grad()
 def examine(module: nn.Module, users: list[nn.Module], config: object) -> Finding:
+    """Probes one rotary module, for each layer type, with each apply function of its users."""
     names = list(inspect.signature(_functions.original_class(type(module)).forward).parameters)[2:]
     functions = {
         _functions.key(n, f): (n, f) for u in users for n, f in _functions.used_by(type(u)).items()
@@ -122,6 +135,7 @@ def examine(module: nn.Module, users: list[nn.Module], config: object) -> Findin
 
 
 def survey(model: nn.Module) -> list[Finding]:
+    """Returns a `Finding` for each rotary module in the model."""
     named = dict(model.named_modules())
     rotates = {cls: bool(_functions.used_by(cls)) for cls in set(map(type, named.values()))}
     findings = []
@@ -131,7 +145,8 @@ def survey(model: nn.Module) -> list[Finding]:
         ):
             continue
         owner, users = name, list[nn.Module]()
-        while owner and not users:  # the nearest module above it that holds any
+        # Its users are the layers that rotate inside the nearest ancestor that has such layers.
+        while owner and not users:
             owner = owner.rpartition(".")[0]
             users = [each for each in named[owner].modules() if rotates[type(each)]]
         with torch.device("cpu"), torch.autocast("cpu", enabled=False):
