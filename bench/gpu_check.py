@@ -1,4 +1,4 @@
-"""Everything that needs a GPU, in under ten minutes and with nothing installed: `make gpu-check`.
+"""Runs all checks that need a GPU, in under ten minutes and with no install: `make gpu-check`.
 
 Each stage is a process with a time limit, so one that fails or hangs does not hide the others.
 Time that a stage leaves unused passes to the next.
@@ -29,21 +29,24 @@ PYTEST = [
     "gpu",
 ]
 PYTEST += ["-p", "no:cacheprovider", "-p", "no:benchmark", "--continue-on-collection-errors"]
+#: This selects the tests that run under compute-sanitizer.
 SANITIZED = (
     "cupy and (oracle or strides or outside or single_tokens or channels_first or change_of_order "
     "or q_and_k) or gradient_kernel"
 )
+#: This script prints the name of the GPU's report file.
 NAMING = "from fastpe._benchmark import machine as m, report as r; m.backends.require_cuda(); "
 NAMING += "print(r.file_stem('cuda', m.describe()))"
 NAMING_SECONDS = 20
-#: For a stage that has run out of time to say what it has found, before it is killed.
+#: A stage that runs out of time gets this long to print what it has found, before it is killed.
 GRACE_SECONDS = 5
 
 
 def stages(folder: Path) -> dict[str, tuple[int, list[str] | None]]:
-    """Each stage's limit in seconds, and its command."""
+    """Returns each stage's limit in seconds, and its command, or None if its tool is missing."""
     workers = []
-    if importlib.util.find_spec("xdist"):  # The tests of a group share kernels, and so a worker.
+    # The tests of a group use the same kernels, so one worker runs them and compiles those once.
+    if importlib.util.find_spec("xdist"):
         workers = ["-n", str(min(12, os.cpu_count() or 1)), "--dist", "loadgroup"]
     sanitizer = shutil.which("compute-sanitizer")
     fastpe = [sys.executable, "-m", "fastpe"]
@@ -77,17 +80,20 @@ def stages(folder: Path) -> dict[str, tuple[int, list[str] | None]]:
 
 
 def run(name: str, limit: float, command: list[str]) -> tuple[str, str]:
-    """The verdict and the output."""
+    """Runs one stage, and returns its verdict and its output without the progress lines."""
     environment = os.environ | {
         "PYTHONPATH": os.pathsep.join(
             [str(ROOT), str(ROOT / "kernels"), os.environ.get("PYTHONPATH", "")]
         ),
         "PYTHONUNBUFFERED": "1",
-        "PYTHONWARNINGS": "ignore:TensorFloat32",  # torch.compile's advice names a local path
+        # torch.compile's warning would put a local path into the report.
+        "PYTHONWARNINGS": "ignore:TensorFloat32",
         "FASTPE_REQUIRE_GPU": "1",
-        "XLA_PYTHON_CLIENT_PREALLOCATE": "false",  # else JAX takes three quarters of the card
+        # By default, JAX would take three quarters of the GPU's memory.
+        "XLA_PYTHON_CLIENT_PREALLOCATE": "false",
     }
-    if name == "sanitizer":  # a pool's slack would hide an overrun
+    # Turn memory pools off, because their spare bytes would hide an access out of bounds.
+    if name == "sanitizer":
         environment |= {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1", "FASTPE_TEST_UNPOOLED": "1"}
     with tempfile.TemporaryFile("w+") as log:
         process = subprocess.Popen(
@@ -97,11 +103,13 @@ def run(name: str, limit: float, command: list[str]) -> tuple[str, str]:
             verdict = "FAILED" if process.wait(limit) else "passed"
         except subprocess.TimeoutExpired:
             verdict = "TIMED OUT"
-            os.killpg(process.pid, signal.SIGINT)  # pytest lists its failures only as it ends
+            # Interrupt before killing, because pytest lists its failures only as it ends.
+            os.killpg(process.pid, signal.SIGINT)
             with contextlib.suppress(subprocess.TimeoutExpired):
                 process.wait(GRACE_SECONDS)
         finally:
-            with contextlib.suppress(ProcessLookupError, PermissionError):  # all have ended
+            # These errors mean that every process of the stage has already ended.
+            with contextlib.suppress(ProcessLookupError, PermissionError):
                 os.killpg(process.pid, signal.SIGKILL)
             process.wait()
         log.seek(0)

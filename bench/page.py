@@ -7,6 +7,7 @@ from fastpe._benchmark import report
 
 ROOT = Path(__file__).resolve().parents[1]
 PAGE, README = ROOT / "docs" / "performance.md", ROOT / "README.md"
+#: These contenders compute something else, so being slower than them is no loss.
 BASELINES = ("copy", "fill", "plain rotary")
 CHARTED = ("add", "embed", "encode", "gaussian", "nerf", "rotary")
 _HUGE = ", torch in huge pages"
@@ -111,6 +112,7 @@ def _hardware(device: str, stored: dict) -> str:
 
 
 def _over_the_strongest(stored: dict, label: str | None) -> str:
+    """Formats the speed-ups over the fastest peer and over torch, for the case with that label."""
     if label is None:
         return ""
     (result,) = (each for each in stored["results"] if each["label"] == label)
@@ -129,6 +131,7 @@ def _headlines(reports: dict[str, dict]) -> str:
 
 
 def fill(page: str, reports: dict[str, dict]) -> str:
+    """Returns the page with fresh text between each `<!-- name -->` and its `<!-- end -->`."""
     texts = {"headlines": _headlines(reports)}
     for device, stored in reports.items():
         texts |= sections(device, stored)
@@ -176,7 +179,7 @@ def chart(reports: dict[str, dict], path: Path) -> None:
 
 
 def stored_reports() -> dict[str, dict]:
-    """The latest for each kind of device."""
+    """Returns the latest stored report for each kind of device."""
     folder = ROOT / "bench" / "results"
     return {
         device: max(

@@ -20,7 +20,7 @@ def timed(setting: Setting, baseline: str) -> dict:
 
 
 def launches() -> list[list[str]]:
-    """The share of a copy's bandwidth, by threads per block and rows per thread."""
+    """Tabulates the share of a copy's bandwidth, by threads per block and rows per thread."""
     from fastpe_kernels.cuda import grid
 
     shapes = list(itertools.product((64, 128, 256), (1, 2, 4, 8, 16)))
@@ -38,7 +38,7 @@ def launches() -> list[list[str]]:
 
 
 def routes(device: str) -> list[list[str]]:
-    """The time of 256 features by the width of the points."""
+    """Tabulates the time of 256 features, fused and by matrix product, by the points' width."""
     widths, count = ((4, 8, 12, 16), 2**20) if device == "cuda" else ((8, 16, 32, 64, 96), 2**16)
     rows = [["in_dim", *map(str, widths)]]
     for name, limit in (("fused", 1000), ("matrix product", 0)):

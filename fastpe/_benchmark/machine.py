@@ -58,6 +58,7 @@ def describe() -> dict[str, str]:
 
 
 def cache() -> str:
+    """Returns the folder of compiled kernels, or the reason why there is none."""
     try:
         return str(store.directory())
     except RuntimeError:

@@ -8,13 +8,18 @@ import numpy as np
 
 from .._run.backends import get_num_threads
 
-_OPSET, _IR_VERSION = 23, 11  # the first with RotaryEmbedding
+# Opset 23 is the first that has RotaryEmbedding.
+_OPSET, _IR_VERSION = 23, 11
 
 
 def call(
     operator: str, x: np.ndarray, constants: list[np.ndarray], out: bool
 ) -> Callable[[], np.ndarray]:
-    """`operator(x, *constants)` in float32. Its results come from an arena that it keeps."""
+    """Returns a function that runs the ONNX `operator(x, *constants)` in float32.
+
+    With `out`, it writes into one preallocated array. Otherwise onnxruntime takes the result's
+    memory from an arena that it keeps between calls.
+    """
     import onnxruntime
     from onnx import TensorProto, helper, numpy_helper
 

@@ -9,7 +9,7 @@ from .._call.names import Array
 
 
 def array_table(xp: ModuleType, length: int, width: int, dtype: object) -> Array:
-    """The Transformer's table in NumPy or CuPy."""
+    """Returns the Transformer's sinusoidal table, built with NumPy or CuPy."""
     rates = xp.exp(xp.arange(0, width, 2, dtype=xp.float32) * (-math.log(10000.0) / width))
     angles = xp.arange(length, dtype=xp.float32)[:, None] * rates
     table = xp.empty((length, width), dtype)
@@ -43,7 +43,7 @@ def embed(ids: Array, weight: Array, pe: Array, scale: float) -> Array:
 
 
 def cos_and_sin(length: int, width: int, like: Array) -> tuple[Array, Array]:
-    """The tables that `rotate_half` takes."""
+    """Returns the two tables that `rotate_half` takes."""
     pe = table(length, width, like)
     return pe[:, 1::2].repeat(1, 2), pe[:, 0::2].repeat(1, 2)
 

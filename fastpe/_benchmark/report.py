@@ -11,7 +11,8 @@ from typing import Any
 
 from . import machine
 
-#: Raised only with a migration in `load`: stored reports must go on opening.
+#: The version of the JSON. Stored reports must keep opening, so a new one needs a migration in
+#: `load`.
 FORMAT = 1
 
 
@@ -22,13 +23,13 @@ def document(results: list[dict[str, Any]], **more: Any) -> dict[str, Any]:
 
 
 def file_stem(device: str, described: dict[str, str]) -> str:
-    """Such as "cpu-amd-epyc-znver4", so that no processor's results replace another's."""
+    """Returns a name such as "cpu-amd-epyc-znver4", so each processor has its own report file."""
     name = re.sub(r"\((r|tm)\)|_", "", described[device].lower().rpartition(",")[0])
     return "-".join([device, *re.findall(r"[a-z0-9]+", name)])
 
 
 def dumps(report: dict[str, Any]) -> str:
-    """With four digits, which is more than any timing has."""
+    """Returns the report as JSON, with floats rounded to four digits: no timing is more precise."""
     rounded = json.loads(json.dumps(report), parse_float=lambda text: float(f"{float(text):.4g}"))
     return json.dumps(rounded, indent=1, ensure_ascii=False) + "\n"
 
@@ -40,7 +41,8 @@ def load(path: str | Path) -> dict[str, Any]:
         if report["format"] != FORMAT:
             raise ValueError(f"its format is {report['format']!r}")
         for result in report["results"]:
-            table(result)  # which reads all that a result must have
+            # Formatting reads the fields that a result needs, so it fails if one is missing.
+            table(result)
     except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
         raise ValueError(f"{wrong} ({type(error).__name__}: {error})") from error
     return report
@@ -52,6 +54,7 @@ def duration(seconds: float) -> str:
 
 
 def spread(entry: dict[str, Any]) -> str:
+    """Returns half the interquartile range, as a percentage of the median."""
     low, high = entry["quartiles"]
     return f"±{50 * (high - low) / entry['seconds']:.0f}%"
 

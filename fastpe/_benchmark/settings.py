@@ -7,14 +7,16 @@ from typing import Any, NamedTuple
 
 
 class Setting(NamedTuple):
+    """The description of one benchmark case, from which its inputs and calls are built."""
+
     operation: str
     shape: tuple[int, ...]
     dtype: str = "float32"
     device: str = "cpu"
     out: bool = False
-    #: The least speed-up wanted over each of these peers. Below 1, the share of its speed.
+    #: The least speed-up wanted over each named peer. A target of 0.8 asks for 80% of its speed.
     targets: tuple[tuple[str, float], ...] = ()
-    #: In a process where torch too asks for huge pages.
+    #: Whether to measure in a process where torch asks for huge pages, as fastpe does.
     huge_pages: bool = False
 
     @property

@@ -1,4 +1,13 @@
-"""Timing a contest: the contenders take turns, and each is first checked against the oracle."""
+"""Timing a benchmark case fairly, on a machine whose speed drifts.
+
+If each contender were timed in one go, a change in the clock rate or the load would favour one of
+them. So the time is split into rounds. Each round takes a sample of about 10 ms from every
+contender, in alternating order, and the medians are compared. Before that, each contender's result
+is checked against the reference, because the time of a wrong answer means nothing.
+
+    result = measure(Setting("add", (8, 512, 512)), only=["torch"])
+    result["contenders"]["torch"]["speedup"]  # This is torch's median time divided by fastpe's.
+"""
 
 from __future__ import annotations
 
@@ -22,21 +31,28 @@ from .cases import prepare
 from .cases.case import Case, installed, values
 from .settings import Setting
 
-#: Peers with float32 angles reach 2e-2 at the far positions measured; a wrong formula reaches 1.
+#: A result with a larger error than this is wrong. Peers with float32 angles are off by 2e-2 at the
+#: farthest positions measured, and a wrong formula by about 1.
 _MAX_ERROR = 0.1
 _SAMPLE_SECONDS = 0.01
 _TRIAL_ROUNDS = 6
-#: onnxruntime's threads and torch's each spin for less than this after their last work.
+#: The pause before and after a sample of onnxruntime. Its threads and torch's spin for less than
+#: this after their last work, and would slow each other down meanwhile.
 _REST_SECONDS = 0.06
-#: torch reads it once, as it starts.
+#: This variable makes torch ask for huge pages. It is read only once, so it needs a new process.
 _HUGE_PAGES = "THP_MEM_ALLOC_ENABLE"
-_GRAPH_BYTES = 1 << 26  # a GPU finishes less than this sooner than Python can launch it
+# A GPU processes fewer bytes than this faster than Python can launch the work, so such cases are
+# timed in a CUDA graph.
+_GRAPH_BYTES = 1 << 26
 
 Thunk = Callable[[], object]
-Clock = Callable[[int], float]  # seconds per call, over that many
+# A clock makes the given number of calls, and returns the seconds per call.
+Clock = Callable[[int], float]
 
 
 def _host_clock(call: Thunk, before: Thunk | None, synchronize: Thunk) -> Clock:
+    """Returns a clock that measures wall time. `before` runs, untimed, before each call."""
+
     def clock(count: int) -> float:
         synchronize()
         spent, start = 0.0, time.perf_counter()
@@ -55,12 +71,14 @@ def _host_clock(call: Thunk, before: Thunk | None, synchronize: Thunk) -> Clock:
 
 
 def _event_clock(call: Thunk, per_call: int = 1) -> Clock:
+    """Returns a clock that uses CUDA events. Each `call` counts as `per_call` calls."""
     torch = sys.modules.get("torch")
 
     def clock(count: int) -> float:
         cuda = torch.cuda if torch else sys.modules["cupy"].cuda
         start, end = (cuda.Event(enable_timing=True) if torch else cuda.Event() for _ in range(2))
-        call()  # so that the GPU is busy when the clock starts
+        # This untimed call keeps the GPU busy, so that no launch latency is measured.
+        call()
         start.record()
         for _ in range(count):
             call()
@@ -73,6 +91,7 @@ def _event_clock(call: Thunk, per_call: int = 1) -> Clock:
 
 
 def _graph_clock(calls: Sequence[Thunk]) -> Clock:
+    """Returns a clock that replays the calls as one CUDA graph, which leaves out Python's time."""
     torch = sys.modules["torch"]
     graph = torch.cuda.CUDAGraph()
     for call in calls:
@@ -83,6 +102,7 @@ def _graph_clock(calls: Sequence[Thunk]) -> Clock:
 
 
 def _clocks(setting: Setting, case: Case, names: list[str]) -> tuple[str, dict[str, Clock]]:
+    """Returns the name of the timing method that suits the case, and each contender's clock."""
     calls = case.contenders
     if setting.device == "cpu" or case.method == "host":
         synchronize = (
@@ -93,7 +113,7 @@ def _clocks(setting: Setting, case: Case, names: list[str]) -> tuple[str, dict[s
         return "events", {name: _event_clock(calls[name]) for name in names}
     from fastpe_kernels.cuda import driver
 
-    # Enough sets of buffers that each has left the L2 cache before its next turn.
+    # Use enough sets of buffers that each has left the L2 cache before it is used again.
     count = min(
         256, -(-3 * driver.describe(driver.current_device()).cache_bytes // case.bytes_moved)
     )
@@ -102,13 +122,14 @@ def _clocks(setting: Setting, case: Case, names: list[str]) -> tuple[str, dict[s
 
 
 def _peak_bytes(call: Thunk) -> int | None:
-    """The growth of the resident set during one call, on Linux."""
+    """Returns how much the resident set grows during one call, or None where Linux cannot tell."""
 
     def status(name: str) -> int:
         return int(re.findall(rf"{name}:\s+(\d+)", Path("/proc/self/status").read_text())[0]) << 10
 
     with contextlib.suppress(OSError, AttributeError, TypeError):
-        ctypes.CDLL(None).malloc_trim(0)  # else the call reuses freed memory, and shows none
+        # Return freed memory to the system first, or the call would reuse it and show no growth.
+        ctypes.CDLL(None).malloc_trim(0)
         Path("/proc/self/clear_refs").write_text("5")
         before = status("VmRSS")
         call()
@@ -117,7 +138,11 @@ def _peak_bytes(call: Thunk) -> int | None:
 
 
 def error_of(name: str, case: Case) -> float | None:
-    """Absolute, or relative to the largest value where that is above 1."""
+    """Returns a contender's largest error, or None if its result is not meant to be checked.
+
+    The error is absolute, or relative to the largest exact value if that is above 1. A wrong result
+    raises `ArithmeticError`.
+    """
     case.restart()
     result = case.contenders[name]()
     if name in case.unchecked:
@@ -131,10 +156,11 @@ def error_of(name: str, case: Case) -> float | None:
 
 
 def _calls_per_sample(clocks: dict[str, Clock], max_calls: int) -> dict[str, int]:
-    """By each one's best time, over rounds that do not count.
+    """Returns how many calls of each contender fill one sample, by its best time in trial rounds.
 
-    Whoever allocates first pays for the heap's growth, for several calls. Judged by those, it would
-    get turns of one call, and so be timed on cold caches beside rivals on warm ones.
+    One trial would not do. The first contender to allocate pays for the heap's growth for several
+    calls. Judged by those, it would get samples of one call, and so be timed on cold caches while
+    its rivals run on warm ones.
     """
     counts, best = dict.fromkeys(clocks, 1), dict.fromkeys(clocks, math.inf)
     for _ in range(_TRIAL_ROUNDS):
@@ -145,7 +171,7 @@ def _calls_per_sample(clocks: dict[str, Clock], max_calls: int) -> dict[str, int
 
 
 def _with_huge_pages(*arguments: object) -> dict[str, Any]:
-    """`measure`, in a new process."""
+    """Runs `measure(*arguments)` in a new process, in which torch asks for huge pages."""
     script = (
         f"import pickle, sys; from {__name__} import measure; path = sys.argv[1]; "
         "result = pickle.dumps(measure(*pickle.load(sys.stdin.buffer))); "
@@ -170,12 +196,16 @@ def measure(
     only: Sequence[str] = (),
     progress: Callable[[str], None] = lambda _: None,
 ) -> dict[str, Any]:
-    """One entry of the JSON report. `only` names the peers to keep."""
+    """Times one case, and returns its entry in the JSON report.
+
+    If `only` names any peers, the others are left out. A peer that fails is listed as skipped.
+    """
     if setting.huge_pages and os.environ.get(_HUGE_PAGES) != "1":
         progress("making a process with huge pages")
         return _with_huge_pages(setting, rounds, only)
     if installed("torch") and "torch._dynamo" in sys.modules:
-        sys.modules["torch"].compiler.reset()  # else it stops compiling after eight shapes
+        # Without a reset, torch.compile stops compiling a function after eight shapes.
+        sys.modules["torch"].compiler.reset()
     progress("making the inputs")
     case, errors, skipped = prepare(setting), {}, {}
     for name in case.contenders:
@@ -184,7 +214,8 @@ def measure(
         progress(f"checking {name}")
         try:
             errors[name] = error_of(name, case)
-        except Exception as error:  # such as torch.compile with no C++ compiler
+        # A peer may be unable to run, as torch.compile is without a C++ compiler.
+        except Exception as error:
             if name.startswith("fastpe"):
                 raise
             skipped[name] = f"{type(error).__name__}: {error}".splitlines()[0]
@@ -197,10 +228,12 @@ def measure(
         progress(f"round {number + 1} of {rounds}")
         for name in list(clocks)[
             :: 1 if number % 2 else -1
-        ]:  # no one always follows the same rival
+            # Alternate the order, so that no contender always runs after the same rival.
+        ]:
             if "onnxruntime" in (previous, name):
                 time.sleep(_REST_SECONDS)
-                clocks[name](counts[name])  # to wake its own
+                # This untimed sample wakes the contender's own threads after the pause.
+                clocks[name](counts[name])
             times[name].append(clocks[name](counts[name]))
             previous = name
 
@@ -222,7 +255,11 @@ def measure(
 
 
 def startup(rounds: int = 5) -> dict[str, float]:
-    """Seconds from a new process to its first result, beside those to import Numba."""
+    """Returns the seconds that a new process takes to its first result.
+
+    "cold" starts with an empty kernel cache, and "warm" with a filled one. The time to import Numba
+    is given for comparison.
+    """
     first = "import numpy, fastpe; fastpe.add_positional(numpy.zeros((1, 512, 512), 'float32'))"
     times: dict[str, list[float]] = {"import numba": [], "cold": [], "warm": []}
     for _ in range(rounds):

@@ -10,7 +10,8 @@ from .. import __version__
 from .._benchmark import machine
 from . import bench, plot
 
-#: Torch and matplotlib report a lack of memory, or of a program, as a RuntimeError.
+#: These errors are printed as one line, with no traceback. RuntimeError is among them because torch
+#: and matplotlib use it to report a lack of memory or a missing program.
 _EXPECTED = (
     ArithmeticError,
     ImportError,

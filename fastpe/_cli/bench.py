@@ -1,4 +1,4 @@
-"""`fastpe bench`."""
+"""The `fastpe bench` command, which times cases or prints a stored report."""
 
 from __future__ import annotations
 
@@ -109,7 +109,8 @@ def run(args: argparse.Namespace) -> int:
         if args.json != "-":
             print(report.table(results[-1]), end="\n\n", flush=True)
             if args.suite and args.json and Path(args.json).is_dir():
-                _store(args, results)  # A later case may hang, or end the process.
+                # Save after every case, because a later one may hang or end the process.
+                _store(args, results)
     whole = args.suite and args.device == "cpu" and not args.op
     if results and args.json:
         _store(args, results, **{"startup": timing.startup()} if whole else {})

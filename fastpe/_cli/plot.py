@@ -1,4 +1,4 @@
-"""`fastpe plot KIND -o FILE`."""
+"""The `fastpe plot KIND -o FILE` command, which draws an encoding to a file."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ _KINDS: dict[str, Callable[..., object]] = {
     "similarity": _plots.plot_similarity,
     "error": _plots.plot_error,
 }
-#: The flags that only one kind takes.
+#: The flags that belong to only one kind of plot, with that kind.
 _OWNERS = {"channels": "waves", "origin": "similarity"}
 
 
@@ -51,7 +51,8 @@ def run(args: argparse.Namespace) -> int:
             f"--output is {str(args.output)!r}, but must end in one of .{', .'.join(formats)}"
         )
     _KINDS[args.kind](**options, ax=figure.subplots())
-    picture = io.BytesIO()  # so that a failure leaves no broken file
+    # Draw into memory first, so that a failure leaves no broken file.
+    picture = io.BytesIO()
     figure.savefig(picture, format=kind, dpi=args.dpi)
     output.write_bytes(picture.getvalue())
     return 0

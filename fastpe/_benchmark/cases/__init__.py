@@ -1,4 +1,4 @@
-"""What `fastpe bench --op` can time."""
+"""The operations that `fastpe bench --op` can time, and the function that builds each case."""
 
 from __future__ import annotations
 
@@ -12,14 +12,16 @@ from .case import Case
 
 
 class CaseFactory(NamedTuple):
+    """How to build the cases of one operation, and which shapes it accepts."""
+
     build: Callable[[Setting], Case]
-    #: The default.
+    #: The shape to use if none is given.
     shape: tuple[int, ...]
     #: Whether a shape may have any number of batch axes.
     any_rank: bool = False
 
 
-#: 64 GiB in float32, and a contest holds several such arrays.
+#: This many elements take 64 GiB in float32, and a case holds several such arrays.
 MAX_ELEMENTS = 2**34
 
 _BATCH, _LONGER, _TOKEN, _POINTS = (32, 512, 768), (32, 1024, 768), (1, 1, 512), (262144, 3)
@@ -71,6 +73,7 @@ OPERATIONS = {
 
 
 def prepare(setting: Setting) -> Case:
+    """Checks the setting's shape, and builds its inputs and contenders."""
     build, usual, any_rank = OPERATIONS[setting.operation]
     if len(setting.shape) != len(usual) and not (any_rank and len(setting.shape) >= 2):
         raise ValueError(

@@ -1,4 +1,4 @@
-"""A contest: the calls that compete on some inputs, and the right answer. Also, what builds one."""
+"""The record of one benchmark case, and helpers for building one."""
 
 from __future__ import annotations
 
@@ -16,29 +16,33 @@ from ..._arrays.registry import host_values
 from ..._call.names import Array
 from ..settings import Setting
 
-CHECKED_TOKENS = 16  # tokens, from the far end
+# Only this many tokens are checked. They are the last ones, whose angles have the largest errors.
+CHECKED_TOKENS = 16
 
 Calls = dict[str, Callable[[], Array]]
 
 
 @dataclass
 class Case:
-    """A contender's name starts with "fastpe" if it is ours. A peer is compared with the last of
-    ours before it, which uses the same array library."""
+    """The calls that compete on one set of inputs, and the result that they should give.
+
+    The names of our own contenders start with "fastpe". Each peer is compared with the nearest of
+    ours before it in `contenders`, which uses the same array library.
+    """
 
     contenders: Calls
-    #: Bytes that must be read and written.
+    #: The number of bytes that one call must read and write.
     bytes_moved: int
     #: The right values of `result[checked]`.
     exact: np.ndarray
     checked: object = ...
-    #: Contenders that are yardsticks, or compute other values.
+    #: The contenders whose results are not checked, because they compute something else.
     unchecked: tuple[str, ...] = ("copy", "fill")
-    #: Runs, untimed, before each call.
+    #: A function to run, untimed, before each call.
     before: Callable[[], object] | None = None
-    #: Makes the next call the one that `exact` is for.
+    #: A function that resets inputs which change between calls, so that the next result is `exact`.
     restart: Callable[[], object] = field(default=lambda: None)
-    #: In one turn.
+    #: The largest number of calls in one timed sample.
     max_calls: int = 1000
     #: How a GPU is timed: "host", "events", or None for whichever suits the size.
     method: str | None = None
@@ -70,13 +74,13 @@ def compiled(function: Callable[..., Array], *arguments: object) -> Callable[[],
 
 
 def last_tokens(shape: tuple[int, ...]) -> tuple[object, int]:
-    """The index of the last few tokens of the last batch row, and their first position."""
+    """Returns the index of the last few tokens of the last batch row, and their first position."""
     first = max(shape[-2] - CHECKED_TOKENS, 0)
     return (*[-1] * (len(shape) - 2), slice(first, None)), first
 
 
 class ArrayCopy(NamedTuple):
-    """The same data in NumPy or CuPy."""
+    """An input as a NumPy or CuPy array, with that library's name and module."""
 
     name: str
     module: ModuleType
@@ -84,7 +88,11 @@ class ArrayCopy(NamedTuple):
 
 
 def array_copy(setting: Setting, tensor: Array) -> ArrayCopy | None:
-    """None unless the library is installed and has the dtype."""
+    """Returns a copy of the tensor in NumPy or, on a GPU, in CuPy.
+
+    If `tensor` is None, the array holds random values. The result is None if the library is not
+    installed, or if the tensor is bfloat16, which cannot be converted.
+    """
     name = "NumPy" if setting.device == "cpu" else "CuPy"
     if not installed(name.lower()) or (setting.dtype == "bfloat16" and tensor is not None):
         return None
@@ -98,7 +106,10 @@ def array_copy(setting: Setting, tensor: Array) -> ArrayCopy | None:
 def with_baseline(
     baseline: str, setting: Setting, like: Array, ours: Callable[..., Array]
 ) -> Calls:
-    """`ours(out)`, and a "copy" or a "fill" of as many bytes as its result."""
+    """Returns two contenders: `ours(out)`, and a baseline that writes as many bytes.
+
+    The baseline is a "copy" or a "fill". It shows the speed that memory allows.
+    """
     out, source = ours(None), like.new_empty(0)
     if baseline == "copy":
         source = like if like.shape == out.shape else random(setting, *out.shape)
@@ -108,7 +119,7 @@ def with_baseline(
 
 
 def with_backward(leaf: Array, gradient: Array, **forwards: Callable[[], Array]) -> Calls:
-    """Each forward pass, followed by its backward pass."""
+    """Returns a contender for each forward pass, which runs it and returns the leaf's gradient."""
     leaf.requires_grad_()
     grad = pytorch().autograd.grad
 

@@ -1,4 +1,7 @@
-"""Contests over points. A shape is (points, in_dim, dim), or (points, in_dim, levels) for NeRF."""
+"""Benchmark cases for Fourier features and NeRF features.
+
+A shape is (points, in_dim, dim), or (points, in_dim, levels) for NeRF.
+"""
 
 from __future__ import annotations
 
@@ -29,7 +32,10 @@ _LAST = slice(-CHECKED_TOKENS, None)
 
 
 class FeatureInputs(NamedTuple):
-    """Three ways to one result: `ours(points, argument)`, its `oracle`, and `by_hand`."""
+    """The inputs of a case, and three functions that compute the same features from them.
+
+    `ours` and `oracle` take `(points, argument)`, and `by_hand` takes `(points, frequencies)`.
+    """
 
     points: Array
     argument: Array
@@ -64,7 +70,7 @@ def _forward(setting: Setting, features: FeatureInputs) -> Case:
         calls["torch.compile"] = compiled(by_hand, points, rounded)
     exact = oracle(points[_LAST], argument)
     bytes_moved = points.nbytes + len(points) * exact.shape[-1] * points.element_size()
-    # RBFSampler draws its own weights, and 16-bit angles are noise.
+    # RBFSampler draws its own weights, and the peers' 16-bit angles are too inexact to check.
     noise = ("torch", "torch.compile") if points.element_size() == 2 else ()
     return Case(calls, bytes_moved, exact, _LAST, ("fill", "RBFSampler", *noise))
 

@@ -1,4 +1,4 @@
-"""The add under JAX's jit."""
+"""The benchmark case for adding an encoding under JAX's jit."""
 
 from __future__ import annotations
 

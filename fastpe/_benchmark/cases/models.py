@@ -1,4 +1,4 @@
-"""A whole language model, patched and not. A shape is (batch, length)."""
+"""Benchmark cases for a whole language model, patched and not. A shape is (batch, length)."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from ..._call.names import Array
 from ..settings import Setting
 from .case import Case, installed, pytorch, values
 
-#: Those of SmolLM2-135M. The weights are random, which changes no time.
+#: These are the sizes of SmolLM2-135M. The weights are random, which does not affect the time.
 _SIZES = {"vocab_size": 49152, "hidden_size": 576, "intermediate_size": 1536}
 _SIZES |= {"num_hidden_layers": 30, "num_attention_heads": 9, "num_key_value_heads": 3}
 
@@ -39,7 +39,7 @@ def prefill(setting: Setting) -> Case:
 
 
 def decoding(setting: Setting) -> Case:
-    """One token, after a cache of that length."""
+    """Builds a case that decodes the last token, with the tokens before it in the cache."""
 
     def prepare(model: Array, ids: Array) -> Callable[[], Array]:
         cache = model(ids, logits_to_keep=1).past_key_values

@@ -1,4 +1,4 @@
-"""Contests over large rotations. A shape is (batch, heads, length, width)."""
+"""Benchmark cases for large rotations. A shape is (batch, heads, length, width)."""
 
 from __future__ import annotations
 
@@ -51,7 +51,7 @@ def _against_plain_rotary(setting: Setting, rotary: fastpe.Rotary, **where: Arra
 
 
 def rotary_axes(setting: Setting) -> Case:
-    """Interleaved M-RoPE, on frames of 24 by 40 patches."""
+    """Builds a case for interleaved M-RoPE, on video frames of 24 by 40 patches."""
     *_, length, width = setting.shape
     cells = np.stack(np.unravel_index(np.arange(length), (length, 24, 40)), axis=-1)
     rotary = fastpe.Rotary(axes=[k % 3 for k in range(width // 2)])
@@ -60,6 +60,7 @@ def rotary_axes(setting: Setting) -> Case:
 
 
 def rotary_given(setting: Setting) -> Case:
+    """Builds a case in which the caller supplies cos and sin."""
     *_, length, width = setting.shape
     cos, sin = (random(setting, length, width // 2) for _ in range(2))
     return _against_plain_rotary(setting, fastpe.Rotary(), cos=cos, sin=sin)

@@ -1,4 +1,4 @@
-"""Contests over whole sequences: encodings that are added, appended, alone or rotated by."""
+"""Benchmark cases for whole sequences, whose encoding is added, appended or returned alone."""
 
 from __future__ import annotations
 
@@ -29,6 +29,7 @@ _VOCABULARY = 32000
 
 
 def onnxruntime(setting: Setting, operator: str, x: Array, *constants: Array) -> Calls:
+    """Returns onnxruntime as a contender, or an empty dict if it cannot run this case."""
     usable = (setting.device, setting.dtype) == ("cpu", "float32") and not setting.huge_pages
     # A model holds at most 2 GiB, and building one copies its constants several times.
     small = sum(each.nbytes for each in constants) <= 2**28
@@ -74,7 +75,8 @@ def add(setting: Setting) -> Case:
     if installed("torch"):
         x = random(setting, *setting.shape)
         calls = _add_to_tensor(setting, x) | ({} if setting.out else _allocating_peers(x))
-    small_on_gpu = setting.device == "cuda" and x is not None and x.nbytes < 1 << 26  # in a graph
+    # A small case on a GPU is timed in a CUDA graph of torch's, so CuPy is left out of it.
+    small_on_gpu = setting.device == "cuda" and x is not None and x.nbytes < 1 << 26
     if not small_on_gpu and (found := array_copy(setting, x)):
         name, xp, array = found
         table, other = peers.array_table(xp, length, width, array.dtype), xp.empty_like(array)
@@ -87,7 +89,7 @@ def add(setting: Setting) -> Case:
             calls["copy"] = lambda: xp.copyto(other, array)
             calls["build-then-add"] = lambda: x + peers.array_table(xp, length, width, x.dtype)
     if x is None:
-        pytorch()  # raises, and says what to install
+        pytorch()  # This raises an error that says what to install.
     return _add_case(calls, x)
 
 
@@ -154,7 +156,7 @@ def learned(setting: Setting) -> Case:
 
 
 def square_grid(x: Array) -> tuple[fastpe.Grid, Array]:
-    """As near a square as its length allows, and that grid's table."""
+    """Returns the squarest grid that has one cell for each token of x, and that grid's table."""
     length, width = x.shape[-2:]
     rows = max(n for n in range(1, math.isqrt(length) + 1) if length % n == 0)
     square = fastpe.Grid((rows, length // rows))
@@ -168,7 +170,7 @@ def grid(setting: Setting) -> Case:
 
 
 def concat(setting: Setting) -> Case:
-    """Appends a quarter as many columns again."""
+    """Builds a case that appends an encoding a quarter as wide as x."""
     torch, x, (checked, first) = (
         pytorch(),
         random(setting, *setting.shape),
@@ -195,7 +197,7 @@ def train_add(setting: Setting) -> Case:
 
 
 def embedding_inputs(setting: Setting) -> tuple[Array, Array, float]:
-    """Ids, their matrix, and the root of its width as the scale."""
+    """Returns random token ids, an embedding matrix, and the usual scale of sqrt(width)."""
     *tokens, width = setting.shape
     ids = pytorch().randint(_VOCABULARY, tokens, device=setting.device)
     return ids, random(setting, _VOCABULARY, width), width**0.5

@@ -1,4 +1,4 @@
-"""Contests on a few tokens, where the time is that of the call and not of its kernel."""
+"""Benchmark cases with a few tokens, which measure the overhead of a call and not its kernel."""
 
 from __future__ import annotations
 
@@ -18,14 +18,18 @@ from .case import Calls, Case, array_copy, compiled, pytorch, random
 from .features import gaussian_inputs
 from .sequences import embedding_inputs, square_grid
 
-_FIRST_OFFSET = 4095  # the first offset of those that a contest counts down through
-_TABLE_ROWS = 8192  # of a peer's table, which leaves room for a sequence after any offset
+# The offset changes at every call, as in decoding. It counts down from this value.
+_FIRST_OFFSET = 4095
+# The number of rows in a peer's table, which leaves room for a sequence after any offset.
+_TABLE_ROWS = 8192
 _LENGTHS = 512
 
 _Item = TypeVar("_Item")
 
 
 class _Cycle(Generic[_Item]):
+    """An endless cycle over items. `next` is a native method, so it adds little to a timing."""
+
     next: Callable[[], _Item]
 
     def __init__(self, items: Sequence[_Item]) -> None:
@@ -45,7 +49,7 @@ def _case(calls: Calls, x: Array, exact: np.ndarray, steps: _Cycle[int] | None =
 
 
 def _adds(add: Callable[..., Array], x: Array, pe: Array, out: Array, steps: _Cycle[int]) -> Calls:
-    """Ours, and that of the library whose function `add` is."""
+    """Returns our add as "ours", and as "theirs" the add of the library that `add` belongs to."""
     add_positional, length = fastpe.add_positional, x.shape[-2]
     if out is None:
         return {
@@ -78,7 +82,7 @@ def add(setting: Setting) -> Case:
 
 
 def with_gradient(setting: Setting) -> Case:
-    """The forward pass alone."""
+    """Builds a case whose input requires a gradient. Only the forward pass is timed."""
     x, steps = random(setting, *setting.shape).requires_grad_(), _offsets()
     pair = _adds(pytorch().add, x, peers.table(_TABLE_ROWS, x.shape[-1], x), None, steps)
     exact = fastpe.reference.add_positional(x, offset=_FIRST_OFFSET)
@@ -123,7 +127,7 @@ def module(setting: Setting) -> Case:
 
 
 def offsets(setting: Setting) -> Case:
-    """One for each batch row. The peer is given each token's position."""
+    """Builds a case with an offset for each batch row. The peer is given each token's position."""
     torch, x, (batch, length, width) = pytorch(), random(setting, *setting.shape), setting.shape
     each_row, pe = (
         torch.randint(_FIRST_OFFSET, (batch,), device=x.device),
@@ -154,7 +158,7 @@ def embed(setting: Setting) -> Case:
 
 
 def timesteps(setting: Setting) -> Case:
-    """A diffusion model's embedding, of shape (batch, width)."""
+    """Builds a case for a diffusion model's timestep embedding. The shape is (batch, width)."""
     torch, (batch, width), dtype = pytorch(), setting.shape, random(setting, 1).dtype
     steps = torch.rand(batch, device=setting.device) * 1000
     half, encode, cat = width // 2, fastpe.encode, torch.cat
@@ -181,7 +185,8 @@ def gaussian(setting: Setting) -> Case:
 
     calls = {"fastpe": lambda: ours(points, weights), "torch": by_hand}
     case = _case(calls, by_hand(), oracle(points, weights))
-    case.unchecked = ("torch",) if points.element_size() == 2 else ()  # whose angles are noise
+    # The peer's 16-bit angles are too inexact to check.
+    case.unchecked = ("torch",) if points.element_size() == 2 else ()
     return case
 
 
@@ -217,7 +222,7 @@ def rotary_positions(setting: Setting) -> Case:
 
 
 def rotary_pair(setting: Setting) -> Case:
-    """k has a quarter of q's heads."""
+    """Builds a case that rotates q and k in one call or in two. k has a quarter of q's heads."""
     (batch, heads, *rest), steps = setting.shape, _offsets()
     q, k = random(setting, *setting.shape), random(setting, batch, -(-heads // 4), *rest)
 
@@ -233,7 +238,7 @@ def rotary_pair(setting: Setting) -> Case:
 
 
 def rotary_dynamic(setting: Setting) -> Case:
-    """Dynamic NTK scaling beyond its trained length, so each step has new frequencies."""
+    """Builds a case of dynamic NTK scaling in which every step needs new frequencies."""
     x, steps, width = random(setting, *setting.shape), _offsets(), setting.shape[-1]
     rotary = fastpe.Rotary(scaling={"type": "dynamic", "factor": 2, "max_position_embeddings": 1})
     exponents = pytorch().arange(0, width, 2, device=x.device) / -width
@@ -252,7 +257,10 @@ def rotary_dynamic(setting: Setting) -> Case:
 
 
 def new_length(setting: Setting) -> Case:
-    """Each call is one token longer than the last. A length returns only after 58 rounds."""
+    """Builds a case in which each call is one token longer than the last.
+
+    Samples have at most 8 calls, so a length comes up again only after 58 rounds.
+    """
     batch, least, width = setting.shape
     inputs = [random(setting, batch, least + more, width) for more in range(_LENGTHS)]
     pe, add_positional = peers.table(least + _LENGTHS, width, inputs[0]), fastpe.add_positional
