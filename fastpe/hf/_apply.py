@@ -67,10 +67,9 @@ def _fused(key: str, signature: ApplySignature, given: dict[str, Any]) -> Any:
     """
     tables: list[Any] = [given.get(name) for name in signature.tables]
     first = tables[0]
-    if (
-        not isinstance(first, TableProxy)
-        or (replacement := first._call.replacements.by_function.get(key)) is None
-    ):
+    if not isinstance(first, TableProxy):
+        return None
+    if (replacement := first._call.replacements.by_function.get(key)) is None:
         return None
     # The tables must come from one call of the rotary module, in the order that it returned them,
     # and have been moved or indexed equally often.
@@ -105,11 +104,9 @@ def _fused(key: str, signature: ApplySignature, given: dict[str, Any]) -> Any:
     found = function(*inputs, rotary, seq_axis=order.index("s"), **angles)
     if not replacement.match.deinterleaves:
         return found
-    return (
-        (_deinterleaved(found[0]), _deinterleaved(found[1]))
-        if len(inputs) == 2
-        else _deinterleaved(found)
-    )
+    if len(inputs) == 2:
+        return _deinterleaved(found[0]), _deinterleaved(found[1])
+    return _deinterleaved(found)
 
 
 def _deinterleaved(x: Tensor) -> Tensor:
