@@ -214,8 +214,8 @@ def measure(
         progress(f"checking {name}")
         try:
             errors[name] = error_of(name, case)
-        # A peer may be unable to run, as torch.compile is without a C++ compiler.
         except Exception as error:
+            # A peer may be unable to run, as torch.compile is without a C++ compiler.
             if name.startswith("fastpe"):
                 raise
             skipped[name] = f"{type(error).__name__}: {error}".splitlines()[0]
@@ -226,10 +226,8 @@ def measure(
     previous = "onnxruntime" if "onnxruntime" in clocks else ""
     for number in range(rounds):
         progress(f"round {number + 1} of {rounds}")
-        for name in list(clocks)[
-            :: 1 if number % 2 else -1
-            # Alternate the order, so that no contender always runs after the same rival.
-        ]:
+        # Alternate the order, so that no contender always runs after the same rival.
+        for name in list(clocks)[:: 1 if number % 2 else -1]:
             if "onnxruntime" in (previous, name):
                 time.sleep(_REST_SECONDS)
                 # This untimed sample wakes the contender's own threads after the pause.

@@ -36,7 +36,8 @@ class Case:
     #: The right values of `result[checked]`.
     exact: np.ndarray
     checked: object = ...
-    #: The contenders whose results are not checked, because they compute something else.
+    #: The contenders whose results are not checked, because they compute something else or are
+    #: known to be too inexact.
     unchecked: tuple[str, ...] = ("copy", "fill")
     #: A function to run, untimed, before each call.
     before: Callable[[], object] | None = None
