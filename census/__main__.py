@@ -14,7 +14,7 @@ TARGET = Path(__file__).parents[1] / "fastpe" / "_config" / "census.json"
 
 
 def _text(value: object) -> str:
-    """A line for each model type, so that a new release makes a diff that can be read."""
+    """Formats JSON with a line for each model type, so that a new release gives a readable diff."""
     if isinstance(value, dict) and not all(len(each) == 8 for each in value.values()):
         return (
             "{\n"

@@ -14,7 +14,7 @@ _TOKENS = 7
 
 
 class _CalledError(Exception):
-    pass
+    """Stops a layer at its apply function. The message is that function's name."""
 
 
 def _recorder(name: str) -> object:
@@ -25,6 +25,7 @@ def _recorder(name: str) -> object:
 
 
 def _call(layer: nn.Module, shape: tuple[int, ...], tables: object) -> None:
+    """Calls the layer on the meta device, with a guess for each argument that it needs."""
     x = torch.empty(shape, device="meta")
     known = dict.fromkeys(("query", "key", "value"), x) | {"position_embeddings": tables}
     known["position_ids"] = torch.arange(_TOKENS, device="meta")[None]
@@ -35,7 +36,7 @@ def _call(layer: nn.Module, shape: tuple[int, ...], tables: object) -> None:
 
 
 def called_by(layer: nn.Module) -> str | None:
-    """The function's name, or None if no try got as far as one."""
+    """Returns the name of the apply function that the layer calls, or None if none is reached."""
     used = _functions.used_by(type(layer))
     scope = inspect.unwrap(type(layer).forward).__globals__
     widths = {each.in_features: None for each in layer.modules() if isinstance(each, nn.Linear)}
@@ -51,7 +52,7 @@ def called_by(layer: nn.Module) -> str | None:
 
 
 def layers(owner: nn.Module) -> list[nn.Module]:
-    """The outermost modules that rotate, outside any tower that has its own rotary module."""
+    """Returns the outermost modules that rotate, except in towers with their own rotary module."""
     if _functions.used_by(type(owner)):
         return [owner]
     towers = [
@@ -64,7 +65,10 @@ def layers(owner: nn.Module) -> list[nn.Module]:
 
 
 def functions(owner: nn.Module, layer_types: list[str]) -> dict[str, _functions.Function | None]:
-    """By layer type, or under "". None for a type whose layers skip the rotation."""
+    """Returns the apply function of each layer type, or under "" if the layers have no types.
+
+    The value is None for a type whose layers skip the rotation.
+    """
     firsts: dict[str, nn.Module] = {}
     for layer in layers(owner):
         index = getattr(layer, "layer_idx", None)

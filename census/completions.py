@@ -1,4 +1,4 @@
-"""What some default configs lack before a model can be built from them, with a rotation."""
+"""Arguments that some default configs need before they build a model with a rotation."""
 
 import copy
 
@@ -11,7 +11,7 @@ _V4 = {"share": ("partial_rotary_factor", "qk_rope_head_dim/head_dim", 0.125), "
 _LAYERS = ["full_attention", "sliding_attention"]
 _DEFAULT_ROPE = {"rope_type": "default", "rope_theta": 10000.0}
 
-#: These switch a rotation on.
+#: These arguments switch on a rotation that is off by default.
 SWITCHES = {
     "esm": {"position_embedding_type": "rotary"},
     "granitemoehybrid": {"position_embedding_type": "rope"},
@@ -43,7 +43,8 @@ _MISSING = {
     "qwen4_exp_text": _INDEX,
 }
 
-#: Guesses at what changing one key at a time cannot show. They are checked as the rest is.
+#: Fields of a `Layer` that changing one key at a time cannot reveal, by model type and layer type.
+#: The probe checks them like all other fields.
 HINTS = {
     ("deepseek_v4", "main"): _V4,
     ("deepseek_v4", "compress"): _V4 | {"implied": {"attention_factor": 1.0}},

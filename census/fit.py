@@ -1,4 +1,4 @@
-"""A family's record: the hypothesis under which `from_config` agrees with transformers' code."""
+"""Fitting a family's record: trying hypotheses until `from_config` agrees with the model's code."""
 
 import contextlib
 import inspect
@@ -22,11 +22,11 @@ from .models import Site
 
 
 class UnexplainedError(Exception):
-    """Its message finishes the sentence "a model of this type ..."."""
+    """No record fits a family. The message finishes the sentence "a model of this type ..."."""
 
 
 def layer_types(site: Site) -> list[str]:
-    """Those that its rotary module tells apart, or [""]."""
+    """Returns the layer types that the rotary module tells apart, or [""] if it takes none."""
     if "layer_type" not in inspect.signature(site.rotary.forward).parameters:
         return [""]
     return [name for name, rope in site.config.rope_parameters.items() if isinstance(rope, dict)]
@@ -47,7 +47,11 @@ def compare(
 def _explains(
     family: Family, subject: Subject, function: Function, **changes: object
 ) -> _probe.Match | None:
-    """From the config's keys as given, which must say the same as the config object."""
+    """Returns the probe's match if `family` predicts the model's rotation, and otherwise None.
+
+    The record must give the same `Rotary` for the bare arguments, as a config.json would have them,
+    and for the full config object.
+    """
     given = completions.arguments(subject.config_class.model_type) | changes
     config = subject.config(**changes)
     try:
@@ -61,7 +65,10 @@ def _explains(
 
 
 def sections(subject: Subject) -> tuple[list[int] | None, dict]:
-    """Its default `mrope_section`, and the arguments for a config that can be run."""
+    """Returns the default `mrope_section`, and the config arguments that make the module runnable.
+
+    Some defaults do not add up to the number of pairs, and are then replaced by ones that do.
+    """
     found = getattr(subject.module(config := subject.config()), "mrope_section", None)
     if found is None:
         return None, {}
@@ -74,7 +81,10 @@ def sections(subject: Subject) -> tuple[list[int] | None, dict]:
 
 
 def _hypotheses(family: Family) -> Iterator[Family]:
-    """With several axes first: text alone would not tell such a rotation from a plain one."""
+    """Yields the family with each scheme of axes, layout and direction that it might have.
+
+    Schemes with several axes come first, because on text alone they look like a plain rotation.
+    """
     unshared = {name: each._replace(share=()) for name, each in family.layers.items()}
     for known in [family.layers, unshared][: 1 + (unshared != family.layers)]:
         for axes, layout in itertools.product([*SCHEMES, None], ("halves", "interleaved")):
@@ -91,7 +101,7 @@ def _applied_by(owner: torch.nn.Module) -> set[object]:
 
 
 def _with_switches(site: Site, family: Family) -> Family:
-    """Flips each key that could turn the rotation off, or choose its layout."""
+    """Flips each key that might turn the rotation off or set its layout, and records the effect."""
     config_class, needs = (
         type(site.config),
         dict(completions.SWITCHES.get(site.config.model_type, {})),
@@ -114,6 +124,7 @@ def _rebuilt(owner: torch.nn.Module, config: PreTrainedConfig) -> torch.nn.Modul
 
 
 def _with_defaults(family: Family, config_class: type) -> Family:
+    """Adds the defaults and aliases of the keys that the family reads, and its harmless keys."""
     named = {
         *layers.formula_keys(family),
         *family.needs,
@@ -145,7 +156,7 @@ def _with_defaults(family: Family, config_class: type) -> Family:
 
 
 def scaled(subject: Subject, **scaling: object) -> dict:
-    """The arguments for its config with that scaling."""
+    """Returns the arguments for the subject's config with that scaling."""
     _, runnable = sections(subject)
     kept = ("rope_theta", layers.SHARE, "mrope_section")
     rope = subject.rope(subject.config(**runnable))
@@ -160,6 +171,7 @@ def longrope(subject: Subject) -> dict:
 
 
 def _with_quirks(family: Family, subject: Subject, function: Function) -> Family:
+    """Finds out whether the code reads `alpha` or longrope's mscales, and sets `reads` to match."""
     source = inspect.getsource(subject.rotary_class)
     tries = []
     if "alpha" in source:
@@ -173,7 +185,7 @@ def _with_quirks(family: Family, subject: Subject, function: Function) -> Family
 
 
 def _misreads(family: Family, subject: Subject, key: str, value: object) -> bool:
-    """Whether a config.json with that key is read otherwise than transformers' class reads it."""
+    """Returns whether we read a config.json with that key differently from transformers' class."""
     given = completions.arguments(subject.config_class.model_type) | {key: value}
     try:
         subject.module(config := subject.config(**{key: value}))
@@ -191,6 +203,7 @@ def _misreads(family: Family, subject: Subject, key: str, value: object) -> bool
 
 
 def _with_untold(family: Family, subjects: list[Subject]) -> Family:
+    """Records the old keys that only transformers' own config class converts correctly."""
     config_class = subjects[0].config_class
     known, untold = keys.defaults(config_class), {}
     tries = {"rope_scaling": {"rope_type": "yarn", "factor": 4.0, layers.ORIGINAL: 64}}
@@ -220,6 +233,7 @@ def _with_indexer(family: Family, site: Site, subject: Subject) -> Family:
 
 
 def family_of(site: Site) -> Family:
+    """Returns the record that explains the site's rotation, or raises `UnexplainedError`."""
     if list(site.rotary.parameters()):
         raise UnexplainedError("learns its frequencies, so no config has them: pass cos and sin")
     subjects = [Subject(type(site.rotary), type(site.config), name) for name in layer_types(site)]

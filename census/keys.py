@@ -18,6 +18,7 @@ from fastpe._config.layers import SHARE
 
 from . import completions
 
+#: No model has this base, so a module that shows it must have read the key that was set to it.
 _SENTINEL_BASE = 12345.0
 _OF_SIZES = re.compile(r"dim|size|head|channels|embd|d_model|d_kv|rate|width")
 _NOT_OF_HEADS = re.compile(
@@ -26,6 +27,8 @@ _NOT_OF_HEADS = re.compile(
 
 
 class Frequencies(NamedTuple):
+    """A summary of a rotary module's frequencies: their number, base and kind of scaling."""
+
     pairs: int
     base: float
     kind: str
@@ -37,7 +40,7 @@ def defaults(config_class: type) -> dict:
 
 
 def accepted_keys(config_class: type) -> list[str]:
-    """Its fields, and the keys that it takes from its keyword arguments."""
+    """Returns the keys that the class may accept: its fields, and the names quoted in its code."""
     own = [each for each in config_class.__mro__ if ".models." in each.__module__]
     code = [f.__code__ for c in own for f in vars(c).values() if inspect.isfunction(f)]
     words = [w for each in code for w in each.co_consts if isinstance(w, str) and w.isidentifier()]
@@ -46,7 +49,7 @@ def accepted_keys(config_class: type) -> list[str]:
 
 
 class Subject(NamedTuple):
-    """A rotary class with a class of config, for one layer type or for all."""
+    """What an experiment runs on: a rotary class and a config class, for one layer type or all."""
 
     rotary_class: type
     config_class: type
@@ -60,7 +63,8 @@ class Subject(NamedTuple):
             return self.rotary_class(config, self.layer_type)
         module = self.rotary_class(config)
         if self.layer_type and not hasattr(module, f"{self.layer_type}_inv_freq"):
-            config = copy.deepcopy(config)  # none of the default layers is of that type
+            # None of the default layers has this type, so give it to all of them.
+            config = copy.deepcopy(config)
             config.layer_types = [self.layer_type] * len(config.layer_types)
             module = self.rotary_class(config)
         return module
@@ -70,8 +74,8 @@ class Subject(NamedTuple):
         return found[self.layer_type] if self.layer_type else found
 
     def frequencies(self, **changes: object) -> Frequencies | None:
-        """None if transformers rejects the config."""
-        # Its checks would refuse a change to one size without the sizes that go with it.
+        """Summarises the module for a config with these changes, or returns None if it fails."""
+        # Skip validation, which would refuse a change to one size without the related sizes.
         unchecked = mock.patch.object(self.config_class, "validate", lambda _: None, create=True)
         with contextlib.suppress(Exception), unchecked:
             module = self.module(config := self.config(**changes))
@@ -83,7 +87,7 @@ class Subject(NamedTuple):
         return None
 
     def arguments_for(self, **rope: object) -> dict:
-        """The arguments for a config with those rope parameters."""
+        """Returns the arguments for a config with those rope parameters."""
         if not self.layer_type:
             return (
                 {"rope_parameters": rope}
@@ -94,7 +98,10 @@ class Subject(NamedTuple):
 
 
 def _width_exponents(subject: Subject, start: dict) -> tuple[dict[str, int], dict]:
-    """The keys that the width is in proportion to, with their exponents, and the keys' values."""
+    """Returns the exponent of each key that the width depends on, and the values of all keys.
+
+    For `hidden_size / num_attention_heads`, the exponents are 1 and -1.
+    """
     known = (
         defaults(subject.config_class)
         | completions.arguments(subject.config_class.model_type)
@@ -123,12 +130,15 @@ def _formula(exponents: dict[str, int], coefficient: int = 1) -> str:
 
 
 def width(subject: Subject, start: dict, share: float) -> list[str]:
-    """`start` makes the ladder a plain one."""
+    """Returns the formulas for a head's width, in the order in which the code tries them.
+
+    `start` holds config arguments that turn scaling off, and `share` is the share of channels that
+    rotate.
+    """
     exponents, known = _width_exponents(subject, start)
     usual, formulas = subject.frequencies(**start), []
-    for key in accepted_keys(
-        subject.config_class
-    ):  # those that win over the rest, if they are given
+    # Keys that are unset by default come first, if setting them overrides the width.
+    for key in accepted_keys(subject.config_class):
         if known.get(key) is None and re.search("head_dim$|kv_channels", key):
             after = subject.frequencies(**start | {key: 720})
             formulas += [key] * bool(after and after.pairs != usual.pairs)
@@ -138,18 +148,21 @@ def width(subject: Subject, start: dict, share: float) -> list[str]:
         formulas.append(_formula(exponents, 1 + twice))
     else:
         formulas.append(str(round(2 * usual.pairs / share)))
-    if len(exponents) == 1:  # and what stands in where that one is null
+    # If one key gives the width, find the formula that is used when that key is null.
+    if len(exponents) == 1:
         without, _ = _width_exponents(subject, start | dict.fromkeys(exponents))
         formulas += [_formula(without)] * bool(without)
     return formulas
 
 
 def layer(subject: Subject) -> Layer:
+    """Returns the `Layer` record that says which keys set the subject's width, base and share."""
     names = [k for k in accepted_keys(subject.config_class) if re.search("rope|rotary|theta", k)]
     omitted = dict(subject.rope(subject.config()))
     kind = "axial" if omitted.get("rope_type") == "axial" else "default"
     plain = subject.arguments_for(rope_type=kind)
-    if subject.frequencies(**plain) is None:  # it insists on a base
+    # This config class needs a base in its rope parameters.
+    if subject.frequencies(**plain) is None:
         plain = subject.arguments_for(rope_type=kind, rope_theta=omitted["rope_theta"])
     usual = subject.frequencies(**plain)
 

@@ -1,4 +1,4 @@
-"""Each rotary class of transformers, in a model built on the meta device with no weights."""
+"""Building a model around each rotary class of transformers, on the meta device with no weights."""
 
 import contextlib
 import importlib
@@ -43,12 +43,13 @@ def rotary_classes(folder: str) -> list[str]:
 
 
 def folders() -> list[str]:
-    """Those with a rotary class, and those with only a config for another folder's model."""
+    """Returns the model folders that have a rotary class, or that use another folder's model."""
     names = (path.name for path in MODELS.iterdir() if path.is_dir())
     return sorted(name for name in names if rotary_classes(name) or _borrowed_types(name))
 
 
 def _borrowed_types(folder: str) -> list[str]:
+    """Returns the folder's model types if it has only configs, and no modeling code."""
     own = (name for name in MODEL_MAPPING_NAMES if model_type_to_module_name(name) == folder)
     return [] if sources(folder) else list(own)
 
@@ -61,7 +62,7 @@ def _subclasses_in(module: ModuleType, base: type) -> list[type]:
 
 
 def _built(module: ModuleType, model_class: type) -> nn.Module | None:
-    """Without the models of other families that it holds."""
+    """Builds the model without the other families' models that it holds, or returns None."""
     others = {
         name: mock.Mock(from_config=nn.Identity) for name in vars(module) if "AutoModel" in name
     }
@@ -86,7 +87,7 @@ def _sites(model: nn.Module, names: list[str]) -> Iterator[Site]:
 
 
 def sites(folder: str) -> list[Site]:
-    """One for each rotary class with each kind of config."""
+    """Returns a `Site` for each of the folder's rotary classes, with each of its configs."""
     names, found = rotary_classes(folder), {}
     for name in _borrowed_types(folder):
         with contextlib.suppress(Exception), torch.device("meta"):

@@ -1,4 +1,4 @@
-"""docs/models.md, from the census."""
+"""Writing docs/models.md from the census."""
 
 import collections
 import textwrap

@@ -1,4 +1,4 @@
-"""All that is known of the installed transformers, in the form of `census.json`."""
+"""Collecting what was observed of the installed transformers, in the form of `census.json`."""
 
 import contextlib
 import hashlib
@@ -28,7 +28,7 @@ _REFUSED = {
 
 
 def digest(folder: str) -> str:
-    """Of the code that the folder's records come from."""
+    """Returns a hash of the code that the folder's records come from, to show when it changes."""
     own = (models.MODELS / folder).glob("[cm]o[nd][fe]*.py")
     paths = [
         *sorted(p for p in own if "modular" not in p.name),
@@ -38,6 +38,8 @@ def digest(folder: str) -> str:
 
 
 def _non_default_fields(record: Family | Layer | Parent) -> dict:
+    """Returns the record as JSON data, without the fields that have their default values."""
+
     def plain(value: object) -> object:
         if isinstance(value, Layer):
             return _non_default_fields(value)
@@ -51,9 +53,10 @@ def _non_default_fields(record: Family | Layer | Parent) -> dict:
 
 
 def _patch_status(site: models.Site) -> str:
-    """What `fastpe.hf.patch` makes of the function that its attention layers call."""
+    """Returns the worst status that `patch` gives the apply functions that the layers call."""
     subject = keys.Subject(type(site.rotary), type(site.config), fit.layer_types(site)[0])
-    with contextlib.suppress(Exception):  # it cannot be built alone, or has no ladder
+    # Some rotary modules cannot be built alone, or have no frequencies to read.
+    with contextlib.suppress(Exception):
         config = subject.config(**fit.sections(subject)[1])
         found = _survey.examine(subject.module(config), attention.layers(site.owner), config)
         called = list(filter(None, fit.apply_functions(site).values()))
@@ -65,7 +68,11 @@ def _patch_status(site: models.Site) -> str:
 
 
 def of_folder(folder: str) -> dict:
-    """Its families and its refusals, and which of its rotary classes those serve."""
+    """Observes one model folder of transformers.
+
+    The result has the records of its families, the reasons for the types that are refused, the
+    rotary classes that `from_config` supports, and the status that `patch` gives each class.
+    """
     found: dict = {"families": {}, "refused": {}, "supported": set(), "patched": {}}
     for site in models.sites(folder):
         name, class_name = site.config.model_type, type(site.rotary).__name__
@@ -82,8 +89,10 @@ def of_folder(folder: str) -> dict:
 
 
 def _parent(config_class: type, known: dict) -> Parent | None:
+    """Returns the `Parent` record of a config class that holds a language model, or None."""
     key = next((key for key in _TEXT_KEYS if key in config_class.sub_configs), None)
-    with contextlib.suppress(Exception):  # some cannot be made without arguments
+    # Some config classes cannot be built without arguments.
+    with contextlib.suppress(Exception):
         inner: PreTrainedConfig = getattr(config := config_class(), key)
         parent = Parent(key, inner.model_type, fixed=config_class.sub_configs[key] is type(inner))
         with contextlib.suppress(Exception):
@@ -110,7 +119,11 @@ def _parent(config_class: type, known: dict) -> Parent | None:
 
 
 def _add_remaining_types(found: dict) -> None:
-    """Other names of known families, configs that hold one, and models with no rotation."""
+    """Adds the model types that have no rotary module of their own.
+
+    They are other names for known families, configs that hold another config, and models with no
+    rotation.
+    """
     for name in sorted(CONFIG_MAPPING):
         if name in found["families"] or name in families.BY_HAND:
             continue
@@ -129,7 +142,7 @@ def _add_remaining_types(found: dict) -> None:
         elif config_class.sub_configs and (
             models.MENTIONS_ROTATION.search(code)
             or "AutoModel" in code
-            or AutoConfig in config_class.sub_configs.values()  # which may be any model's
+            or AutoConfig in config_class.sub_configs.values()  # This may be any model.
         ):
             found["refused"][name] = (
                 f"has no rotation of its own: try {' or '.join(config_class.sub_configs)}"
@@ -139,6 +152,7 @@ def _add_remaining_types(found: dict) -> None:
 
 
 def merge(by_folder: dict[str, dict]) -> dict:
+    """Returns the content of `census.json`, from the result of `of_folder` for each folder."""
     found: dict = {"transformers": transformers.__version__, "families": {}, "parents": {}}
     found |= {"refused": dict(_REFUSED), "patched": {}, "unrotated": []}
     for each in by_folder.values():

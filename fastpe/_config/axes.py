@@ -1,6 +1,7 @@
-"""The ways in which models share their pairs among several coordinates.
+"""The schemes by which models divide their channel pairs among coordinates.
 
-Each takes the fields of a 1-D `Rotary` and the config's `mrope_section`, and gives those to change.
+Each scheme takes the fields of a one-axis `Rotary` and the config's `mrope_section`, and returns
+the fields to change.
 """
 
 from __future__ import annotations
@@ -40,7 +41,7 @@ def _alternating(plain: Json, _: Sections) -> Json:
 
 
 def _axial(order: Sequence[int], plain: Json, _: Sections, *, factor: float = 1) -> Json:
-    """Each axis has a run of pairs, with a ladder of the run's width."""
+    """Gives each axis a run of pairs, whose frequencies are those of a rotation of that width."""
     width = plain["dim"] // len(order) // 2 * 2
     rates = [factor * each for each in radians(plain["base"], None, width)]
     axes = [axis for axis in order for _ in rates]

@@ -1,4 +1,8 @@
-"""What is known of each `model_type`. `make census` writes it, by observing transformers' code."""
+"""What is known about the rotation of each `model_type`.
+
+Most records are in `census.json`, which `make census` writes by observing transformers' code. This
+module defines their fields, and adds the records that the census cannot find out.
+"""
 
 from __future__ import annotations
 
@@ -16,74 +20,91 @@ NO_ROTATION = "has no rotary embedding"
 
 
 class Layer(NamedTuple):
-    """Where one layer type's numbers come from, when its rope parameters do not state them."""
+    """Where one layer type's numbers come from, when its rope parameters do not state them.
 
-    #: Products and quotients of keys. The first whose keys all have values is the head's width.
+    `width`, `base` and `share` list alternatives. Each is a number, or a product or quotient of
+    config keys, such as "hidden_size/num_attention_heads". The first alternative whose keys all
+    have values is used.
+    """
+
+    #: The width of a head.
     width: Sequence[str] = ("head_dim", "hidden_size/num_attention_heads")
-    #: Keys, and then a default.
+    #: The base of the frequencies.
     base: Sequence[str | float] = ("rope_theta", 10000.0)
-    #: The same for the share of channels that turn. Empty if the code always turns all.
+    #: The share of a head's channels that rotate. It is empty if the code always rotates them all.
     share: Sequence[str | float] = ()
-    #: Its rope parameters, where a config has none.
+    #: The rope parameters to use if the config has none.
     rope: Json = _NOTHING
-    #: Whether rope parameters that name no layer type apply to it.
+    #: Whether flat rope parameters, which name no layer type, apply to this layer type.
     flat: bool = True
-    #: What those then mean without saying.
+    #: Defaults for the keys that such flat rope parameters leave out.
     implied: Json = _NOTHING
 
 
 class Family(NamedTuple):
-    #: By layer type, or under "" if all have one rotation.
+    """How the code of one `model_type` derives its rotation from a config."""
+
+    #: The keys are layer types, or "" if all layers have the same rotation.
     layers: Mapping[str, Layer] = MappingProxyType({"": Layer()})
     layout: str = "halves"
     #: A key that, when true, makes the layout interleaved, and when false, halves.
     layout_key: str | None = None
+    #: Whether the model rotates by the negative of the usual angle.
     backwards: bool = False
-    #: Whether the rotated channels are a head's last.
+    #: Whether the rotated channels are the last of a head, instead of the first.
     last: bool = False
-    #: A name in `axes.SCHEMES`, and the default `mrope_section`.
+    #: The name of a scheme in `axes.SCHEMES`, if a token has several coordinates.
     axes: str | None = None
+    #: The default `mrope_section`.
     sections: Sequence[int] | None = None
-    #: The config class's defaults, for the keys named here.
+    #: The config class's defaults for the keys that this record names.
     defaults: Json = _NOTHING
-    #: Other spellings of those.
+    #: Other spellings of those keys, each with the key that it means.
     aliases: Mapping[str, str] = _NOTHING
     #: The value that each of these keys must have, or the model has no rotation.
     needs: Json = _NOTHING
     #: Layer types with no rotation.
     unrotated: Sequence[str] = ()
-    #: A key that, when null, makes those layers rotate too.
+    #: A key that, when null, makes the `unrotated` layer types rotate too.
     window: str | None = None
     #: Layer types that use a rotation which `layers` has under another name.
     same_as: Mapping[str, str] = _NOTHING
-    #: The layout in its sparse attention's indexer, which otherwise rotates as the attention does.
+    #: The layout in the indexer, the part of a sparse attention that chooses which keys to attend
+    #: to. Apart from its layout, the indexer rotates as the attention does.
     indexer: str | None = None
-    #: Its code's departures: it reads "alpha", "layer bases" or longrope's "mscales", or of
-    #: longrope's factors the "short only". With "remote keys", the keys in `layers` are those of
-    #: the authors' own code, which transformers' config class ignores.
+    #: The ways in which the family's code departs from the usual:
+    #: - "alpha": it reads `alpha` from the rope parameters, for NTK scaling.
+    #: - "layer bases": it reads a base for each layer from `layer_rope_theta`.
+    #: - "mscales": it reads longrope's `short_mscale` and `long_mscale`.
+    #: - "short only": it uses longrope's `short_factor` at every length.
+    #: - "remote keys": the keys in `layers` are those of the authors' own code, which
+    #:   transformers' config class ignores.
     reads: Sequence[str] = ()
-    #: Old keys that its config class converts in a way not told here, with their harmless values.
+    #: Old keys that the config class converts in a way that this record cannot express, each with
+    #: the value at which it has no effect. A file with another value needs that class to read it.
     untold: Json = _NOTHING
-    #: Keys of its own that look rotary, and change nothing here.
+    #: Keys whose names look rotary but that do not affect the rotation, and so get no warning.
     harmless: Sequence[str] = ()
-    #: Keys that its releases read in different ways: the values that settle it, and the other way.
+    #: Keys that the model's releases read in different ways. Each has the values that are known to
+    #: mean our reading, and a description of the other reading for the warning.
     ambiguous: Json = _NOTHING
     #: Whether nothing is known of the code, so that the config's keys are all there is to go by.
     guessed: bool = False
 
 
 class Parent(NamedTuple):
-    """A config that holds its language model's."""
+    """A config, such as a multimodal model's, that holds a language model's config under `key`."""
 
     key: str
     model_type: str
     #: Whether older files have the language model's keys at the top instead.
     flat: bool = False
-    #: The type of its vision tower, whose configs may bear the parent's type.
+    #: The `model_type` of the vision tower, whose config may carry the parent's type instead.
     vision: str | None = None
-    #: Whether the language model is of that type whatever its own config says.
+    #: Whether the language model always has the type `model_type`, whatever its own config says.
     fixed: bool = False
-    #: Where they differ from those of `model_type`.
+    #: The defaults that the parent gives the language model, where they differ from that type's
+    #: own.
     defaults: Json = _NOTHING
 
 
@@ -92,7 +113,7 @@ def family_from(record: Json) -> Family:
     return Family(**{**record, "layers": layers})
 
 
-#: For a config with no `model_type`, or an unknown one.
+#: `GENERIC` and its layer describe a config that has no `model_type`, or an unknown one.
 GENERIC_LAYER = Layer(
     width=("qk_rope_head_dim", "head_dim", "hidden_size/num_attention_heads"),
     base=(
@@ -137,8 +158,8 @@ def _conformer(heads: str, kind: str) -> Family:
     return Family({"": layer}, defaults=defaults, needs={"position_embeddings_type": "rotary"})
 
 
-#: The census cannot see these, which take no `position_ids` or are remote code. Tests compare all
-#: but the last with transformers.
+#: The census cannot observe these families, which take no `position_ids` or are remote code. Tests
+#: compare all but the last with transformers.
 BY_HAND = {
     "dinov3_vit": _dino(384, 6),
     "eomt_dinov3": _dino(1024, 16),
@@ -160,7 +181,8 @@ BY_HAND = {
         harmless=("original_rope",),
         ambiguous={
             "rope_ratio": (
-                (1, 50, 500, 10000),  # those of ChatGLM3 and GLM-4
+                # These are the values in ChatGLM3 and GLM-4.
+                (1, 50, 500, 10000),
                 "ChatGLM2 keeps the base of 10000, and takes it as a linear scaling's factor",
             )
         },
@@ -181,7 +203,8 @@ _NOMIC_WIDTHS = (
 )
 _COMPRESSED = ("compressed_sparse_attention", "heavily_compressed_attention", "indexer")
 
-#: Fields that replace the census's. It runs only default configs, and only transformers' code.
+#: These fields replace the ones in the census, which sees only default configs and only
+#: transformers' own code.
 AMENDED: Mapping[str, Json] = {
     "deepseek_v4": {
         "same_as": {"sliding_attention": "main"} | dict.fromkeys(_COMPRESSED, "compress")
@@ -220,7 +243,10 @@ def census() -> Json:
 
 
 def look_up(model_type: str) -> Family | Parent | str | None:
-    """A string is the reason why it has no `Rotary`, and None is an unknown type."""
+    """Returns the record of a `model_type`, or None if the type is unknown.
+
+    For a known type that has no `Rotary`, it returns the reason as a string.
+    """
     known, model_type = census(), _RENAMED.get(model_type, model_type)
     if model_type in BY_HAND:
         return BY_HAND[model_type]
@@ -235,7 +261,7 @@ def look_up(model_type: str) -> Family | Parent | str | None:
 
 
 def type_of_class(name: str) -> str | None:
-    """The family that a model class is named after: "deepseek_v3" for DeepseekV3ForCausalLM."""
+    """Returns the family that a class is named after: "deepseek_v3" for DeepseekV3ForCausalLM."""
     stem = re.sub(r"(For[A-Z]\w*|(LMHead)?Model)$", "", name).replace("_", "").lower()
     types = {re.sub("[_-]", "", each): each for each in (*census()["families"], *BY_HAND)}
     return types.get(stem) or types.get(f"{stem}text")

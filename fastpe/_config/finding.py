@@ -1,4 +1,7 @@
-"""Which part of a config has the rotation, and which family's code applies it."""
+"""Finding which part of a config has the rotation, and which family's code applies it.
+
+The functions here add a message to `doubts` for each guess, and the caller warns about them.
+"""
 
 from __future__ import annotations
 
@@ -7,11 +10,13 @@ from collections.abc import Mapping
 from . import families, layers
 from .families import GENERIC, GENERIC_LAYER, Family, Json, Parent
 
-#: Where remote code keeps its language model. These come before transformers' own key, under
-#: which a config object has only defaults if its file used one of these.
+#: The keys under which remote code keeps its language model's config. They are tried first: if a
+#: file uses one of them, the config object has only defaults under transformers' own key.
 _REMOTE_KEYS = ("llm_config", "language_config")
+#: These keys mark the config of a vision tower.
 _OF_VISION = {"depth", "patch_size", "spatial_patch_size"}
-#: The keys that gave local and global layers their own base, before rope parameters were nested.
+#: Older configs give local and global layers separate bases. This maps each key for the local base
+#: to the key for the global one.
 _TWO_BASES = {
     "rope_local_base_freq": "rope_theta",
     "swa_rope_theta": "rope_theta",
@@ -29,6 +34,7 @@ def _as_mapping(config: object) -> Json:
 
 
 def _guess(config: Json) -> Family:
+    """Returns the generic family, with two layer types if the config has two bases."""
     for local, wide in _TWO_BASES.items():
         if config.get(local) or (wide != "rope_theta" and config.get(wide)):
             sliding = GENERIC_LAYER._replace(base=(local, wide, 10000.0), flat=wide != "rope_theta")
@@ -38,7 +44,7 @@ def _guess(config: Json) -> Family:
 
 
 def _nested(config: Json, parent: Parent | None) -> Json | None:
-    """The language model's config, with the type and the defaults that its parent gives it."""
+    """Returns the language model's config, with the type and defaults from its parent, or None."""
     keys = [each for each in _REMOTE_KEYS if isinstance(config.get(each), Mapping)]
     keys += [parent.key] if parent else ["text_config", "thinker_config"]
     key = next((each for each in keys if config.get(each) is not None), None)
@@ -52,7 +58,7 @@ def _nested(config: Json, parent: Parent | None) -> Json | None:
 
 
 def _type_of_classes(config: Json, doubts: list[str]) -> str | None:
-    """The known type whose model classes the config names, if its keys are that type's too.
+    """Returns the known type whose model classes the config names, if it has that type's keys too.
 
     A name alone is not enough: phi-msft's PhiForCausalLM is not transformers' class of that name.
     """
@@ -85,7 +91,7 @@ def _refusal(config: Json, name: str, reason: str) -> ValueError:
 
 
 def model_of(given: object, doubts: list[str]) -> tuple[Json, Family]:
-    """The config of the model that rotates, which may be nested in this one, and its family."""
+    """Returns the config of the model that rotates, which may be a nested one, and its family."""
     config = _as_mapping(given)
     # A config.json of timm's has no model_type, and transformers knows it by this key.
     name = config.get("model_type") or ("timm_wrapper" if "pretrained_cfg" in config else None)

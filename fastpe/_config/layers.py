@@ -1,4 +1,4 @@
-"""One layer type's rotation, from a config and what is known of its family."""
+"""Computing one layer type's `Rotary` fields, from a config and the record of its family."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from .axes import SCHEMES
 from .families import Family, Json, Layer
 
 SHARE = "partial_rotary_factor"
-#: In rope parameters, beside those of the scaling.
+#: The keys that rope parameters may have, besides those of their scaling.
 ROPE_KEYS = {"rope_type", "type", "rope_theta", SHARE, "mrope_section", "mrope_interleaved"}
 
 
@@ -46,7 +46,7 @@ def keys_read(family: Family) -> set[str | None]:
 
 
 def _evaluate(formulas: Sequence[str | float], config: Json) -> Fraction | None:
-    """The first of them whose keys all have values."""
+    """Returns the value of the first formula whose keys all have values in the config, or None."""
     for formula in formulas:
         if not isinstance(formula, str):
             return Fraction(formula)
@@ -60,6 +60,7 @@ def _evaluate(formulas: Sequence[str | float], config: Json) -> Fraction | None:
 
 
 def _dim(config: Json, rope: Json, family: Family, layer: Layer, kind: object) -> int:
+    """Returns how many of a head's channels rotate."""
     if family.guessed and config.get("rotary_dim"):
         return values.integer("rotary_dim", config["rotary_dim"])
     width = _evaluate(layer.width, config)
@@ -92,6 +93,7 @@ def _scaling(config: Json, rope: Json, family: Family, kind: str) -> dict[str, A
 
 
 def kind_of(rope: Json, family: Family) -> str:
+    """Returns the kind of scaling. "mrope" and "axial" scale nothing, so they give "default"."""
     kind = scalings.kind_of(rope if "alpha" in family.reads else {**rope, "alpha": None})
     if kind == "default" and rope.get("factor", 1) != 1 and not rope.keys() & {"type", "rope_type"}:
         raise ValueError(f"the rope parameters {dict(rope)} have a factor, but no rope_type for it")
@@ -100,6 +102,7 @@ def kind_of(rope: Json, family: Family) -> str:
 
 
 def _axes(rope: Json, family: Family) -> str | None:
+    """Returns the name of the scheme in `SCHEMES`, or None if a token has one coordinate."""
     if not family.guessed:
         return family.axes
     if "mrope_section" in rope:
@@ -108,7 +111,10 @@ def _axes(rope: Json, family: Family) -> str | None:
 
 
 def fields(config: Json, rope: Json, family: Family, layer: Layer) -> dict[str, Any]:
-    """`config` has the family's defaults already, and `rope` is this layer type's."""
+    """Returns the arguments of `Rotary` for one layer type.
+
+    `config` must include the family's defaults, and `rope` holds this layer type's rope parameters.
+    """
     kind, interleaved = kind_of(rope, family), config.get(family.layout_key or "")
     found: dict[str, Any] = {
         "base": _first(rope.get("rope_theta"), float(_evaluate(layer.base, config) or 0)),
@@ -121,9 +127,8 @@ def fields(config: Json, rope: Json, family: Family, layer: Layer) -> dict[str, 
         "scaling": scalings.settle(_scaling(config, rope, family, kind)),
     }
     if found["dim"] % 2 and layer.share and not (family.guessed or found["scaling"]):
-        odd = found[
-            "dim"
-        ]  # transformers keeps it as the ladder's width, and turns one channel more
+        # transformers computes the frequencies for the odd width, and rotates one channel more.
+        odd = found["dim"]
         found |= {
             "dim": odd + 1,
             "frequencies": [found["base"] ** (-k / odd) for k in range(0, odd, 2)],

@@ -1,4 +1,4 @@
-"""From a config of any age to the fields of a `Rotary`, with a warning wherever that is a guess."""
+"""Turning an old or new config into the fields of a `Rotary`, with a warning for each guess."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ _ATTENDING = re.compile(r"(full|sliding|chunked|window|indexed)_attention|hybrid
 #: No model in transformers rotates in layers of these types.
 _RECURRENT = ("linear_attention", "conv")
 
-#: The fields for each layer type, or under "" for all. None where there is no rotation.
+#: The keys are layer types, or "" for all layers. A value is None if those layers do not rotate.
 FieldsByLayerType = dict[str, Json | None]
 
 
@@ -37,16 +37,22 @@ def _with_defaults(config: Json, family: Family) -> dict[str, Any]:
 
 
 def _layer_config(config: Json, layer: Layer, layer_type: str) -> tuple[Json, Layer]:
-    """With what `per_layer_config` says of the first layer of that type."""
+    """Applies what `per_layer_config` says about the first layer of that type."""
     own, types = config.get("per_layer_config"), list(config.get("layer_types") or ())
     if own is None or layer_type not in types:
         return config, layer
     changes = {int(k): each for k, each in own.items()}.get(types.index(layer_type), {})
-    width = [re.sub("^(global|swa)_", "", each) for each in layer.width]  # which it supersedes
+    # The layer's own `head_dim` supersedes keys such as `global_head_dim` and `swa_head_dim`.
+    width = [re.sub("^(global|swa)_", "", each) for each in layer.width]
     return {**config, **changes}, layer._replace(width=width)
 
 
 def _unread(config: Json, rope: Json, family: Family, layer: Layer) -> list[str]:
+    """Returns the keys that look rotary and are set, but that the family's code does not read.
+
+    If one is remote code's key for the share of rotated channels, such as `rotary_pct`, this raises
+    `ValueError` instead, since ignoring it could rotate the wrong channels.
+    """
     kind = layers.kind_of(rope, family)
     read = layers.keys_read(family)
     inner = {*layers.ROPE_KEYS, *scalings.REQUIRED[kind], *scalings.OPTIONAL.get(kind, ()), *read}
@@ -61,7 +67,8 @@ def _unread(config: Json, rope: Json, family: Family, layer: Layer) -> list[str]
     stray = {k: v for k, v in config.items() if layers.looks_rotary(k) and k not in read}
     stated = {"rope_interleave": family.layout, "indexer_rope_interleave": family.indexer}
     for key, layout in stated.items():
-        if layout and stray.get(key) is not None:  # It matters only if the code does otherwise.
+        # A stated layout is worth a warning only if the code uses the other one.
+        if layout and stray.get(key) is not None:
             stray[key] = bool(stray[key]) != (layout == "interleaved")
     stray |= {k: v for k, v in rope.items() if k not in inner and k not in layer.implied}
     for key in ("rope_pct", "rotary_emb_fraction", "rotary_pct"):
@@ -97,6 +104,7 @@ def _with_remote_keys(
 def _by_layer_type(
     config: Json, family: Family, asked: str | None, doubts: list[str]
 ) -> FieldsByLayerType:
+    """Returns the fields for each layer type that the model has, or for the `asked` one."""
     spellings = ("rope_parameters", "rope_scaling")[:: 1 if family.guessed else -1]
     given: object = next(filter(None, map(config.get, spellings)), {})
     if not isinstance(given, Mapping):
@@ -127,7 +135,7 @@ def _by_layer_type(
 
 
 def _by_layer_number(found: FieldsByLayerType, config: Json, family: Family) -> FieldsByLayerType:
-    """For the few configs that list a setting for each layer."""
+    """Splits `found` further, for the few configs that list a base or a scaling for each layer."""
     if (usual := found.get("")) is None:
         return found
     scaled, bases = config.get("rope_scaling_layers"), config.get("layer_rope_theta")
@@ -156,6 +164,7 @@ def _choose(
     layer_type: str | None,
     doubts: list[str],
 ) -> Json:
+    """Returns the fields for `layer_type`. If that is None, all rotating layers must agree."""
     rotated = {name: each for name, each in found.items() if each is not None}
     listed = config.get("layer_types") or ()
     known = sorted({*found, *listed, *family.same_as, *["indexer"] * bool(family.indexer)} - {""})
@@ -180,7 +189,10 @@ def _choose(
 
 
 def _with_new_names(config: Json, family: Family, asked: str | None) -> tuple[Json, str | None]:
-    """An old name stays if the config has rope parameters under it."""
+    """Replaces old names of layer types, both in the config and in `asked`.
+
+    An old name stays if the config has rope parameters under it.
+    """
     ropes = config.get("rope_parameters") or config.get("rope_scaling")
     kept = ropes if isinstance(ropes, Mapping) else ()
     new = {old: name for old, name in _NEW_NAMES.items() if old not in kept}
@@ -192,11 +204,13 @@ def _with_new_names(config: Json, family: Family, asked: str | None) -> tuple[Js
 def fields_for_family(
     config: Json, family: Family, layer_type: str | None, doubts: list[str]
 ) -> Json:
+    """Returns the arguments of `Rotary` for a known family, and adds any guesses to `doubts`."""
     config, layer_type = _with_new_names(_with_defaults(config, family), family, layer_type)
     for key, needed in family.needs.items():
         if config[key] != needed and (config[key] or needed):
             off = f"with {key}={config[key]!r}, the model applies no rotary embedding"
-            if key != "use_mem_rope":  # Zamba 2, which can be given one
+            # Zamba 2 can be given a rotation although this key is off, so it only gets a warning.
+            if key != "use_mem_rope":
                 raise ValueError(off)
             doubts.append(off)
     untold = [key for key in family.untold if config.get(key) not in (None, family.untold[key])]
@@ -213,6 +227,7 @@ def fields_for_family(
 
 
 def fields(config: object, layer_type: str | None) -> Json:
+    """Returns the arguments of `Rotary` for a config, with one warning that lists all guesses."""
     doubts: list[str] = []
     found = fields_for_family(*finding.model_of(config, doubts), layer_type, doubts)
     if doubts:

@@ -8,14 +8,15 @@ from ..additive import encode
 from ..encodings import Sinusoidal
 from ._pairs import exponent_divisor, has_lone_column, pair_columns
 
-#: The yardstick, fastpe's float64, is within 1e-9 up to here: a sixtieth of float32's rounding.
+#: Errors are measured against fastpe's float64 result. Up to this length, that is accurate to 1e-9,
+#: a sixtieth of float32's rounding error.
 MAX_LENGTH = 2**32
 _POINTS = 96
 _WINDOW = 16
 
 
 def usual_table(positions: np.ndarray, dim: int, encoding: Sinusoidal) -> np.ndarray:
-    """`sin(position * exp(k * -log(base) / n))` and its cosine, with every step in float32."""
+    """Returns `sin(position * exp(k * -log(base) / n))` and its cosine, computed all in float32."""
     whole = dim + has_lone_column(encoding, dim)
     slope = np.float32(-np.log(encoding.base) / exponent_divisor(encoding, dim))
     frequencies = np.exp(np.arange(whole // 2, dtype=np.float32) * slope)
@@ -27,7 +28,10 @@ def usual_table(positions: np.ndarray, dim: int, encoding: Sinusoidal) -> np.nda
 
 
 def errors(length: int, dim: int, encoding: Sinusoidal) -> tuple[np.ndarray, ...]:
-    """Positions, and the largest error in the 16 rows up to each: the usual table's, fastpe's."""
+    """Returns sample positions, the usual table's error at each, and fastpe's error at each.
+
+    Each error is the largest in the 16 rows that end at that position.
+    """
     ends = np.unique(np.geomspace(1, length - 1, _POINTS).round().astype(np.int64))
     positions = np.maximum(ends[:, None] - np.arange(_WINDOW), 0)
     exact = encode(positions, dim, encoding, dtype="float64")

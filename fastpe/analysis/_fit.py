@@ -1,7 +1,8 @@
 """Estimates of a table's base, start and amplitude, given the order of its columns.
 
 Read as cosine + i sine, pair k of row p is `amplitude * exp(i * (p + start) * exp(-k * decay))`.
-Its modulus gives the amplitude, its turn from row to row the decay, and its phase the start.
+Its modulus gives the amplitude, and its phase gives the start. The angle by which it rotates from
+row to row gives the decay, and so the base.
 """
 
 from __future__ import annotations
@@ -17,8 +18,10 @@ from ._stored import StoredTable
 
 MAX_START = 2**16
 _STARTS_TRIED = 8
-_STEPS = 3  # of Gauss-Newton, each of which doubles the correct digits
-_MAX_LOG_BASE = 80  # float32 ends at exp(88)
+# The number of Gauss-Newton steps. Each doubles the number of correct digits.
+_STEPS = 3
+# A base must fit in float32, whose largest value is about exp(88).
+_MAX_LOG_BASE = 80
 
 
 def _wrap(angle: np.ndarray) -> np.ndarray:
@@ -26,23 +29,25 @@ def _wrap(angle: np.ndarray) -> np.ndarray:
 
 
 def _pairs(table: StoredTable, order: Sinusoidal, rows: np.ndarray) -> np.ndarray:
+    """Returns the given rows with each pair of columns as one number, cosine + i sine."""
     sines, cosines = pair_columns(order, table.dim)
     values = table.values[rows]
     return np.asarray(values[:, cosines] + 1j * values[:, sines])
 
 
 def _fit_phases(pairs: np.ndarray, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Each pair's frequency, and its phase at the mean of the rows."""
+    """Fits a line to each pair's phase, and returns its frequency and its phase at the mean row."""
     gaps = np.diff(rows)
     steps = (pairs[1:] * pairs[:-1].conj())[gaps == gaps.min()].sum(axis=0)
-    rough = np.unwrap(np.angle(steps)) / gaps.min()  # a base below 1 climbs past pi a row
+    # With a base below 1, frequencies rise past pi radians a row, so they must be unwrapped.
+    rough = np.unwrap(np.angle(steps)) / gaps.min()
     centred = rows - rows.mean()
     rest = np.unwrap(np.angle(pairs * np.exp(-1j * np.outer(centred, rough))), axis=0)
     return rough + centred @ rest / (centred @ centred), rest.mean(axis=0)
 
 
 def _decay(frequencies: np.ndarray) -> float:
-    """The slope of -log(frequency), trusting the fast pairs, which turn furthest."""
+    """Returns the slope of -log(frequency). Fast pairs weigh more, as they are measured best."""
     k = np.flatnonzero(frequencies > 0)
     weights = k * frequencies[k] ** 2
     return float(-(weights @ np.log(frequencies[k])) / (weights @ k))
@@ -51,9 +56,9 @@ def _decay(frequencies: np.ndarray) -> float:
 def _starts(
     table: StoredTable, frequencies: np.ndarray, phases: np.ndarray
 ) -> list[tuple[int, int, float]]:
-    """The likeliest (start, sign of the amplitude, decay), smallest start first."""
+    """Returns the likeliest (start, sign of the amplitude, decay), smallest start first."""
     middle, k = table.head.mean(), np.arange(len(phases))
-    # The first frequency is 1 whatever the base, so its phase rules out all but a few hundred.
+    # The first frequency is 1 for every base, so its phase rules out all but a few hundred starts.
     starts = np.arange(-MAX_START, MAX_START + 1)
     half_turns = (phases[0] - middle - starts) / np.pi
     close = np.abs(half_turns - half_turns.round()) * np.pi < 2 * table.rounding + 1e-5
@@ -76,7 +81,10 @@ def _starts(
 
 
 def _refine(table: StoredTable, guess: Sinusoidal) -> Sinusoidal | None:
-    """Least squares for base and amplitude, each value weighted by how little rounding moves it."""
+    """Refines the base and the amplitude by least squares, or returns None if the fit diverges.
+
+    The less that rounding can have moved a value, the more weight it has.
+    """
     sines, cosines = pair_columns(guess, table.dim)
     divisor, k = exponent_divisor(guess, table.dim), np.arange(table.dim // 2)
     log_base, amplitude = np.log(guess.base), guess.amplitude
@@ -98,7 +106,7 @@ def _refine(table: StoredTable, guess: Sinusoidal) -> Sinusoidal | None:
 
 
 def estimates(table: StoredTable, order: Sinusoidal) -> Iterator[Sinusoidal]:
-    """Unverified encodings with `order`'s layout, cos_first and freq_shift."""
+    """Yields unverified encodings that have the layout, cos_first and freq_shift of `order`."""
     pairs = _pairs(table, order, table.head)
     size = np.abs(pairs).mean()
     if not np.abs(np.abs(pairs) - size).max() < 0.1 * size:

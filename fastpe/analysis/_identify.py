@@ -1,4 +1,4 @@
-"""From a checkpoint's table back to the `Sinusoidal` that made it."""
+"""Recovering the `Sinusoidal` that made a checkpoint's table."""
 
 from __future__ import annotations
 
@@ -22,20 +22,24 @@ def _rounded(value: float, digits: int) -> float:
 
 
 def _shifts(table: StoredTable) -> tuple[int | None, ...]:
-    """The usual values of freq_shift that suit the width and the last column."""
+    """Returns the usual values of freq_shift that suit the table's width and its last column."""
     if table.dim % 2 == 0:
         return (None, 1)
     return (None,) if table.values[:, -1].any() else (1, 0)
 
 
 def _round_bases(table: StoredTable, fitted: Sinusoidal) -> Iterator[Sinusoidal]:
-    """The same ladder, shortest base first. Each freq_shift spells it with another base."""
+    """Yields encodings with about the fitted frequencies, those with the roundest base first.
+
+    Each freq_shift needs a different base for the same frequencies, so all of them are tried.
+    """
     spellings = []
     for shift in _shifts(table):
         spelled = dataclasses.replace(fitted, freq_shift=shift)
         power = exponent_divisor(spelled, table.dim) / exponent_divisor(fitted, table.dim)
         spellings.append(dataclasses.replace(spelled, base=fitted.base**power))
-    spellings.sort(key=lambda each: abs(np.log(each.base / Sinusoidal().base)))  # breaks ties
+    # Among equally round bases, prefer the one nearest to the default.
+    spellings.sort(key=lambda each: abs(np.log(each.base / Sinusoidal().base)))
     for digits, spelled in itertools.product(_DIGITS, spellings):
         yield dataclasses.replace(spelled, base=_rounded(spelled.base, digits))
 
@@ -76,5 +80,6 @@ def identify(table: Array) -> Sinusoidal | None:
     if not np.isfinite(values).all() or not values.any():
         return None
     stored = StoredTable(values)
-    with np.errstate(all="ignore"):  # a wrong guess may diverge; `follows` then refuses it
+    # The fit of a wrong guess may overflow. That is harmless, since `matches` then rejects it.
+    with np.errstate(all="ignore"):
         return _first(stored, _PRESETS.values()) or _search(stored)

@@ -9,7 +9,7 @@ from .._call.names import FLOATS, Array
 
 
 def on_host(name: str, array: Array) -> np.ndarray:
-    """The values as a NumPy array of integers or floats, which may share the caller's memory."""
+    """Returns the values as a NumPy array of integers or floats, which may share their memory."""
     values = np.asarray(library_of(array, name).host_values(array))
     if values.dtype.kind not in "iu" and values.dtype.name not in FLOATS:
         raise TypeError(f"{name} has dtype {values.dtype}, but must hold real numbers")

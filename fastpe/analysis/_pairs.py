@@ -13,7 +13,7 @@ def has_lone_column(encoding: Sinusoidal, dim: int) -> bool:
 
 
 def pair_columns(encoding: Sinusoidal, dim: int) -> tuple[np.ndarray, np.ndarray]:
-    """The sine columns and the cosine columns of the dim // 2 whole pairs, fastest first."""
+    """Returns the sine columns and the cosine columns of the whole pairs, fastest pair first."""
     k = np.arange(dim // 2)
     if encoding.layout == "halves":
         first, second = k, k + dim // 2 + has_lone_column(encoding, dim)
@@ -23,7 +23,7 @@ def pair_columns(encoding: Sinusoidal, dim: int) -> tuple[np.ndarray, np.ndarray
 
 
 def exponent_divisor(encoding: Sinusoidal, dim: int) -> float:
-    """The n for which frequency k is `base**(-k/n)`."""
+    """Returns the n for which frequency k is `base**(-k/n)`."""
     if encoding.freq_shift is None:
         return dim / 2
     return dim // 2 - encoding.freq_shift if dim // 2 > 1 else 1.0

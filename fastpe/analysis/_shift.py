@@ -13,7 +13,7 @@ from ._pairs import has_lone_column, pair_columns
 
 
 def _distance(k: float) -> int | float:
-    """k as an int if it is whole, because integer positions are reduced without rounding."""
+    """Returns k as an int if it is whole, because the angles of integer positions are exact."""
     if not values.is_integer(k) and not values.finite("k", k).is_integer():
         return float(k)
     if not -(2**63) <= int(k) < 2**63:
@@ -24,7 +24,7 @@ def _distance(k: float) -> int | float:
 def shift_matrix(k: float, dim: int, encoding: Sinusoidal | str | None = None) -> np.ndarray:
     """The orthogonal `(dim, dim)` matrix M with `M @ PE(p) == PE(p + k)` for every p.
 
-    M turns each sine and cosine pair by k times its frequency. k is an integer or a real number,
+    M rotates each sine and cosine pair by k times its frequency. k is an integer or a real number,
     of either sign. An odd `dim` that leaves a sine without its cosine raises `ValueError`.
 
     >>> table = fastpe.encode(10, 8, dtype="float64")
@@ -41,7 +41,8 @@ def shift_matrix(k: float, dim: int, encoding: Sinusoidal | str | None = None) -
     unit = dataclasses.replace(encoding, amplitude=1.0, start=0)
     at_k = encode([_distance(k)], dim, unit, dtype="float64")[0]
     sines, cosines = pair_columns(encoding, dim)
-    matrix = np.eye(dim)  # a zero column keeps its 1, so that the matrix has an inverse
+    # A column of zeros keeps its 1 on the diagonal, so that the matrix has an inverse.
+    matrix = np.eye(dim)
     matrix[sines, sines] = matrix[cosines, cosines] = at_k[cosines]
     matrix[sines, cosines] = at_k[sines]
     matrix[cosines, sines] = -at_k[sines]

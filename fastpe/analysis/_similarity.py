@@ -13,7 +13,7 @@ from ._inputs import on_host
 def directions(
     embedding: Array, positions: int | Array, encoding: Encoding, combine: str
 ) -> np.ndarray:
-    """The word's vector at each position, scaled to length 1."""
+    """Returns the word's vector at each position, scaled to length 1."""
     combine = values.choice("combine", combine, ("add", "concat"))
     word = on_host("embedding", embedding).astype(np.float64)
     if word.ndim != 1 or word.size == 0:

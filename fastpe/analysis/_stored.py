@@ -10,13 +10,16 @@ from ..encodings import Sinusoidal
 from ._inputs import on_host
 from ._pairs import exponent_divisor, has_lone_column, pair_columns
 
-_FLOAT32 = 2.0**-24  # the largest relative error of one rounding
-_HEAD = 256  # rows enough to measure frequencies on
-_CHUNK = 2**18  # values compared at once
+# The largest relative error of one rounding to float32.
+_FLOAT32 = 2.0**-24
+# This many rows are enough to measure the frequencies.
+_HEAD = 256
+# The number of values to compare at once, which bounds the memory used.
+_CHUNK = 2**18
 
 
 def as_matrix(table: Array) -> np.ndarray:
-    """The table as float64 `(S, D)`."""
+    """Returns the table in float64 with shape `(S, D)`, or raises if its shape is unusable."""
     values = on_host("table", table)
     shape = values.shape
     if values.ndim == 3 and 1 in shape[:2]:
@@ -33,7 +36,7 @@ def as_matrix(table: Array) -> np.ndarray:
 
 @np.errstate(over="ignore")
 def _rounding(values: np.ndarray) -> float:
-    """The relative error of the coarsest type whose digits hold every value.
+    """Returns the relative rounding error of the coarsest float type that holds every value.
 
     The dtype would not tell: whisper-tiny keeps float16 values in a float32 tensor.
     """
@@ -54,11 +57,11 @@ class StoredTable:
         self.rows = np.delete(np.arange(len(values)), np.flatnonzero(~values.any(axis=1))[:1])
         self.head = self.rows[:_HEAD]
         spread = np.linspace(0, len(self.rows) - 1, 64).astype(int)
-        #: A few rows from end to end.
+        #: A few rows that are spread over the whole table.
         self.sample = np.unique(self.rows[spread])
 
     def tolerance(self, encoding: Sinusoidal, rows: np.ndarray) -> np.ndarray:
-        """For each value, what computing in float32 and then storing it can add."""
+        """Returns each value's largest error from being computed in float32 and then stored."""
         sines, cosines = pair_columns(encoding, self.dim)
         pair = np.full(self.dim, self.dim // 2 * has_lone_column(encoding, self.dim))
         pair[sines] = pair[cosines] = np.arange(self.dim // 2)
@@ -66,7 +69,8 @@ class StoredTable:
         angle = np.abs(rows + encoding.start)[:, None] * np.exp(-exponent)
         # exp() turns the absolute error of its float32 argument into a relative one.
         computed = _FLOAT32 * (8 + angle * (6 + 4 * np.abs(exponent)))
-        # Two roundings, for a table scaled or converted again; and float16's smallest step.
+        # Allow two roundings, since a table may have been scaled or converted again. Tiny values in
+        # a 16-bit table may also be off by float16's smallest step.
         stored = 2 * self.rounding * np.abs(self.values[rows])
         subnormal = 2.0**-24 if self.rounding > _FLOAT32 else 0.0
         return np.asarray(abs(encoding.amplitude) * computed + stored + subnormal)
@@ -76,6 +80,6 @@ class StoredTable:
         return bool((error <= self.tolerance(encoding, rows)).all())
 
     def matches(self, encoding: Sinusoidal) -> bool:
-        """Whether every value is the encoding's. The sample goes first, to refuse quickly."""
+        """Returns whether all values fit the encoding. A sample goes first, to reject quickly."""
         chunks = np.array_split(self.rows, -(-self.values.size // _CHUNK))
         return all(self._rows_match(encoding, rows) for rows in (self.sample, *chunks))
