@@ -68,6 +68,7 @@ def test_onnxruntime_agrees_with_the_oracle(operation, shape, out):
 
 
 @pytest.mark.slow
+@pytest.mark.thorough
 def test_huge_pages_get_a_process_and_each_processor_a_file(tmp_path, monkeypatch):
     monkeypatch.delenv("THP_MEM_ALLOC_ENABLE", raising=False)
     monkeypatch.setattr(timing, "prepare", None)  # so that nothing can be measured in this one
