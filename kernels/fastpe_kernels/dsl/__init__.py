@@ -1,1 +1,1 @@
-"""The small language that parts are written in. Imported only to compile."""
+"""The small language in which the kernels' arithmetic is written. Only a compile imports it."""

@@ -1,4 +1,16 @@
-"""What the shared parts need from a target, and the typed memory access built on it."""
+"""The operations that differ between the CPU and CUDA, behind one interface.
+
+Both backends share the arithmetic in `parts/`, but each has its own instructions for loads, stores
+and conversions. So a shared part takes a `Machine`, which each backend subclasses. This part
+compiles for either:
+
+    def double(machine: Machine, address: Value) -> None:
+        x = machine.read(address, "bfloat16", "float32", lanes=8)
+        machine.write(address, x * 2, "bfloat16")
+
+`load` and `store` move bits unchanged. `read` and `write` are built on them, and also convert
+between an array's dtype and the type of the arithmetic.
+"""
 
 from __future__ import annotations
 
@@ -11,15 +23,16 @@ from typing import Any, TypeVar
 from ..plan import ITEMSIZE, unflatten
 from .values import Value, where
 
-#: A function of `Value`s, or the same made callable from Numba code, where they are numbers.
+#: A function of `Value`s, or the wrapper through which Numba code calls it with plain numbers.
 Part = Callable[..., Any]
 
 _Record = TypeVar("_Record")
 
 
 class Machine(ABC):
-    #: Whether every NaN to be rounded has 16 low zero bits, and so cannot carry into its sign.
-    #: Those that arithmetic makes do, and those read from bfloat16.
+    #: Whether the low 16 bits are zero in every NaN that is rounded to bfloat16. Rounding then
+    #: cannot carry into the sign, so it needs no check for NaN. This holds for the NaNs that
+    #: arithmetic makes, and for those that are read from bfloat16.
     short_nans = False
 
     @abstractmethod
@@ -30,7 +43,7 @@ class Machine(ABC):
     def load(self, address: Value, dtype: str, lanes: int = 1) -> Value: ...
 
     def load_each(self, address: Value, dtype: str, lanes: int) -> Value:
-        """`load` from an address that need suit only one element."""
+        """Load a vector from an address that may be aligned only for a single element."""
         return self.load(address, dtype, lanes)
 
     @abstractmethod
@@ -38,21 +51,21 @@ class Machine(ABC):
 
     @abstractmethod
     def multiply_high(self, a: Value, b: Value) -> Value:
-        """The top half of the 128-bit product of two unsigned words."""
+        """Return the top 64 bits of the 128-bit product of two unsigned words."""
 
     @abstractmethod
     def nearest_integer(self, value: Value) -> Value: ...
 
     def any_bits(self, words: Value, mask: int) -> Value:
-        """Whether any lane has a bit of the mask set."""
+        """Return whether any lane of `words` has one of the bits of `mask` set."""
         return ~(functools.reduce(operator.or_, words.each()) & mask).equals(0)
 
     def flip_signs(self, values: Value, flips: Value) -> Value:
-        """float32 values, negated where the int32 `flips` are negative."""
+        """Negate the float32 `values` in the lanes where the int32 `flips` are negative."""
         return (values.view("int32") ^ flips & -(2**31)).view("float32")
 
     def to_int32(self, value: Value) -> Value:
-        """The nearest one to a float32, saturating. Only `Variant.split` needs it."""
+        """Round a float32 to the nearest int32, saturating. Only `Variant.split` needs this."""
         raise NotImplementedError
 
     @abstractmethod
@@ -62,7 +75,7 @@ class Machine(ABC):
     def to_float16(self, value: Value) -> Value: ...
 
     def unzips(self, dtype: str, lanes: int) -> bool:
-        """Whether converting such a vector is cheapest with its even and odd lanes apart."""
+        """Return whether such a vector converts fastest with its even and odd lanes separated."""
         return False
 
     def from_bfloat16(self, bits: Value) -> Value:
@@ -76,12 +89,12 @@ class Machine(ABC):
         return rounded.to("int16")
 
     def fetch(self, address: Value, dtype: str, lanes: int = 1) -> Value:
-        """Elements of an array as stored; 16-bit floats and unsigned types as plain integers."""
+        """Load array elements unconverted: 16-bit floats and unsigned types come as plain ints."""
         native = dtype in ("float32", "float64")
         return self.load(address, dtype if native else f"int{8 * ITEMSIZE[dtype]}", lanes)
 
     def widen(self, stored: Value, dtype: str, to: str) -> Value:
-        """The result of `fetch` as numbers of type `to`."""
+        """Convert elements of type `dtype`, as `fetch` returned them, to numbers of type `to`."""
         if dtype == "float16":
             stored = self.from_float16(stored)
         elif dtype == "bfloat16":
@@ -100,6 +113,6 @@ class Machine(ABC):
         self.store(address, value)
 
     def record(self, address: Value, layout: type[_Record]) -> _Record:
-        """Nested named tuples of consecutive words."""
+        """Load consecutive int64 words into `layout`, a named tuple that may hold others."""
         offsets = iter(range(0, 1 << 20, 8))
         return unflatten(layout, lambda: self.load(address + next(offsets), "int64"))

@@ -1,9 +1,19 @@
 """Arithmetic on scalars and vectors of exact types, for Numba intrinsics written as formulas.
 
-Numba has no vector type, widens every integer to 64 bits and mixes float32 with float64 freely.
-So the kernels keep their loops in Numba and call *parts* for the arithmetic. A part is a Python
-function that runs at compile time on `Value`s, each operation emitting one LLVM instruction. In
-a part, `if` and `for` are compile-time choices and unrolling.
+Numba has no vector type, widens every integer to 64 bits and mixes float32 with float64 freely. So
+the kernels keep their loops in Numba and call *parts* for the arithmetic. A part is a Python
+function that runs at compile time on `Value`s, and each operation on those emits LLVM code:
+
+    def polynomial(x: Value) -> Value:
+        total = x * 0.25
+        for term in (0.5, 1.0):
+            total = fma(total, x, term)
+        return total
+
+If x holds 16 lanes of float32, this emits one multiplication and two fused multiply-adds of that
+type. Python's `for` and `if` run at compile time, so they unroll code and choose between versions
+of it. For a choice at run time, use `where` or `branch`. `bridge.py` makes a part callable from a
+kernel.
 """
 
 from __future__ import annotations
@@ -18,10 +28,11 @@ _ELEMENTS = {"bool": ir.IntType(1), "float16": ir.HalfType(), "float32": ir.Floa
 _ELEMENTS |= {"float64": ir.DoubleType()} | {f"int{n}": ir.IntType(n) for n in (8, 16, 32, 64, 128)}
 _NAMES = {str(element): name for name, element in _ELEMENTS.items()}
 
-#: A Python number is a constant of the other operands' type.
+#: A `Value`, or a Python number, which becomes a constant of the other operands' type.
 ValueLike: TypeAlias = "Value | float"
 
-_builders: list[ir.IRBuilder] = []  # `loading.LOCK` admits one compiling thread
+# A global stack is safe, because `loading.LOCK` lets only one thread compile at a time.
+_builders: list[ir.IRBuilder] = []
 
 
 def builder() -> ir.IRBuilder:
@@ -30,6 +41,7 @@ def builder() -> ir.IRBuilder:
 
 @contextlib.contextmanager
 def emitting(into: ir.IRBuilder) -> Iterator[None]:
+    """Make operations on `Value`s append their instructions to `into` during a `with` block."""
     _builders.append(into)
     try:
         yield
@@ -45,7 +57,7 @@ def _arithmetic(
     integer: str, real: str = "", swap: bool = False
 ) -> Callable[[Value, ValueLike], Value]:
     def method(self: Value, other: ValueLike) -> Value:
-        operands = _alike(other, self) if swap else _alike(self, other)
+        operands = _broadcast(other, self) if swap else _broadcast(self, other)
         return Value(getattr(builder(), real if self.real else integer)(*operands))
 
     return method
@@ -54,13 +66,17 @@ def _arithmetic(
 def _comparison(symbol: str) -> Callable[[Value, ValueLike], Value]:
     def method(self: Value, other: ValueLike) -> Value:
         compare = builder().fcmp_ordered if self.real else builder().icmp_signed
-        return Value(compare(symbol, *_alike(self, other)))
+        return Value(compare(symbol, *_broadcast(self, other)))
 
     return method
 
 
 class Value:
-    """A scalar or vector. Integers wrap; `>>` is logical; scalars and constants broadcast."""
+    """A scalar or a vector in the code that is being emitted.
+
+    Integer arithmetic wraps around, and `>>` shifts in zeros. A scalar or a Python number that is
+    combined with a vector is repeated in every lane.
+    """
 
     def __init__(self, raw: ir.Value) -> None:
         self._raw = raw
@@ -101,7 +117,8 @@ class Value:
         return (-0.0 if self.real else 0) - self
 
     def __abs__(self) -> Value:
-        if self.real:  # by its bits, since NVVM has no llvm.fabs
+        if self.real:
+            # Clear the sign bit directly, because NVVM has no llvm.fabs.
             return (self.view(f"int{self.width}") & (1 << self.width - 1) - 1).view(self.dtype)
         return where(self < 0, -self, self)
 
@@ -118,8 +135,8 @@ class Value:
         return [self.pick(range(half)), self.pick(range(half, 2 * half))]
 
     def below(self, limit: ValueLike) -> Value:
-        """0 <= self < limit, as one unsigned comparison."""
-        return Value(builder().icmp_unsigned("<", *_alike(self, limit)))
+        """Test whether 0 <= self < limit, with a single unsigned comparison."""
+        return Value(builder().icmp_unsigned("<", *_broadcast(self, limit)))
 
     def to(self, dtype: str, signed: bool = True) -> Value:
         if dtype == self.dtype:
@@ -135,12 +152,12 @@ class Value:
         return Value(getattr(builder(), cast)(self.raw, llvm_type(dtype, self.lanes)))
 
     def view(self, dtype: str) -> Value:
-        """The same bits as another type, in as many lanes as they fill."""
+        """Reinterpret the same bits as `dtype`, in as many lanes as they fill."""
         lanes = self.lanes * self.width // constant(0, dtype).width
         return Value(builder().bitcast(self.raw, llvm_type(dtype, lanes)))
 
     def pick(self, lanes: Sequence[int], other: Value | None = None) -> Value:
-        """The given lanes of self followed by other."""
+        """Return a vector of the given lanes. Those of `other` are numbered after those of self."""
         other = self if other is None else other
         if self.lanes == 1 or len(lanes) == 1:
             both = self.each() + other.each()
@@ -162,7 +179,7 @@ def vector(scalars: Sequence[Value]) -> Value:
     return Value(raw)
 
 
-def _spread(value: Value, lanes: int) -> ir.Value:
+def _splat(value: Value, lanes: int) -> ir.Value:
     if value.lanes == lanes:
         return value.raw
     shape = llvm_type(value.dtype, lanes)
@@ -173,21 +190,22 @@ def _spread(value: Value, lanes: int) -> ir.Value:
     return Value(first).pick([0] * lanes).raw
 
 
-def _alike(*operands: ValueLike, lanes: int = 1) -> list[ir.Value]:
+def _broadcast(*operands: ValueLike, lanes: int = 1) -> list[ir.Value]:
+    """Return the operands as LLVM values that all have the same number of lanes."""
     values = [each for each in operands if isinstance(each, Value)]
     lanes = max(lanes, *(each.lanes for each in values))
     return [
-        _spread(each if isinstance(each, Value) else constant(each, values[0].dtype), lanes)
+        _splat(each if isinstance(each, Value) else constant(each, values[0].dtype), lanes)
         for each in operands
     ]
 
 
 def where(condition: Value, chosen: ValueLike, other: ValueLike) -> Value:
-    return Value(builder().select(condition.raw, *_alike(chosen, other, lanes=condition.lanes)))
+    return Value(builder().select(condition.raw, *_broadcast(chosen, other, lanes=condition.lanes)))
 
 
 def copy_sign(size: Value, sign: Value) -> Value:
-    """For a `size` whose own sign bit is clear."""
+    """Return `size` with the sign of `sign`. The sign bit of `size` must be clear."""
     word = f"int{size.width}"
     return (size.view(word) | sign.view(word) & -(1 << size.width - 1)).view(size.dtype)
 
@@ -195,7 +213,10 @@ def copy_sign(size: Value, sign: Value) -> Value:
 def branch(
     condition: Value, taken: Callable[[], Sequence[Value]], other: Callable[[], Sequence[Value]]
 ) -> list[Value]:
-    """Unlike `where`, this runs only one side. The code is laid out for `other`."""
+    """Return the values of `taken()` if the condition holds at run time, else those of `other()`.
+
+    Unlike `where`, this runs only one side. The code is laid out for `other` to be the usual one.
+    """
     into, ends = builder(), []
     with into.if_else(condition.raw, likely=False) as sides:
         for side, emit in zip(sides, (taken, other), strict=True):
@@ -216,22 +237,27 @@ def call(name: str, result: ir.Type, *arguments: ir.Value) -> ir.Value:
 
 
 def llvm_call(name: str, *operands: ValueLike) -> Value:
-    """An LLVM floating-point intrinsic whose operands and result share one type."""
-    raws = _alike(*operands)
+    """Call an LLVM floating-point intrinsic whose operands and result share one type."""
+    raws = _broadcast(*operands)
     like = Value(raws[0])
     suffix = f"v{like.lanes}" * (like.lanes > 1) + f"f{like.width}"
     return Value(call(f"llvm.{name}.{suffix}", like.raw.type, *raws))
 
 
 def fma(a: ValueLike, b: ValueLike, c: ValueLike) -> Value:
-    """a * b + c, rounded once. Never left to the compiler: all paths must give the same bits."""
+    """Return a * b + c, rounded once.
+
+    Parts fuse explicitly and never leave that to the compiler, because every path through the
+    kernels must give the same bits.
+    """
     return llvm_call("fma", a, b, c)
 
 
 def unzipped(value: Value) -> tuple[Value, Value]:
-    """The even lanes and the odd ones."""
+    """Split a vector into its even lanes and its odd lanes."""
     return value.pick(range(0, value.lanes, 2)), value.pick(range(1, value.lanes, 2))
 
 
 def zipped(even: Value, odd: Value) -> Value:
+    """Interleave two vectors, which undoes `unzipped`."""
     return even.pick([lane // 2 + lane % 2 * even.lanes for lane in range(2 * even.lanes)], odd)
