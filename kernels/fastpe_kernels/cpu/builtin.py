@@ -1,11 +1,14 @@
-"""Compiled code as a built-in Python function, which costs a twentieth of a ctypes call."""
+"""Wraps compiled code as a built-in Python function.
+
+Calling a built-in function takes a twentieth of the time of a call through ctypes. For example,
+`function("cpu.entry")` compiles what `cpu/entry.py` builds, and returns it as a Python callable.
+"""
 
 from __future__ import annotations
 
 import ctypes
 import functools
 from collections.abc import Callable
-from typing import Any
 
 from . import compiler
 
@@ -30,15 +33,17 @@ _new_function = ctypes.PYFUNCTYPE(
 def _definition(module_name: str) -> _MethodDef:
     flags = _METH_FASTCALL | _METH_KEYWORDS
     definition = _MethodDef(module_name.encode(), compiler.address(module_name), flags)
-    ctypes.pythonapi.Py_IncRef(ctypes.py_object(definition))  # functions only borrow it
+    # A built-in function only borrows its definition, so the definition must never be freed.
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(definition))
     return definition
 
 
-def function(module_name: str, state: object = None) -> Callable[..., Any]:
-    """The module's `build()` gives a native `f(state, arguments, count, names)`.
+def function(module_name: str, state: object = None) -> Callable[..., object]:
+    """Return a built-in function that runs the native code of a module such as "cpu.entry".
 
-    That is CPython's vectorcall convention: `count` arguments by position, and then one for each
-    keyword in the tuple `names`, which is 0 if there are none.
+    The module's `build()` must return a function `f(state, arguments, count, names)` that follows
+    CPython's vectorcall convention. `arguments` holds `count` positional arguments, and then one
+    for each keyword in the tuple `names`, which is 0 if there are no keywords.
     """
-    made: Callable[..., Any] = _new_function(_definition(module_name), state, None)
+    made: Callable[..., object] = _new_function(_definition(module_name), state, None)
     return made

@@ -1,7 +1,11 @@
-"""Numba functions to object code, and object code to callable addresses.
+"""Compiles Numba functions to object code, caches that on disk, and loads it.
 
-Numba's own cache fails in read-only installs, goes stale across files, and needs Numba imported to
-be read. A self-contained object file needs only llvmlite, in a fraction of the time.
+Numba's own cache fails in read-only installs, goes stale when another file changes, and needs Numba
+imported to be read. A self-contained object file needs only llvmlite, and loads in a fraction of
+the time.
+
+For example, `address("cpu.transpose", 4)` returns the address of native code for the function that
+`build(4)` returns in `cpu/transpose.py`. It imports Numba only if that code is not on disk.
 """
 
 from __future__ import annotations
@@ -23,7 +27,7 @@ _PYTHON_ABI = (*importlib.machinery.EXTENSION_SUFFIXES[:1], object.__basicsize__
 
 
 def optimised_module(module_name: str, *choices: object) -> llvm.ModuleRef:
-    """LLVM code for the function that `build(*choices)` gives in a module such as "cpu.kernel"."""
+    """Return optimised LLVM code for `build(*choices)` of a module such as "cpu.kernel"."""
     try:
         import numba
 
@@ -34,7 +38,8 @@ def optimised_module(module_name: str, *choices: object) -> llvm.ModuleRef:
         raise BackendError(
             f"Numba is half imported ({error}), as after Ctrl-C during its import: restart Python"
         ) from error
-    disabled, config.DISABLE_JIT = config.DISABLE_JIT, False  # Numba's `min` is a jitted function
+    # Numba's own `min` is a jitted function, so kernels cannot compile while the JIT is disabled.
+    disabled, config.DISABLE_JIT = config.DISABLE_JIT, False
     try:
         from . import routines
 
@@ -48,12 +53,13 @@ def optimised_module(module_name: str, *choices: object) -> llvm.ModuleRef:
         ) from error
     finally:
         config.DISABLE_JIT = disabled
-    # Numba's error reporting is then dead code, and without it nothing refers to Numba's runtime.
+    # Making all but the entry point internal lets LLVM remove Numba's error reporting as dead code.
+    # After that, nothing refers to Numba's runtime.
     for each in (*module.functions, *module.global_variables):
         if each.name != _SYMBOL and not each.is_declaration:
             each.linkage = "internal"
     options = llvm.create_pipeline_tuning_options(speed_level=3)
-    options.loop_vectorization = False  # the parts are vectors already
+    options.loop_vectorization = False  # The parts already work on vectors.
     options.loop_unrolling = False
     passes = llvm.create_pass_builder(target_machine(), options)
     passes.getModulePassManager().run(module, passes)
@@ -62,7 +68,7 @@ def optimised_module(module_name: str, *choices: object) -> llvm.ModuleRef:
 
 @loading.once
 def address(module_name: str, *choices: object) -> int:
-    """The address of the compiled function, which stays valid for the life of the process."""
+    """Return the address of a module's compiled function. It is valid until the process ends."""
     machine = target_machine()
     key = (module_name, choices, machine.triple, processor(), llvmlite.__version__, _PYTHON_ABI)
     code = store.fetch(
@@ -74,5 +80,6 @@ def address(module_name: str, *choices: object) -> int:
     engine.add_object_file(llvm.ObjectFileRef.from_data(code))
     engine.finalize_object()
     found = int(engine.get_function_address(_SYMBOL))
-    engine.detach()  # never freed: the pool's threads may be in this code as Python exits
+    # The code is never freed, because the pool's threads may still be running it as Python exits.
+    engine.detach()
     return found

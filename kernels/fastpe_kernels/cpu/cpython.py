@@ -1,6 +1,7 @@
-"""CPython's C API, and words of memory, as native code calls them. Objects are their addresses.
+"""Lets native code call CPython's C API, and read and write words of memory.
 
-These are functions alone, so nothing here depends on how CPython lays its objects out.
+A Python object is represented by its address, as an int. Objects are handled only through the API's
+functions, so nothing here depends on how CPython lays them out.
 """
 
 from __future__ import annotations
@@ -18,6 +19,8 @@ cpu = vectors.Cpu()
 
 
 def _api(name: str, parameters: str = "", result: str | None = "int64") -> Part:
+    """Return a part that calls the C function `name`. `parameters` is a space-separated list."""
+
     def function(*arguments: Value) -> Value | None:
         returns = llvm_type(result) if result else ir.VoidType()
         raw = call(name, returns, *(each.raw for each in arguments))
@@ -84,7 +87,7 @@ unlock = _api("PyThread_release_lock", "lock", None)
 
 @routine
 def tuple_of(objects: int, count: int) -> int:
-    """A new tuple of the objects in an array, or 0 with an exception set."""
+    """Return a new tuple of the `count` objects in an array, or 0 with an exception set."""
     result: int = new_tuple(count)
     for k in range(count if result else 0):
         retain(get(objects, k))

@@ -1,4 +1,14 @@
-"""The CPU's ways to get an encoding faster than one polynomial and its loads per value."""
+"""The ways in which the CPU kernel computes a token's encoding.
+
+Evaluating a polynomial, and loading its inputs, for every value is too slow when no batch shares
+the result. So integer positions are split into an anchor and a step. Position 70, for example, is
+anchor 64 plus step 6, and for a column whose angle grows by w at each position:
+
+    cos(70 w) = cos(64 w) * cos(6 w) - sin(64 w) * sin(6 w)
+
+The anchor's cosine and sine are computed once for 32 positions, and the step's come from a table.
+`Anchored` and `Paired` work that way. `Expanded` and `Direct` serve the other encodings.
+"""
 
 from __future__ import annotations
 
@@ -20,12 +30,12 @@ class Memory(NamedTuple):
     """The scratch memory for one block of one token's columns."""
 
     rows: Value
-    #: Of the words that say which anchor they hold, one for each coordinate.
+    #: The address of the words that say which anchor `rows` holds, one word for each coordinate.
     tag: Word = None
 
 
 def anchor_waves(a: Job, variant: Variant, phase: Value, count: int = 2) -> list[Value]:
-    """The cosine, and then the sine."""
+    """Return the cosine of a fixed-point phase, followed by its sine if `count` is 2."""
     return [
         amplify(a, variant, fixed_cosine(phase - k * quarter_turn(phase))) for k in range(count)
     ]
@@ -36,7 +46,10 @@ def add_angles(cosine: Value, sine: Value, step_cosine: Value, step_sine: Value)
 
 
 class Direct:
-    """The shared encoding as it is: learned rows, and waves of real coordinates."""
+    """Uses the `Encoder` that both backends share, with no shortcut.
+
+    This serves learned rows, waves of real coordinates, and integer waves with transient rates.
+    """
 
     def __init__(self, machine: Machine, variant: Variant) -> None:
         self.machine, self.variant = machine, variant
@@ -52,7 +65,7 @@ class Direct:
     def values(
         self, a: Job, memories: list[Memory], tokens: list[Token], column: Value, lanes: int
     ) -> list[list[Value]]:
-        """For each token, a vector for each of the variant's `span`."""
+        """Return each token's encoding at `column`, as a list of `variant.span` vectors."""
         columns = self.columns(a, memories[0], column, lanes)
         return Encoder(self.machine, self.variant, lanes).values(a, columns, *tokens)
 
@@ -64,7 +77,7 @@ class Direct:
 
 
 class Expanded(Direct):
-    """The caller's weights, laid out once per thread as rows of float64 turns."""
+    """Copies the caller's weights to scratch memory once per thread, as rows of float64 turns."""
 
     def _row(self, a: Job, scratch: Value, index: int, column: Value) -> Value:
         return scratch + index * a.schedule.pitch + column * 8
@@ -83,31 +96,37 @@ class Expanded(Direct):
 
 
 class Anchored(Direct):
-    """cos(anchor + step) by the angle-addition rule: two products per value.
+    """Computes cos(anchor + step) by the angle-addition rule, with two products per value.
 
     The anchor is the *absolute* position rounded down to a multiple of STEPS, so a token's bits do
-    not depend on where a call starts. Scratch memory holds the anchor's cosines and sines, and
-    which anchor they belong to; the step table has a row of each per step.
+    not depend on where a call starts. Scratch memory holds the anchor's cosines and sines, and a
+    tag that says which anchor they belong to. The step table has a row of cosines and a row of
+    sines for each step.
     """
 
-    #: Of scratch memory, each a quarter turn behind the last.
+    #: The number of rows that an anchor takes in scratch memory. Each row is a quarter turn behind
+    #: the one before it, so two rows are the cosines and the sines.
     rows = 2
 
     def block_memory(self, a: Job, scratch: Value, block: Value) -> Memory:
-        rows = scratch + block * (PADDING * self.size)  # one block's overrun spares the next
+        # Blocks are padded apart, so that a vector which overruns one does not damage the next.
+        rows = scratch + block * (PADDING * self.size)
         tags = scratch + self.rows * a.schedule.pitch
         return Memory(rows, tags + block * (8 * self.variant.coordinates))
 
     def prepare(self, a: Job, scratch: Value, column: Value) -> None:
         tag = self.block_memory(a, scratch, column).tag
-        self.machine.store(tag, constant(1, "int64"))  # no anchor is odd
+        # No anchor is odd, so a tag of 1 marks the memory as stale.
+        self.machine.store(tag, constant(1, "int64"))
 
     def is_stale(self, a: Job, memory: Memory, token: Token) -> Value:
+        """Return whether scratch memory holds a different anchor from the one the token needs."""
         tags = (self.machine.load(memory.tag + 8 * k, "int64") for k in itertools.count())
         same = (tag.equals(at & -STEPS) for at, tag in zip(token.coordinates, tags, strict=False))
         return ~functools.reduce(operator.and_, same)
 
     def anchor(self, a: Job, memory: Memory, token: Token, column: Value, lanes: int) -> None:
+        """Compute `lanes` columns of the token's anchor, and store them and their tag."""
         anchors = [each & -STEPS for each in token.coordinates]
         for k, each in enumerate(anchors):
             self.machine.store(memory.tag + 8 * k, each)
@@ -126,9 +145,14 @@ class Anchored(Direct):
     def values(
         self, a: Job, memories: list[Memory], tokens: list[Token], column: Value, lanes: int
     ) -> list[list[Value]]:
-        return [self._of(a, *each, column, lanes) for each in zip(memories, tokens, strict=True)]
+        return [
+            self._token_values(a, *each, column, lanes)
+            for each in zip(memories, tokens, strict=True)
+        ]
 
-    def _of(self, a: Job, memory: Memory, token: Token, column: Value, lanes: int) -> list[Value]:
+    def _token_values(
+        self, a: Job, memory: Memory, token: Token, column: Value, lanes: int
+    ) -> list[Value]:
         axes = Encoder(self.machine, self.variant, lanes).axes(a, column)
         cosine, sine, step_cosine, step_sine = (
             by_axis(axes, [self._load(at + row * a.schedule.pitch, column, lanes) for at in firsts])
@@ -142,15 +166,22 @@ class Anchored(Direct):
 
 
 class Paired(Anchored):
-    """For columns that alternate sines and cosines, so that a column's neighbour is the other
-    factor. The step table's rows alternate too. Vectors start on even columns."""
+    """An `Anchored` encoder for columns that alternate between sines and cosines.
+
+    The angle-addition rule needs both the sine and the cosine of the anchor, and here a column's
+    neighbour is the other one, so a single row holds both. The step table's rows alternate in the
+    same way. A vector must start on an even column.
+    """
 
     rows = 1
 
-    def _of(self, a: Job, memory: Memory, token: Token, column: Value, lanes: int) -> list[Value]:
+    def _token_values(
+        self, a: Job, memory: Memory, token: Token, column: Value, lanes: int
+    ) -> list[Value]:
         own, word = self._load(memory.rows, column, lanes), f"int{8 * self.size}"
         steps = self._steps(a, *token.coordinates)
-        if self.machine.unzips(self.variant.dtype, lanes):  # in the order that the rounding takes
+        if self.machine.unzips(self.variant.dtype, lanes):
+            # Compute the even and the odd lanes separately, since the rounding takes them so.
             (first, second), (cosine, sine) = map(unzipped, (own, self._load(steps, column, lanes)))
             waves = fma(first, cosine, second * sine), add_angles(second, first, cosine, sine)
             return [zipped(*(masked(token, wave) for wave in waves))]

@@ -1,7 +1,7 @@
-"""The built-in function `run(jobs)`, for the bytes of one `Job` or more.
+"""The built-in function `run(jobs)`, which runs one or more `Job`s that are packed as bytes.
 
-Its threads start and finish inside it, so no Python signal handler can come between the two and
-free an array that they are writing.
+A job's threads start and finish inside this one native call. So no Python signal handler can run
+while they work, and free an array that they are writing.
 """
 
 from __future__ import annotations
@@ -20,7 +20,10 @@ _JOB_WORDS = len(list(flatten(offsets_in(Job))))
 def build() -> Part:
     @cpu.part
     def unpack(packed: Value) -> tuple[Value, Value, Value, ThreadTeam]:
-        """The threads count their progress in the job, so they get a copy."""
+        """Return the address of a copy of the job, and its chunk count, kernel and thread team.
+
+        The threads count their progress inside the job, so they must not get the original bytes.
+        """
         copy, job = vectors.stack(_JOB_WORDS), cpu.record(packed, Job)
         cpu.store(copy, cpu.load(packed, "int64", _JOB_WORDS))
         return copy, job.schedule.chunks, job.kernel, job.team

@@ -1,7 +1,8 @@
 """The built-in function `extremes(address, itemsize, signed, *shape, *strides)`.
 
-It gives the least and the greatest element of an integer array that is not empty, both clipped to
-`LARGEST` either way, in a hundredth of the time that NumPy takes over a few ids.
+It returns the least and the greatest element of an integer array, which must not be empty. Both are
+clipped to the range from `-LARGEST` to `LARGEST`. For a few ids, it takes a hundredth of the time
+that NumPy does.
 """
 
 from __future__ import annotations
@@ -11,7 +12,8 @@ from ..replay.program import LARGEST, MAX_RANK
 from . import cpython as py
 from .routines import routine
 
-_LEADING = 3  # arguments before the shape
+# The number of arguments that come before the shape.
+_LEADING = 3
 int8, int16, int32, int64 = map(py.loader, ("int8", "int16", "int32", "int64"))
 
 
@@ -43,7 +45,7 @@ def build() -> Part:
             for k in range(length):
                 value = _element(at + k * step, itemsize, signed)
                 least, greatest = min(least, value), max(greatest, value)
-            axis = rank - 2  # count through the outer axes like an odometer
+            axis = rank - 2  # Count through the outer axes like an odometer.
             while axis >= 0 and py.get(index, axis) == py.get(shape, axis) - 1:
                 at -= py.get(index, axis) * py.get(strides, axis)
                 py.put(index, axis, 0)

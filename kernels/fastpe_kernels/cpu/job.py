@@ -1,40 +1,62 @@
-"""The block of words that a CPU kernel is given, and the choices compiled into it."""
+"""What a CPU kernel is given: a `Job` at run time, and a `LoopConfig` at compile time.
+
+A kernel is native code that takes one address, so everything that it must know about a call is
+packed there as consecutive int64 words. `Job` names those words, and both sides use it:
+
+    packed = pack(job)              # on the host
+    a = cpu.record(address, Job)    # in the kernel, which can then read a.row.width
+
+One kernel serves many jobs, but each `Variant` and `LoopConfig` needs a kernel of its own.
+
+A job has two *own* axes, along which each token has its own encoding, as in a sequence. It also has
+two *shared* axes, along which all tokens have the same encoding, as in a batch.
+"""
 
 from __future__ import annotations
 
-from typing import Literal, NamedTuple
+from typing import TYPE_CHECKING, Literal, NamedTuple
 
 from ..plan import Addresses, Axis, Cursor, Row, Tables, Word, offsets_in
+
+if TYPE_CHECKING:
+    from ..dsl.values import Value
 
 #: A position is an anchor (a multiple of this) plus a step below it.
 STEPS = 32
 #: Wave tables and scratch rows end in this many spare columns, so that a vector may overrun.
 PADDING = 16
-#: Reading a table from the L2 cache costs about half as much again as moving x from the L3, so
-#: several rows share each read. Their streams also keep more of the memory system busy.
+#: The column loop is unrolled over this many rows. Reading a table from the L2 cache costs about
+#: half as much again as moving x from the L3, so the rows share each read. Several streams of data
+#: also keep more of the memory system busy than one does.
 UNROLL = 4
 #: The encodings of this many tokens are transposed at a time, from the first-level cache.
 STAGED_TOKENS = 16
-#: Channels-first data gets this many values of its encoding at a time, in the first-level cache.
+#: For channels-first data, this many values of the encoding are computed at a time, so that they
+#: stay in the first-level cache.
 RUN = 4096
 
 Tiling = Literal["", "staged", "transposed", "by_channel"]
 
 
 class LoopConfig(NamedTuple):
-    #: Rows that go through the column loop side by side, at most `UNROLL`.
+    """The choices about a kernel's loops that are compiled into it."""
+
+    #: The number of rows over which the column loop is unrolled, at most `UNROLL`.
     unroll: int
-    #: Those lie along a shared axis, and so have one encoding. Else they are `STEPS` tokens apart.
+    #: Whether the unrolled rows lie along a shared axis, and so have one encoding. If not, they lie
+    #: `STEPS` tokens apart, so that consecutive positions give them the same row of the step table.
     shares: bool
-    #: Columns 2k and 2k + 1 are a sine and a cosine, which halves the step table and the anchors.
+    #: Whether columns 2k and 2k + 1 are the sine and the cosine of one phase, in either order. That
+    #: halves the size of the step table and of the anchors.
     paired: bool
-    #: Write past the caches, in pieces of this many bytes. 0 for ordinary stores.
+    #: The bytes in each streaming store, which bypasses the caches, or 0 for ordinary stores.
     streams: int = 0
-    #: Ask for the source ahead of its use. Where it is cached, that only costs instructions.
+    #: Whether to prefetch the source. If it is already cached, that only costs instructions.
     prefetches: bool = False
-    #: Ask for the result's lines too, this many bytes before they are written.
+    #: How many bytes ahead to prefetch the result, or 0 for no prefetching.
     out_prefetch_bytes: int = 0
-    #: For rows whose columns are not adjacent: a walk in `tiles.py` or `lengthwise.py`.
+    #: Which loop of `tiles.py` or `lengthwise.py` serves rows whose columns are not adjacent. It is
+    #: empty for the ordinary loop.
     tiled: Tiling = ""
 
     @property
@@ -43,7 +65,7 @@ class LoopConfig(NamedTuple):
 
     @property
     def slots(self) -> int:
-        """Tokens in hand at once, each with scratch memory of its own."""
+        """The number of encodings in use at once, each of which has its own scratch memory."""
         return 1 if self.shares else self.unroll
 
 
@@ -69,33 +91,52 @@ class Progress(NamedTuple):
 
 
 class Schedule(NamedTuple):
-    """An item is a tile of the inner own axis by a group of the inner shared axis."""
+    """How a job's work is divided, and how much scratch memory each thread needs.
 
-    chunks: Word  # runs of items, each claimed by one thread
+    The unit of work is an *item*: a *tile* of tokens along the inner own axis, for a *group* of
+    rows along the inner shared axis. `schedule.py` has an example.
+    """
+
+    #: The number of chunks. A chunk is a run of consecutive items that one thread claims.
+    chunks: Word
     items: Word
+    #: The number of tokens in a tile, and the number of tiles along the axis.
     tile: Word
     tiles: Word
+    #: The number of rows in a group, and the number of groups along the axis.
     group: Word
     groups: Word
-    across: Word  # 1 if the shared axis is the inner loop
-    prefetch_bytes: Word  # bytes by which to prefetch the source
-    row_by_row: Word  # 1 if channels-first batch rows go one at a time
+    #: 1 if the inner loop runs along the shared axis, and 0 if it runs along the tokens.
+    across: Word
+    #: How many bytes ahead to prefetch the source.
+    prefetch_bytes: Word
+    #: 1 if the loop for channels-first data takes one batch row at a time, and is not unrolled.
+    row_by_row: Word
+    #: 1 if the columns that the kernel combines are adjacent, so that it can use vectors.
     dense: Word
+    #: The number of blocks of columns, which is 1 unless `Variant.grid` is set.
     blocks: Word
-    pitch: Word  # bytes in a row of the step table or of scratch memory
-    slot: Word  # bytes of scratch memory for one token
-    scratch: Word  # and in all
+    #: The bytes in one row of the step table or of scratch memory.
+    pitch: Word
+    #: The bytes of scratch memory for one token.
+    slot: Word
+    #: The bytes of scratch memory that one thread needs in all.
+    scratch: Word
 
 
 class Tiles(NamedTuple):
-    """For `LoopConfig.tiled`. The job's `Row` then describes the rows in scratch memory."""
+    """Where a kernel with `LoopConfig.tiled` finds its columns, and where it stages them.
 
-    #: Bytes from one column to the next. 0 if the kernel uses that operand where it lies.
+    The job's `Row` then describes the rows in scratch memory, and not those of the arrays.
+    """
+
+    #: The bytes from one column to the next in each array. A step is 0 if the kernel uses that
+    #: array where it lies, without staging it.
     source_step: Word = 0
     out_step: Word = 0
-    #: `transpose.py`, compiled for the size of what is staged.
+    #: The address of the function in `transpose.py`, compiled for the size of the staged elements.
     move: Word = 0
-    #: Where two areas begin in scratch memory, and the bytes in a row of each.
+    #: The offsets of two staging areas in scratch memory, and the bytes in one row of each.
     first: Word = 0
     first_pitch: Word = 0
     second: Word = 0
@@ -117,8 +158,8 @@ class Job(NamedTuple):
     shared_outer: Axis
     shared: Axis
 
-    def place(self, at: Cursor, token: Word, copy: Word) -> Cursor:
-        """That far along the inner own axis, and along the inner shared one."""
+    def place(self, at: Cursor, token: Value, copy: Value) -> Cursor:
+        """Return `at`, moved `token` steps on the inner own axis and `copy` on the shared one."""
         steps = zip(at, self.own.step, self.shared.step.of_data(), strict=True)
         return Cursor(*(start + own * token + shared * copy for start, own, shared in steps))
 

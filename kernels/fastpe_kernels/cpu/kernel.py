@@ -2,14 +2,15 @@
 
     for this thread's own chunk, and then for each one left to claim:
         for each item of the chunk:                  # a tile of tokens by a group of batch rows
-            for each four rows of the item:          # of one token if there is a batch
+            for each four rows of the item:          # in a batch, all four have one position
                 for each vector of columns:
                     x = load(the four rows)
                     pe = cos(anchor + step)          # by the angle-addition rule; once for a batch
-                    store(the four rows, scale * x + pe)     # or pe alone, or x turned by pe
+                    store(the four rows, scale * x + pe)     # or pe alone, or x rotated by pe
 
 The loop over columns is in `row.py`, and the ways to get `pe` are in `encoders.py`.
-Channels-first data takes the loops in `lengthwise.py`, and other strided data that in `tiles.py`.
+Channels-first data takes the loops in `lengthwise.py`, and other strided data takes the loop in
+`tiles.py`. `schedule.py` explains chunks, items, tiles and groups.
 """
 
 from __future__ import annotations
@@ -22,10 +23,16 @@ from . import encoders, lengthwise, pullback, row, tiles, vectors
 from .job import PROGRESS, STEPS, Job, LoopConfig
 from .routines import routine
 
-_STACK_BYTES = 24 << 10  # scratch memory up to this size is not worth a malloc
+#: Scratch memory up to this size goes on the stack, because it is not worth a malloc.
+_STACK_BYTES = 24 << 10
 
 
 def _by_rows(cpu: vectors.Cpu, variant: Variant, config: LoopConfig) -> Part:
+    """Return the ordinary `walk`, which runs the row kernel over one item.
+
+    The item is `count` tokens, starting at the cursor `at`, in each of the rows numbered from
+    `first` up to `end` along the inner shared axis.
+    """
     unroll, shares, slots = config.unroll, config.shares, config.slots
     encoder = encoders.choose(cpu, variant, config.paired)
     if variant.combine.reduces:
@@ -37,9 +44,9 @@ def _by_rows(cpu: vectors.Cpu, variant: Variant, config: LoopConfig) -> Part:
 
     @routine
     def walk(a: Job, at: Cursor, count: int, first: int, end: int, scratch: int) -> None:
-        plan = a.schedule
-        across = plan.across if shares else 0
-        for copy in range(first, end, plan.group if across else unroll // slots):
+        schedule = a.schedule
+        across = schedule.across if shares else 0
+        for copy in range(first, end, schedule.group if across else unroll // slots):
             for start in range(0, count, 1 if across else slots * STEPS):
                 here, left = place(a, at, start, copy), end - copy
                 length = -(-left // unroll) if across else min(count - start, STEPS)
@@ -47,7 +54,7 @@ def _by_rows(cpu: vectors.Cpu, variant: Variant, config: LoopConfig) -> Part:
                     to_come = count - start - step
                     rows = left if shares else (to_come + STEPS - 1) // STEPS
                     following = place(a, here, 1 - across, unroll * across)
-                    # Prefetching reads the following ids, so every row must have one.
+                    # Prefetching reads the ids of the following rows, so all of those must exist.
                     more = left >= 2 * unroll if across else to_come % STEPS != 1
                     later = following if more else here
                     combine(a, here, later, min(rows, unroll), scratch)
@@ -90,33 +97,35 @@ def build(variant: Variant, config: LoopConfig) -> Part:
 
     def work(job: int) -> None:
         a = read(job)
-        plan = a.schedule
-        # Torch's threads start on the share that torch gives them, which their caches may hold.
+        schedule = a.schedule
+        # Each of torch's threads starts on the chunk with its own number. Torch gives it the same
+        # share of a tensor, so its cache may already hold that data.
         team_size = ask(a.team.get_num_threads) if a.team.get_num_threads else 0
         chunk = ask(a.team.get_thread_num) if team_size else count_up(job + PROGRESS.claimed)
-        if chunk >= plan.chunks:
+        if chunk >= schedule.chunks:
             return
-        small = plan.scratch + 64 <= _STACK_BYTES
-        memory = on_stack() if small else allocate(plan.scratch + 64)
+        small = schedule.scratch + 64 <= _STACK_BYTES
+        memory = on_stack() if small else allocate(schedule.scratch + 64)
         if memory == 0:
-            return  # the chunk stays unfinished, which the caller reports
+            return  # The chunk stays unfinished, and the caller then raises MemoryError.
         scratch = (memory + 63) & -64
         for slot in range(slots if anchored else 1):
-            for column in range(plan.blocks if anchored else a.row.width if expanded else 0):
-                prepare(a, scratch + slot * plan.slot, column)
-        while chunk < plan.chunks:
-            item = plan.items * chunk // plan.chunks
-            while item < plan.items * (chunk + 1) // plan.chunks:
-                rest, tile = divmod(item, plan.tiles)
-                rest, group = divmod(rest, plan.groups)
+            for column in range(schedule.blocks if anchored else a.row.width if expanded else 0):
+                prepare(a, scratch + slot * schedule.slot, column)
+        while chunk < schedule.chunks:
+            item = schedule.items * chunk // schedule.chunks
+            while item < schedule.items * (chunk + 1) // schedule.chunks:
+                rest, tile = divmod(item, schedule.tiles)
+                rest, group = divmod(rest, schedule.groups)
                 own_outer, shared_outer = divmod(rest, a.shared_outer.size)
-                at = corner(a, own_outer, tile * plan.tile, shared_outer)
-                count = min(plan.tile, a.own.size - tile * plan.tile)
-                end = min((group + 1) * plan.group, a.shared.size)
-                walk(a, at, count, group * plan.group, end, scratch)
+                at = corner(a, own_outer, tile * schedule.tile, shared_outer)
+                count = min(schedule.tile, a.own.size - tile * schedule.tile)
+                end = min((group + 1) * schedule.group, a.shared.size)
+                walk(a, at, count, group * schedule.group, end, scratch)
                 item += 1
-            count_up(job + PROGRESS.finished)  # a locked instruction also drains streaming stores
-            if plan.chunks <= team_size:
+            # This is a locked instruction, so it also completes any pending streaming stores.
+            count_up(job + PROGRESS.finished)
+            if schedule.chunks <= team_size:
                 break
             chunk = team_size + count_up(job + PROGRESS.claimed)
         if not small:

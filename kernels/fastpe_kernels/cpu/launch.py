@@ -1,4 +1,4 @@
-"""A plan to a CPU launch: its threads, and its kind of store."""
+"""Makes a CPU `Job` from a `Plan`, by choosing its threads, its store policy and its kernel."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import functools
 from collections.abc import Callable, Sequence
 
 from ..launch import Launch
-from ..plan import Plan, Target, Word, flatten, pack
+from ..plan import Plan, Target, flatten, pack
 from ..replay.tape import Tape, greatest, least, value_of
 from . import builtin, calibration, compiler, memory, schedule, tables, target, threads
 from .calibration import StorePolicy
@@ -14,17 +14,19 @@ from .job import Job, LoopConfig, Progress, ThreadTeam
 
 #: Results smaller than this are written by the calling thread, which keeps the GIL.
 SMALL_BYTES = 128 << 10
-#: The least work worth a thread: one of torch's, which spins, and one of ours, which must wake.
+#: Each thread must have at least this many bytes to write. Torch's OpenMP threads are already
+#: spinning, so they are worth using for less work than our pool's threads, which must wake up.
 OPENMP_BYTES = 64 << 10
 POOL_BYTES = 2 << 20
 #: Large jobs come in chunks of about this size, so that a slow thread does not hold up the rest.
 CHUNK_BYTES = 16 << 20
-#: How far to prefetch in a crowded cache. 1 to 2 KiB measure alike, and 512 bytes gain half.
+#: How far ahead to prefetch when a job fills much of the cache. Distances from 1 to 2 KiB are
+#: equally fast, and 512 bytes gives only half of the gain.
 CROWDED_PREFETCH_BYTES = 1536
 
 
-def _thread_team(tape: Tape, size: Word, tensors: bool) -> tuple[Word, ThreadTeam]:
-    """How many threads get work in a job that writes `size` bytes, and their team."""
+def _thread_team(tape: Tape, size: int, tensors: bool) -> tuple[int, ThreadTeam]:
+    """Return how many threads get work in a job that writes `size` bytes, and their team."""
     if size < SMALL_BYTES:
         return 1, ThreadTeam()
     limit, openmp_threads = tape.ask_each(threads.available, tensors)
@@ -32,7 +34,8 @@ def _thread_team(tape: Tape, size: Word, tensors: bool) -> tuple[Word, ThreadTea
     count = least(limit, size // (OPENMP_BYTES if openmp else POOL_BYTES))
     if count <= 1:
         return 1, ThreadTeam(releases_gil=1)
-    if openmp:  # all of its threads start, since OpenMP would end the spare ones
+    if openmp:
+        # Start all of OpenMP's threads, even with no work for some, or it would end the spare ones.
         return count, openmp._replace(size=openmp_threads)
     parallel, helper = (compiler.address("cpu.pool", helper) for helper in (False, True))
     count = least(count, threads.POOL_THREADS)
@@ -40,23 +43,26 @@ def _thread_team(tape: Tape, size: Word, tensors: bool) -> tuple[Word, ThreadTea
 
 
 def _widest_stream(plan: Plan, config: LoopConfig) -> int:
-    """The most bytes that a streaming store may write at once, given that it must be aligned."""
+    """Return the bytes in the widest streaming store that is always aligned, or 0 if none is."""
     bits, size = plan.addresses.out, plan.variant.itemsize
     for axis in (*plan.axes, *plan.outer):
         bits |= axis.step.out
-    if config.lengthwise:  # which steps to a boundary by itself
+    if config.lengthwise:
+        # These loops find a vector boundary themselves, so only the elements must be aligned.
         return target.vector_bytes() * ((bits | plan.row.out_step) % size == 0)
     for column in plan.boundaries:
         bits |= column * size
     return next((size for size in (target.vector_bytes(), 16) if bits % size == 0), 0)
 
 
-def _in_the_cache(size: Word) -> StorePolicy:
-    """Streaming stores lose there, and prefetching is wasted work until some lines miss.
+def _cached_policy(size: int) -> StorePolicy:
+    """Return the store policy for a result of `size` bytes that fits in the cache.
 
-    Misses begin long before the cache is full, as an allocator often alternates two results.
-    Asking for the source and the result then saves up to a quarter on Zen 5, where either alone
-    can lose. A calibration cannot find that, since its trials keep their arrays cached.
+    Streaming stores are slower there, and prefetching is wasted work until some lines miss. But
+    misses begin long before the cache is full, because an allocator often alternates between two
+    results. Prefetching both the source and the result then saves up to a quarter of the time on
+    Zen 5, where prefetching only one of them can be slower than neither. Calibration cannot find
+    that out, since its trials keep their arrays cached.
     """
     if target.is_zen5() and 4 * size >= memory.cache_bytes():
         return StorePolicy(
@@ -73,7 +79,7 @@ def _store_policy(
         return StorePolicy()
     one_array = plan.target is Target.IN_PLACE or variant.combine.reduces
     if memory.stays_in_cache(size):
-        return StorePolicy() if one_array else _in_the_cache(size)
+        return StorePolicy() if one_array else _cached_policy(size)
     if one_array:
         # This cannot be calibrated: in place, a second trial would add the encoding again.
         return StorePolicy(prefetch_bytes=calibration.PREFETCH_BYTES)
@@ -100,7 +106,9 @@ def _job(tape: Tape, plan: Plan, tensors: bool) -> Job:
     if tiled == "by_channel":
         plan = schedule.by_channel(plan)
     elif not (plan.variant.encoding == "integer" and twins and twins.pairing == "pairs"):
-        plan = plan.twinned()  # which `LoopConfig.paired` does better
+        # Let each sine share its phase with its cosine. Integer waves in adjacent pairs skip this,
+        # because `LoopConfig.paired` serves them better.
+        plan = plan.twinned()
     variant, size = plan.variant, plan.out_bytes
     config = schedule.loop_config(plan, tiled, size < SMALL_BYTES)
     count, team = _thread_team(tape, size, tensors)
@@ -111,7 +119,8 @@ def _job(tape: Tape, plan: Plan, tensors: bool) -> Job:
 
     def job_with(policy: StorePolicy) -> Job:
         walk, chunks = schedule.schedule(plan, config, policy, count), count
-        if team.parallel and count == team.size:  # else OpenMP's spare threads must find no chunk
+        # If OpenMP starts more threads than get work, add no chunks: the spare ones must find none.
+        if team.parallel and count == team.size:
             chunks *= greatest(1, size // (count * CHUNK_BYTES))
         walk = walk._replace(chunks=least(walk.items, chunks))
         prefetches = bool(
@@ -130,6 +139,9 @@ def _job(tape: Tape, plan: Plan, tensors: bool) -> Job:
 
 
 def prepare(tape: Tape, plans: Sequence[Plan], tensors: bool) -> Launch:
-    """`tensors`: whether the arrays are torch's, whose thread count then applies."""
+    """Return a launch that runs a job for each plan.
+
+    `tensors` says whether the arrays are torch's, in which case torch's thread count applies.
+    """
     jobs = tuple(_job(tape, each, tensors) for each in plans)
     return Launch(builtin.function("cpu.entry"), jobs)

@@ -2,7 +2,7 @@
 
     for each run of tokens, of one channel or of several:
         pe = the run's encoding, in scratch memory           # once for a group of batch rows
-        for each batch row, or each four abreast:
+        for each batch row, or each four if the loop is unrolled:
             store(the run, scale * x + pe)                   # vectors lie along the positions
 
 `by_channel` computes `pe` in that order, which needs positions that count up. `transposed` serves
@@ -24,7 +24,10 @@ from .vectors import Cpu, prefetch, stack
 
 
 def _runner(cpu: Cpu, variant: Variant, config: LoopConfig, unroll: int = 1) -> Part:
-    """For the same run of `unroll` batch rows, which in out must be whole vectors apart."""
+    """Return a routine that combines one run of the encoding with `unroll` batch rows.
+
+    In out, those rows must lie a whole number of vectors apart, so that all are aligned alike.
+    """
     size, exact, adds = variant.itemsize, ITEMSIZE[variant.compute], variant.combine.adds
     # Here a vector holds several tokens of one channel, so no column goes with its twin.
     wide, untwinned = vector_bytes() // size, variant._replace(twins=None)
@@ -48,13 +51,14 @@ def _runner(cpu: Cpu, variant: Variant, config: LoopConfig, unroll: int = 1) -> 
 
     @cpu.part
     def set_aside(source: Value, apart: Value) -> Value:
+        """Copy one vector of each source row to the stack, and return the address of the copy."""
         copy = stack(unroll * vector // 8)
         for k in range(unroll if adds else 0):
             cpu.store(copy + k * vector, cpu.fetch(source + k * apart, variant.dtype, wide))
         return copy
 
     @cpu.part
-    def ask_for(a: Job, source: Value, out: Value) -> None:
+    def prefetch_rows(a: Job, source: Value, out: Value) -> None:
         for k in range(unroll):
             if config.prefetches:
                 prefetch(source + k * a.shared.step.source)
@@ -66,18 +70,23 @@ def _runner(cpu: Cpu, variant: Variant, config: LoopConfig, unroll: int = 1) -> 
 
     @routine
     def run(a: Job, source: int, out: int, encoding: int, count: int, following: int) -> None:
-        """`following` is the next run's source, which the processor's prefetcher cannot find."""
+        """Combine `count` adjacent tokens with their encoding.
+
+        `following` is the address of the next run's source. It is prefetched here, because the
+        processor's own prefetcher cannot predict it.
+        """
         apart = a.shared.step.source
         if count < wide:
             for k in range(count):
                 step_one(a, source + k * size, apart, out + k * size, encoding + k * exact)
             return
-        # A vector at each end overlaps the aligned ones, which in place would overwrite its source.
+        # An unaligned vector at each end overlaps the aligned ones. In place, those would overwrite
+        # its source, so the source of both ends is copied first.
         head, last = -out % vector // size, count - wide
         first_source, last_source = set_aside(source, apart), set_aside(source + last * size, apart)
         k = head
         while k <= last:
-            ask_for(a, following + k * size, out + k * size)
+            prefetch_rows(a, following + k * size, out + k * size)
             step_aligned(a, source + k * size, apart, out + k * size, encoding + k * exact)
             k += wide
         if head:
@@ -89,7 +98,7 @@ def _runner(cpu: Cpu, variant: Variant, config: LoopConfig, unroll: int = 1) -> 
 
 
 def by_channel(cpu: Cpu, variant: Variant, config: LoopConfig) -> Part:
-    """For a job whose rows are the channels, and whose columns are the tokens."""
+    """Return the `walk` for a job whose rows are the channels and whose columns are the tokens."""
     size, exact, adds = variant.itemsize, ITEMSIZE[variant.compute], variant.combine.adds
     run, run_unrolled = (_runner(cpu, variant, config, rows) for rows in (1, UNROLL))
     fill, place, vector = lines.build(cpu, variant), cpu.part(Job.place), vector_bytes()
@@ -127,6 +136,7 @@ def by_channel(cpu: Cpu, variant: Variant, config: LoopConfig) -> Part:
 
 
 def transposed(cpu: Cpu, variant: Variant, config: LoopConfig) -> Part:
+    """Return a `walk` that encodes a tile token by token, transposes it, and then combines it."""
     size, exact, copies = variant.itemsize, ITEMSIZE[variant.compute], variant.copies
     unrounded = variant._replace(combine=WRITE, dtype=variant.compute, copies=False)
     rows, move = tiles.steps(cpu, unrounded, config)
@@ -149,14 +159,14 @@ def transposed(cpu: Cpu, variant: Variant, config: LoopConfig) -> Part:
             for k in range(some):
                 here = redirect(place(a, corner, start + k, 0), by_token + k * t.first_pitch)
                 rows(alone, here, here, 1, scratch)
-            by_channel = by_column + start * exact
+            destination = by_column + start * exact
             move(
                 a,
                 (
                     by_token,
                     t.first_pitch,
                     exact,
-                    by_channel,
+                    destination,
                     exact,
                     t.second_pitch,
                     some,

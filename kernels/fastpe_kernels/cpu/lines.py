@@ -1,7 +1,11 @@
-"""One channel's encoding along consecutive tokens, with the bits of `encoders.Anchored`.
+"""Computes one channel's encoding along consecutive tokens, for channels-first data.
 
-In a grid, a channel follows one axis. Its values there are computed once, and then repeated: each
-along the axes inside that one, and all of them along those outside.
+The values have the same bits as those of `encoders.Anchored`, which works along a token's columns.
+
+In a grid, a channel depends on the position along one axis only, so its values are computed once
+and then repeated. In a grid of 2 by 3 tokens, for example, a channel of the first axis has the
+values a a a b b b, and a channel of the second has a b c a b c. A *cell* is a run of consecutive
+tokens with the same position on the channel's axis, such as a a a.
 """
 
 from __future__ import annotations
@@ -51,18 +55,25 @@ def _waves(cpu: Cpu, variant: Variant) -> Part:
 
 
 def build(cpu: Cpu, variant: Variant) -> Part:
-    """`fill(a, at, token, count, into, scratch)`, which may overrun by `STEPS` values."""
+    """Return the routine `fill(a, at, token, count, into, scratch)`.
+
+    It writes the encoding of channel `at.column` to `into`, for `count` tokens from `token` on. It
+    may write up to `STEPS` values beyond those.
+    """
     waves, tokens = _waves(cpu, variant), TokenReader(cpu, variant)
     dtype, size = variant.compute, ITEMSIZE[variant.compute]
     start = cpu.part(lambda a, at: tokens.locate(a, at, None).coordinates[0])
 
-    def of_a_sequence(a: Job, at: Cursor, token: int, count: int, into: int, scratch: int) -> None:
+    def fill_sequence(a: Job, at: Cursor, token: int, count: int, into: int, scratch: int) -> None:
         waves(a, at.column, start(a, at) + token, count, into, scratch)
 
     @cpu.part
     def locate(a: Job, at: Cursor, token: Value, count: Value) -> tuple[Block, Value, Value, Value]:
-        """The channel's block, how far the first token is into its cell, its position, and the
-        number of cells."""
+        """Find `count` tokens, from `token` on, in the grid.
+
+        Returns the channel's block, how far the first token is into its cell, that token's
+        position, and the number of cells that the tokens touch.
+        """
         block = tokens.block_of(a, at.column)
         assert block is not None
         cell, inside = divide(cpu, at.index + token, block.stride, block.stride_reciprocal)
@@ -72,7 +83,7 @@ def build(cpu: Cpu, variant: Variant) -> Part:
     copy = cpu.part(lambda source, out: cpu.store(out, cpu.load(source, dtype, STEPS)))
     spread = cpu.part(lambda source, out: cpu.store(out, vector([cpu.load(source, dtype)] * STEPS)))
 
-    def of_a_grid(a: Job, at: Cursor, token: int, count: int, into: int, scratch: int) -> None:
+    def fill_grid(a: Job, at: Cursor, token: int, count: int, into: int, scratch: int) -> None:
         block, inside, position, cells = locate(a, at, token, count)
         line = into if block.stride == 1 else scratch + a.tiles.second
         done = whole = 0
@@ -93,4 +104,4 @@ def build(cpu: Cpu, variant: Variant) -> Part:
                     spread(line + cell * size, into + k * size)
                 done = stop
 
-    return routine(of_a_grid if variant.grid else of_a_sequence)
+    return routine(fill_grid if variant.grid else fill_sequence)

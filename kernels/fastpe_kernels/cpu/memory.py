@@ -1,4 +1,4 @@
-"""Facts about the memory system, and advice to it."""
+"""Finds the size of the cache, and advises the operating system about a result's pages."""
 
 from __future__ import annotations
 
@@ -12,16 +12,18 @@ from pathlib import Path
 from .. import loading
 
 HUGE_PAGE = 2 << 20
-#: glibc reuses smaller blocks, whose pages are then there already.
+#: glibc maps new pages for every block of at least this size. It reuses smaller blocks, whose pages
+#: are then already in memory.
 ALWAYS_MAPPED_AFRESH = 32 << 20
-#: A larger cache is a whole socket's, of which a job gets only a part. Beside 300 MiB on Emerald
-#: Rapids, streaming a result of 16 MiB already saves a fifth, counting its next reader's time.
+#: A job counts on at most this much cache. A larger one belongs to a whole socket, and a job gets
+#: only a part of it. On Emerald Rapids, with 300 MiB of cache, streaming a result of 16 MiB already
+#: saves a fifth of the time, including that of the result's next reader.
 _MOST_CACHE = 32 << 20
 
 
 @loading.once
 def cache_bytes() -> int:
-    """The size of the last-level cache that one core sees."""
+    """Return the size of the last-level cache that one core sees, or a guess if it is unknown."""
     try:
         sizes = Path("/sys/devices/system/cpu/cpu0/cache").glob("index*/size")
         return max(int(size.read_text().strip().removesuffix("K")) for size in sizes) << 10
@@ -30,7 +32,7 @@ def cache_bytes() -> int:
 
 
 def stays_in_cache(written: int) -> bool:
-    """With a source of the same size."""
+    """Return whether a result of `written` bytes and a source as large both fit in the cache."""
     return 2 * written <= min(cache_bytes(), _MOST_CACHE)
 
 
@@ -42,14 +44,18 @@ def _madvise() -> Callable[[int, int, int], int]:
 
 
 def use_huge_pages(address: int, size: int) -> None:
-    """Ask for huge pages under fresh memory: faulting 4 KiB ones in costs several copies' time."""
+    """Ask the operating system to back newly allocated memory with huge pages.
+
+    Faulting in pages of 4 KiB takes several times as long as copying their contents.
+    """
     if size >= 2 * HUGE_PAGE and hasattr(mmap, "MADV_HUGEPAGE"):
         skipped = -address % mmap.PAGESIZE
-        _madvise()(address + skipped, size - skipped, mmap.MADV_HUGEPAGE)  # refusal is harmless
+        # The result is ignored, since a refusal does no harm.
+        _madvise()(address + skipped, size - skipped, mmap.MADV_HUGEPAGE)
 
 
 def discard(address: int, size: int) -> None:
-    """Give back the pages that lie wholly inside memory whose content is not needed."""
+    """Release the pages that lie wholly inside a range of memory. Their contents are lost."""
     skipped = -address % mmap.PAGESIZE
     if sys.platform == "linux" and size > skipped:
         _madvise()(address + skipped, (size - skipped) & -mmap.PAGESIZE, mmap.MADV_DONTNEED)

@@ -1,4 +1,8 @@
-"""The kernel for one point's gradient: recompute the slopes and contract them with a gradient."""
+"""The kernel for the vjp of features with respect to one point's coordinates.
+
+It recomputes the slope of each feature, multiplies that by the feature's gradient and its rate, and
+sums over the columns.
+"""
 
 from __future__ import annotations
 
@@ -13,7 +17,11 @@ from .routines import routine
 
 
 def build(machine: Machine, variant: Variant, encoder: Direct) -> Part:
-    """A `row` kernel. Column c joins lane c % `wide` at any stride and on any processor."""
+    """Return a routine with the same parameters as the one that `row.build` returns.
+
+    Column c is always summed in lane `c % wide`, so the order of the additions is the same at any
+    stride and on any processor.
+    """
     wide = 32 // variant.itemsize
 
     def sums(a: Job, scratch: Value) -> list[Value]:
@@ -26,11 +34,12 @@ def build(machine: Machine, variant: Variant, encoder: Direct) -> Part:
         return Combine(machine, variant, wide).rows(a, at), encoder.locate(a, at, scratch)
 
     def step(whole: bool) -> Part:
-        def pull(a: Job, scratch: Value, token: Token, rows: Rows, column: Value) -> None:
+        def accumulate(a: Job, scratch: Value, token: Token, rows: Rows, column: Value) -> None:
             how, columns = Combine(machine, variant, wide), [column + k for k in range(wide)]
             if whole:
                 (gradient,) = how.fetch(a, rows, column)
-            else:  # lane by lane, at any stride, and not beyond the row's end
+            else:
+                # Load lane by lane, which works at any stride and never reads past the row's end.
                 single, inside = Combine(machine, variant, 1), a.row.width
                 clamped = [where(each < inside, each, column) for each in columns]
                 gradient = vector([single.fetch(a, rows, each)[0] for each in clamped])
@@ -44,23 +53,23 @@ def build(machine: Machine, variant: Variant, encoder: Direct) -> Part:
                     address, new if whole else where(vector(columns) < a.row.width, new, old)
                 )
 
-        return machine.part(pull)
+        return machine.part(accumulate)
 
     @machine.part
     def finish(a: Job, scratch: Value, rows: Rows) -> None:
         totals = [machine.load(address, "float64", wide) for address in sums(a, scratch)]
         Combine(machine, variant, wide).finish_pull(a, rows, totals)
 
-    pull_vector, pull_gathered = step(True), step(False)
+    accumulate_vector, accumulate_gathered = step(True), step(False)
 
     @routine
     def row(a: Job, at: Cursor, _following: Cursor, _count: int, scratch: int) -> None:
         rows, token = begin(a, at, scratch)
         vectors = a.row.width // wide if a.schedule.dense else 0
         for start in range(vectors):
-            pull_vector(a, scratch, token, rows, start * wide)
+            accumulate_vector(a, scratch, token, rows, start * wide)
         for start in range(vectors, (a.row.width + wide - 1) // wide):
-            pull_gathered(a, scratch, token, rows, start * wide)
+            accumulate_gathered(a, scratch, token, rows, start * wide)
         finish(a, scratch, rows)
 
     return row

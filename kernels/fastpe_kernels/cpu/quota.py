@@ -1,4 +1,4 @@
-"""A container's CPU quota, which neither the count of processors nor the affinity shows."""
+"""Reads a container's CPU quota, which neither the processor count nor the affinity shows."""
 
 from __future__ import annotations
 
@@ -14,18 +14,23 @@ def _quotas(root: Path) -> Iterator[float]:
         if controllers and "cpu" not in controllers.split(","):
             continue
         names = ("cpu.cfs_quota_us", "cpu.cfs_period_us") if controllers else ("cpu.max",)
-        # Any ancestor may limit it, and a container may see its own group as the top one.
+        # Any ancestor of the process's group may set a quota, and a container may see its own group
+        # as the top one.
         own = Path(group.lstrip("/"))
         for each in (own, *own.parents):
             folder = root / "sys/fs/cgroup" / controllers / each
-            with contextlib.suppress(OSError, ValueError):  # no such group, or "max"
+            # The group may not exist, or its quota may be "max", which means that it has none.
+            with contextlib.suppress(OSError, ValueError):
                 quota, period = " ".join((folder / n).read_text("utf-8") for n in names).split()
                 if int(quota) > 0:
                     yield int(quota) / int(period)
 
 
 def processors(root: Path = Path("/")) -> int | None:
-    """How many it can keep busy, under either version of cgroups. None if there is no quota."""
+    """Return how many processors the quota lets this process keep busy, or None if it has none.
+
+    Both versions of cgroups are understood.
+    """
     try:
         return min(map(math.ceil, _quotas(root)), default=None)
     except (OSError, ValueError):

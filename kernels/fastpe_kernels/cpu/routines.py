@@ -1,7 +1,19 @@
-"""Numba functions as LLVM code, which `compiler.py` optimises once it is all in one module.
+"""Compiles Numba functions to unoptimised LLVM code, for `compiler.py` to optimise all at once.
 
-`njit` would optimise each function and make machine code of it, and then again as part of each
-caller. Its `inline="always"` copies Numba's IR instead, which is slower still.
+A kernel is made of many small functions. `njit` would optimise each one and make machine code of
+it, and then do so again as part of each caller. Its `inline="always"` copies Numba's IR instead,
+which is slower still. A *routine* goes through only the few Numba passes that yield LLVM code:
+
+    @routine
+    def square(n: int) -> int:
+        return n * n
+
+    def sum_of_squares(a: int, b: int) -> int:
+        return square(a) + square(b)
+
+    module = linked(sum_of_squares, "entry")  # has the C function int64 entry(int64, int64)
+
+Those passes are private to Numba, so look here first when a release of Numba breaks a kernel.
 """
 
 from __future__ import annotations
@@ -24,7 +36,7 @@ from ..dsl.machine import Part
 
 
 class _Unoptimised(CodeLibrary):
-    """Keeps what Numba gives it."""
+    """A code library that only keeps the LLVM modules that Numba adds, and compiles nothing."""
 
     def __init__(self, name: str) -> None:
         super().__init__(cpu_target.target_context.codegen(), name)
@@ -50,7 +62,10 @@ class _Unoptimised(CodeLibrary):
 
 
 class _Pipeline(compiler.CompilerBase):
-    """Most of Numba's passes are for arrays, closures and exceptions, and routines have none."""
+    """The Numba passes that a routine needs.
+
+    Most of Numba's passes are for arrays, closures and exceptions, and routines have none of those.
+    """
 
     def define_pipelines(self) -> list[PassManager]:
         passes = PassManager("fastpe")
@@ -83,7 +98,7 @@ def _lower(function: Part, arguments: tuple[NumbaType, ...]) -> compiler.Compile
 
 
 def routine(function: Part) -> Part:
-    """Numba code for other such code to call. It is inlined."""
+    """Make a function of Numba code callable from other Numba code, into which it is inlined."""
 
     def typer(_typing_context: object, *given: NumbaType) -> tuple[object, Part]:
         arguments = tuple(map(types.unliteral, given))
@@ -91,7 +106,8 @@ def routine(function: Part) -> Part:
         def call(
             context: BaseContext, into: ir.IRBuilder, _: object, raws: list[ir.Value]
         ) -> object:
-            found = _lower(function, arguments)  # Numba keeps this closure for ever
+            # Numba keeps this closure for ever, so it looks the code up and does not hold on to it.
+            found = _lower(function, arguments)
             context.add_linking_libs([found.library])
             return context.call_internal_no_propagate(into, found.fndesc, found.signature, raws)[1]
 
@@ -102,10 +118,12 @@ def routine(function: Part) -> Part:
 
 
 def _texts(library: CodeLibrary, seen: set[CodeLibrary]) -> list[str]:
+    """Return the LLVM text of a library and of all that it calls, except those already `seen`."""
     if library in seen:
         return []
     seen.add(library)
-    if not isinstance(library, _Unoptimised):  # one of Numba's own, such as `min`
+    if not isinstance(library, _Unoptimised):
+        # This library holds one of Numba's own functions, such as `min`.
         return [library.get_llvm_str()]
     called = [text for each in library.callees for text in _texts(each, seen)]
     return [*map(str, library.modules), *called]
@@ -113,7 +131,10 @@ def _texts(library: CodeLibrary, seen: set[CodeLibrary]) -> list[str]:
 
 @global_compiler_lock
 def linked(function: Part, name: str) -> llvm.ModuleRef:
-    """A module with `function` as a C function of int64 words, and all that it calls."""
+    """Return an LLVM module that holds `function` and everything that it calls.
+
+    The module exports it under `name`, as a C function whose arguments are all int64.
+    """
     words = (types.int64,) * len(inspect.signature(function).parameters)
     found, context = _lower(function, words), cpu_target.target_context
     module, word = found.library.create_ir_module(name), ir.IntType(64)
@@ -128,5 +149,5 @@ def linked(function: Part, name: str) -> llvm.ModuleRef:
     whole = llvm.parse_assembly(str(module))
     for text in _texts(found.library, set()):
         whole.link_in(llvm.parse_assembly(text))
-    _lower.cache_clear()  # which holds several MiB
+    _lower.cache_clear()  # The cache holds several MiB by now.
     return whole

@@ -1,7 +1,11 @@
 """The kernel for a few rows: add, write or rotate their columns, and copy those that pass through.
 
-A full set of rows goes side by side. Otherwise each goes alone: whole vectors first, then 16 bytes
-at a time. A single lane serves the rest, and rows with any other stride.
+Given a full set of `LoopConfig.unroll` rows, it runs one column loop that is unrolled over them.
+Otherwise it takes each row alone: whole vectors first, and then 16 bytes at a time. The remaining
+columns go one at a time, as do all the columns of a row in which they are not adjacent.
+
+With AVX-512, for example, a row of 23 float32 columns is added as one 64-byte vector, one 16-byte
+vector and three single columns.
 """
 
 from __future__ import annotations
@@ -23,13 +27,13 @@ from .vectors import Cpu, prefetch
 
 
 class RowState(NamedTuple):
-    """One of the rows in hand."""
+    """What the column loop needs to know about one of the rows that it is working on."""
 
     rows: Rows
     token: Token
-    #: What the encoder keeps for it.
+    #: The scratch memory in which the encoder keeps this row's anchor or weights.
     memory: Memory
-    #: The source to prefetch while combining it.
+    #: The address of the source that is prefetched while this row is combined.
     upcoming: Value
 
 
@@ -54,7 +58,10 @@ class RowSteps:
         return (0, a.row.width) if found is None else (found.first, found.last)
 
     def passed_through(self, a: Job, run: Value) -> tuple[Value, Value]:
-        """The columns before the encoded ones, for run 0, or after them."""
+        """Return the start and the end of a run of columns that are copied unchanged.
+
+        Run 0 lies before the encoded columns, and run 1 lies after them.
+        """
         encoded = a.row.width * self.variant.span
         before = run.equals(0)
         first = where(before, 0, a.row.encoded_from + encoded)
@@ -63,6 +70,7 @@ class RowSteps:
     def take(
         self, a: Job, at: Cursor, following: Cursor, scratch: Value, block: Value, k: ValueLike
     ) -> RowState:
+        """Return the state of row `k` of the unrolled rows that start at `at`."""
         at, find = self._cursor(a, at, k), Combine(self.machine, self.variant, 1).rows
         rows = find(a, at, TokenReader(self.machine, self.variant).block(a, block))
         upcoming = rows.source + a.schedule.prefetch_bytes
@@ -92,15 +100,18 @@ class RowSteps:
         if lanes == self.wide:
             for state in states:
                 self._prefetch(state, column)
-        # All loads come first: one after a store waits if their addresses' last 12 bits match.
+        # All the loads come first, because a load that follows a store must wait for it if the last
+        # 12 bits of their addresses match.
         fetched = [how.fetch(a, state.rows, column) for state in states]
-        apart = states[: self.config.slots]
-        tokens = [state.token for state in apart]
+        distinct = states[: self.config.slots]
+        tokens = [state.token for state in distinct]
         if variant.anchored and not (variant.positions or variant.offsets or variant.grid):
-            tokens = [
-                each._replace(coordinates=first.token.coordinates) for each in tokens
-            ]  # one step
-        encodings = self.encoder.values(a, [state.memory for state in apart], tokens, column, lanes)
+            # These positions differ by multiples of `STEPS`, so they have the same step. Giving all
+            # the tokens the first one's position lets them share each load of the step table.
+            tokens = [each._replace(coordinates=first.token.coordinates) for each in tokens]
+        encodings = self.encoder.values(
+            a, [state.memory for state in distinct], tokens, column, lanes
+        )
         for k, (state, x) in enumerate(zip(states, fetched, strict=True)):
             how.finish(a, state.rows, column, x, encodings[k % len(encodings)])
 
@@ -113,9 +124,11 @@ def build(machine: Cpu, variant: Variant, config: LoopConfig, encoder: Direct) -
     steps, part = RowSteps(machine, variant, config, encoder), machine.part
     wide, narrow = steps.wide, 16 // variant.itemsize
     anchored, copies, grid = isinstance(encoder, Anchored), variant.copies, variant.grid
-    anchor_lanes = 64 // ITEMSIZE[variant.compute]  # all arithmetic, so the widest vectors pay
+    # Computing an anchor is all arithmetic, so the widest vectors are the fastest.
+    anchor_lanes = 64 // ITEMSIZE[variant.compute]
     unroll, shares, together = config.unroll, config.shares, config.unroll > 1
-    # With no source to read twice, a last vector that overlaps its neighbour beats narrower ones.
+    # If there is no source, writing a column twice does no harm. A last vector that overlaps its
+    # neighbour is then faster than narrower ones.
     overlaps = not variant.combine.reads_source
 
     @part
@@ -142,6 +155,7 @@ def build(machine: Cpu, variant: Variant, config: LoopConfig, encoder: Direct) -
 
     @routine
     def renew(a: Job, state: RowState, column: int, last: int) -> None:
+        """Compute the row's anchor again if scratch memory holds a different one."""
         if is_stale(a, (state,)):
             while column < last:
                 anchor(a, state, column)
@@ -149,6 +163,7 @@ def build(machine: Cpu, variant: Variant, config: LoopConfig, encoder: Direct) -
 
     @routine
     def combine_vectors(a: Job, states: tuple[RowState, ...], column: int, last: int) -> int:
+        """Combine whole vectors from `column` up to `last`, and return the first column left."""
         final = last - wide
         while column <= final:
             combine_wide(a, states, column)

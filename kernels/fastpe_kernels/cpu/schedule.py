@@ -1,28 +1,47 @@
-"""The order in which the CPU kernel walks a plan's rows."""
+"""Decides the order in which the CPU kernel walks a plan's rows, and how threads divide them.
+
+The order decides what stays in the caches and how often an encoding is computed, and the pieces
+must be even enough to keep every thread busy. So the tokens are cut into *tiles*, and the rows that
+share an encoding, as a batch does, into *groups*. One tile of one group is an *item*, and a thread
+claims a run of items, called a *chunk*, at a time.
+
+For example, take an add of sinusoids to float32 x of shape (8, 1024, 512) on one thread. With the
+default store policy, its schedule is:
+
+    tile=496, tiles=3     # 496 tokens have about 1 MiB of encoding
+    group=4, groups=2     # the column loop is unrolled over four batch rows
+    items=6
+
+The sizes here may be traced ints. `least` and `greatest` stand for `min` and `max` because they add
+no guard, so that one recording serves many sizes.
+"""
 
 from __future__ import annotations
 
-from ..plan import ITEMSIZE, Axis, Cursor, Plan, Row, Word
+from ..plan import ITEMSIZE, Axis, Cursor, Plan, Row
 from ..replay.tape import greatest, least
 from . import compiler, memory
 from .calibration import StorePolicy
 from .job import PADDING, RUN, STAGED_TOKENS, STEPS, UNROLL, LoopConfig, Schedule, Tiles, Tiling
 
-#: Of the encoding, in one tile.
+#: The encodings of one tile's tokens take up to about this many bytes.
 TILE_BYTES = 1 << 20
 #: Strided results smaller than this go one element at a time, and so need no kernel of their own.
 TILED_BYTES = 64 << 10
-#: Beyond the caches, a channels-first encoding is made anew for each so many bytes of a batch. On
-#: Skylake, cycling through 16 float32 rows that lie a power of two apart takes a fifth longer.
+#: For a result beyond the caches, a channels-first encoding is computed again for each group of
+#: `GROUP_BYTES // itemsize` batch rows. Larger groups are slower: on Skylake, cycling through 16
+#: float32 rows that lie a power of two apart takes a fifth longer.
 GROUP_BYTES = 32
 
 
 def tiled(plan: Plan) -> Tiling:
+    """Return which loop serves rows whose columns are not adjacent, or "" for the ordinary loop."""
     variant, row, (_, own, *_) = plan.variant, plan.row, plan.axes
     adjacent = row._replace(out_step=variant.itemsize, source_step=variant.itemsize)
-    # A step of 0 between columns is how `Tiles` says that they are adjacent.
     if variant.combine.reduces:
         return ""
+    # A source whose step between columns is 0 cannot be staged, because a step of 0 in `Tiles` says
+    # that the columns are adjacent.
     if plan.dense or variant.ids or (plan.reads_source and row.source_step == 0):
         return ""
     if not plan._replace(row=adjacent).dense:
@@ -41,7 +60,7 @@ def _next_token(plan: Plan) -> Cursor:
 
 
 def by_channel(plan: Plan) -> Plan:
-    """For `lengthwise.by_channel`: with a row for each channel, and a column for each token."""
+    """Return the plan as `lengthwise.by_channel` takes it: channels as rows, tokens as columns."""
     (own_outer, tokens, *shared), row, size = plan.axes, plan.row, plan.variant.itemsize
     channels = Axis(row.width, Cursor(row.out_step, row.source_step, column=1))
     row = row._replace(width=tokens.size, out_step=size, source_step=size)
@@ -56,15 +75,19 @@ def loop_config(plan: Plan, tiled: Tiling, small: bool) -> LoopConfig:
     if tiled:
         return LoopConfig(1, shares=False, paired=paired and tiled != "by_channel", tiled=tiled)
     of_points = variant.coordinates > 1 and not variant.rotates
-    if small:  # not worth a kernel for each size of batch
+    if small:
+        # A small job is not worth compiling a kernel for each size of batch.
         return LoopConfig(1 if of_points else UNROLL, shares=True, paired=paired)
     if shared.size > 1:
         return LoopConfig(int(least(shared.size, UNROLL)), shares=True, paired=paired)
-    few = variant.coordinates <= 8  # more take long to compile, and fill the pipeline by themselves
+    # With more coordinates, an unrolled loop takes long to compile, and one row already fills the
+    # processor's pipeline.
+    few = variant.coordinates <= 8
     return LoopConfig(UNROLL if few else 1, shares=False, paired=paired)
 
 
-def pitch(plan: Plan) -> Word:
+def pitch(plan: Plan) -> int:
+    """Return the bytes in a padded row of the step table or of scratch memory."""
     size = 8 if plan.variant.encoding == "weights" else ITEMSIZE[plan.variant.compute]
     return -(-(plan.row.width + _blocks(plan) * PADDING) * size // 64) * 64
 
@@ -73,31 +96,43 @@ def _blocks(plan: Plan) -> int:
     return len(plan.waves.blocks) if plan.waves and plan.variant.grid else 1
 
 
-def _tile(plan: Plan, config: LoopConfig) -> Word:
-    """Its tokens. Their runs in memory should be long, and yet stay in the second-level cache."""
+def _tile(plan: Plan, config: LoopConfig) -> int:
+    """Return the number of tokens in a tile that is staged or transposed.
+
+    Its runs in memory should be long, and yet it should stay in the second-level cache.
+    """
     room = TILE_BYTES // 8
-    if config.tiled == "transposed":  # a batch reads each channel's encoding once, from any cache
+    if config.tiled == "transposed":
+        # A batch reads each channel's encoding only once, so the tile may lie in any cache.
         room = TILE_BYTES // 2 * least(plan.axes[-1].size, 4)
     fitting = room // (plan.row.columns(plan.variant) * ITEMSIZE[plan.variant.compute])
     return greatest(STEPS, fitting // STEPS * STEPS)
 
 
-def _most_tiles(plan: Plan) -> Word:
+def _most_tiles(plan: Plan) -> int:
     own_outer, own, shared_outer, _ = plan.axes
     return own_outer.size * shared_outer.size * -(-own.size // STEPS)
 
 
-def _odd_lines(size: Word) -> Word:
-    """Rows that far apart fall into different sets of the cache."""
+def _odd_lines(size: int) -> int:
+    """Round a number of bytes up to an odd number of cache lines.
+
+    Rows that lie so far apart fall into different sets of the cache, and do not evict each other.
+    """
     return (-(-size // 64) | 1) * 64
 
 
 def with_tiles(plan: Plan, config: LoopConfig, walk: Schedule) -> tuple[Row, Schedule, Tiles]:
-    """The rows that the kernel combines, and the scratch memory that it stages them in."""
+    """Lay out the scratch memory in which a tiled kernel stages its data.
+
+    Returns the layout of the rows that the kernel combines, the schedule with the new size of its
+    scratch memory, and the places of the staging areas.
+    """
     variant, row, size = plan.variant, plan.row, plan.variant.itemsize
     if not config.tiled:
         return row, walk, Tiles()
-    if config.tiled == "by_channel":  # anchors, the encoding, and a grid's cells
+    if config.tiled == "by_channel":
+        # Three areas of this size hold the anchors, the encoding and the values of a grid's cells.
         area = (RUN + STEPS) * ITEMSIZE[variant.compute]
         return row, walk._replace(scratch=3 * area), Tiles(first=area, second=2 * area)
     steps, first = (row.source_step, row.out_step), -(-walk.scratch // 64) * 64
@@ -119,8 +154,11 @@ def with_tiles(plan: Plan, config: LoopConfig, walk: Schedule) -> tuple[Row, Sch
     )
 
 
-def schedule(plan: Plan, config: LoopConfig, policy: StorePolicy, threads: Word) -> Schedule:
-    """In one chunk, whose items divide evenly among that many threads."""
+def schedule(plan: Plan, config: LoopConfig, policy: StorePolicy, threads: int) -> Schedule:
+    """Return a schedule whose items divide evenly among `threads` threads.
+
+    It has a single chunk, and the caller then sets the number of chunks.
+    """
     variant, (own_outer, own, shared_outer, shared) = plan.variant, plan.axes
     blocks, row_bytes = _blocks(plan), pitch(plan)
     rows = {"integer": 1 if config.paired else 2, "weights": 1 + variant.coordinates}
@@ -128,7 +166,7 @@ def schedule(plan: Plan, config: LoopConfig, policy: StorePolicy, threads: Word)
 
     group = config.unroll if config.shares else 1
     longest = greatest(UNROLL * STEPS, TILE_BYTES // row_bytes)
-    # Follow the memory's order.
+    # The inner loop runs along the shared axis if that has the smaller stride in out.
     across = config.shares and shared.size > 1 and abs(shared.step.out) < abs(own.step.out)
     if across:
         group, longest = 64 * UNROLL, STEPS
@@ -146,10 +184,14 @@ def schedule(plan: Plan, config: LoopConfig, policy: StorePolicy, threads: Word)
     groups = -(-shared.size // group)
     others = own_outer.size * shared_outer.size * groups
     tile = least(own.size, longest)
-    if threads > 1:  # with no branch on sizes, each of which would be one more recording
+    if threads > 1:
+        # If the other axes give few items that do not divide evenly, make the number of tiles a
+        # multiple of `threads`. `uneven` is 0 or 1, and is used as a factor because each branch on
+        # a size would need one more recording.
         uneven = least(others % threads, 1) * least(greatest(8 * threads - others, 0), 1)
         tile += uneven * (-(-own.size // (threads * -(-own.size // (threads * longest)))) - tile)
-    if config.tiled in ("staged", "transposed"):  # so that each starts on a cache line
+    if config.tiled in ("staged", "transposed"):
+        # Round the tile up, so that every tile starts on a cache line.
         tile = least(-(-tile // STEPS) * STEPS, longest)
     tiles = -(-own.size // tile)
     return Schedule(
@@ -167,5 +209,5 @@ def schedule(plan: Plan, config: LoopConfig, policy: StorePolicy, threads: Word)
         pitch=row_bytes,
         slot=slot,
         scratch=(config.slots if variant.anchored else 1) * slot
-        + 8 * PADDING * variant.coordinates,  # a pullback's sums
+        + 8 * PADDING * variant.coordinates,  # This is room for the sums of `pullback.py`.
     )

@@ -1,4 +1,4 @@
-"""Waves laid out in memory as the CPU kernel reads them."""
+"""Lays out a plan's waves, and their step table, in memory as the CPU kernel reads them."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ _tables = memo.cache()
 
 
 def _aligned(shape: tuple[int, ...], dtype: DTypeLike) -> np.ndarray:
-    """Zeros that start on a cache line."""
+    """Return an array of zeros that starts on a cache line."""
     size = int(np.prod(shape)) * np.dtype(dtype).itemsize
     raw = np.zeros(size + 64, np.uint8)
     return raw[-raw.ctypes.data % 64 :][:size].view(dtype).reshape(shape)
@@ -29,8 +29,11 @@ def _padded(values: np.ndarray, spare: int = PADDING) -> np.ndarray:
 
 
 def _cosine_and_sine(phases: np.ndarray) -> np.ndarray:
-    """Of uint64 fractions of a turn, within 3e-16. Unlike NumPy's, these have the same bits on
-    every platform: Taylor's series about the nearest quarter turn, in plain float64."""
+    """Return the cosines and the sines of uint64 fractions of a turn, to within 3e-16.
+
+    They come from Taylor's series about the nearest quarter turn, in plain float64 arithmetic. So,
+    unlike NumPy's, they have the same bits on every platform.
+    """
     quarters = (phases + np.uint64(1 << 61)) >> np.uint64(62)
     angle = (phases - (quarters << np.uint64(62))).view(np.int64) * (math.tau / 2**64)
     square, series = angle * angle, np.zeros((2, *angle.shape))
@@ -38,16 +41,18 @@ def _cosine_and_sine(phases: np.ndarray) -> np.ndarray:
         series *= square
         series += [[[(-1) ** k / math.factorial(2 * k + odd)]] for odd in (0, 1)]
     series[1] *= angle
-    by_channel = np.where(quarters & np.uint64(1), [-series[1], series[0]], series)
-    return np.where(quarters & np.uint64(2), -by_channel, by_channel)
+    rotated = np.where(quarters & np.uint64(1), [-series[1], series[0]], series)
+    return np.where(quarters & np.uint64(2), -rotated, rotated)
 
 
 def _step_table(waves: Waves, dtype: str, pitch: int, paired: bool) -> np.ndarray:
+    """Return the cosine and the sine of each column's rate times each step below `STEPS`."""
     assert waves.rates is not None
     rates, steps = waves.rates[:: 1 + paired], np.arange(STEPS, dtype=np.uint64)[:, None]
     table = _aligned((STEPS, 1 if paired else 2, pitch // ITEMSIZE[dtype]), dtype)
     if paired and not (waves.twins and waves.twins.sine_first):
-        rates = -rates  # so that each sine has the sign that the even column needs
+        # Negate the angles, so that each sine has the sign that the even column needs.
+        rates = -rates
     targets = table.reshape(STEPS, -1, 2).transpose(2, 0, 1) if paired else table.swapaxes(0, 1)
     for first in range(0, len(rates), _COLUMNS_AT_ONCE):
         some = rates[first : first + _COLUMNS_AT_ONCE]
@@ -56,7 +61,7 @@ def _step_table(waves: Waves, dtype: str, pitch: int, paired: bool) -> np.ndarra
 
 
 def lay_out(plan: Plan, pitch: int, config: LoopConfig) -> tuple[Tables, object]:
-    """The addresses of the wave tables, and what keeps them alive."""
+    """Return the addresses of the wave tables, and an object that keeps their memory alive."""
     waves, dtype, anchored = plan.waves, plan.variant.compute, plan.variant.anchored
     if waves is None:
         return Tables(), None
@@ -65,7 +70,8 @@ def lay_out(plan: Plan, pitch: int, config: LoopConfig) -> tuple[Tables, object]
     if found := _tables.get(key := (waves, dtype, pitch, paired, anchored)):
         return found
     arrays = {name: _padded(values) for name, values in waves.arrays(dtype).items()}
-    if by_channel:  # for each column, its cosines and then its sines
+    if by_channel:
+        # This loop needs the table transposed: each column's cosines, and then its sines.
         steps = _step_table(waves, dtype, len(waves.shifts) * ITEMSIZE[dtype], paired)
         arrays["steps"] = _padded(steps.T, STEPS)
     elif anchored:

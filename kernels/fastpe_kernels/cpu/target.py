@@ -10,13 +10,16 @@ import llvmlite.binding as llvm
 
 @functools.cache
 def processor() -> tuple[str, str]:
-    """LLVM's name and feature string for it. Follows Numba's two settings."""
+    """Return LLVM's name and feature string for the processor.
+
+    As in Numba, `NUMBA_CPU_NAME` and `NUMBA_CPU_FEATURES` override them.
+    """
     name = os.environ.get("NUMBA_CPU_NAME") or llvm.get_host_cpu_name()
     features = os.environ.get("NUMBA_CPU_FEATURES")
     if features is None:
         try:
             features = "" if name == "generic" else llvm.get_host_cpu_features().flatten()
-        except RuntimeError:  # LLVM cannot ask on this platform
+        except RuntimeError:  # LLVM cannot detect the features on this platform.
             features = ""
     return name, features
 
@@ -34,12 +37,19 @@ def has(feature: str) -> bool:
 
 
 def vector_bytes() -> int:
-    """Where registers are narrower than 32 bytes, LLVM splits a vector, which unrolls the loop."""
+    """Return the width of the kernels' vectors in bytes.
+
+    It is at least 32. Where registers are narrower, LLVM splits each vector, which in effect
+    unrolls the loop.
+    """
     return 64 if has("avx512f") else 32
 
 
 def converts_float16() -> bool:
-    """Elsewhere LLVM calls conversion routines that the process may not have."""
+    """Return whether the processor has instructions that convert to and from float16.
+
+    Without them, LLVM would call conversion routines that the process may not have.
+    """
     arm = llvm.get_process_triple().startswith(("aarch64", "arm64"))
     return arm or has("f16c")
 

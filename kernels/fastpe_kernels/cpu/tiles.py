@@ -1,7 +1,9 @@
 """The kernel for a tile of tokens whose columns are not adjacent, as in a permuted view.
 
-It copies x's tile into rows of scratch memory, runs the ordinary row kernel on those, and copies
-them to out. So it has that kernel's bits.
+Vectors need adjacent columns. So this copies a tile of x into rows of scratch memory, runs the
+ordinary row kernel on those, and copies the results to out. They therefore have the same bits as
+that kernel's. An array whose columns are already adjacent is not copied: with a transposed x and a
+contiguous out, for example, only x is staged.
 """
 
 from __future__ import annotations
@@ -15,7 +17,7 @@ from .vectors import Cpu, invoke
 
 
 def steps(cpu: Cpu, variant: Variant, config: LoopConfig) -> tuple[Part, Part]:
-    """The kernel for one row, and the call of `transpose.py`."""
+    """Return the kernel for a single row, and a part that calls the function in `transpose.py`."""
     alone = LoopConfig(1, shares=False, paired=config.paired)
     rows = row.build(cpu, variant, alone, encoders.choose(cpu, variant, config.paired))
     return rows, cpu.part(lambda a, words: invoke(a.tiles.move, *words))
@@ -24,7 +26,8 @@ def steps(cpu: Cpu, variant: Variant, config: LoopConfig) -> tuple[Part, Part]:
 def staged(cpu: Cpu, variant: Variant, config: LoopConfig) -> Part:
     (rows, move), place, size = steps(cpu, variant, config), cpu.part(Job.place), variant.itemsize
     width = cpu.part(lambda a: a.row.columns(variant))
-    # In place, the columns that pass through are not counted, and need not be moved.
+    # In a rotation in place, `Row.columns` does not count the columns that pass through, and they
+    # need not be moved.
     skipped = cpu.part(lambda a: a.row.encoded_from * int(variant.rotates and not variant.copies))
     read = width if variant.combine.reads_source else cpu.part(lambda a: a.row.copied)
     redirect = cpu.part(lambda at, source, out: at._replace(source=source, out=out))

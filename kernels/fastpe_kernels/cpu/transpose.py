@@ -1,4 +1,4 @@
-"""A copy of a matrix between any two layouts, which turns square blocks in registers if it can."""
+"""Copies a matrix between any two layouts, transposing square blocks in registers if it can."""
 
 from __future__ import annotations
 
@@ -9,15 +9,17 @@ from .vectors import Cpu, prefetch
 
 
 def build(size: int) -> Part:
-    """For elements of that many bytes."""
+    """Return the function that copies a matrix whose elements have `size` bytes."""
     cpu, dtype, side = Cpu(), f"int{8 * size}", min(vector_bytes() // size, 16)
 
     @cpu.part
     def block(source: Value, source_step: Value, out: Value, out_step: Value) -> None:
         rows = [cpu.load(source + k * source_step, dtype, side) for k in range(side)]
-        for k in range(side):  # too many runs at once for the processor's own prefetcher
+        # A block reads more runs at once than the processor's own prefetcher can follow.
+        for k in range(side):
             prefetch(source + k * source_step + 128)
-        for _ in range(side.bit_length() - 1):  # each round moves one bit of the row to the column
+        # Each round moves one bit of an element's row number into its column number.
+        for _ in range(side.bit_length() - 1):
             pairs = zip(rows[: side // 2], rows[side // 2 :], strict=True)
             rows = [half for pair in pairs for half in zipped(*pair).halves()]
         for k, row in enumerate(rows):
@@ -28,12 +30,16 @@ def build(size: int) -> Part:
     def move(
         source: int, source_i: int, source_j: int, out: int, out_i: int, out_j: int, m: int, n: int
     ) -> None:
-        """Element (i, j), of m by n, lies `source_i * i + source_j * j` bytes into the source."""
+        """Copy a matrix of m by n elements.
+
+        Element (i, j) lies `source_i * i + source_j * j` bytes into the source, and likewise in
+        out.
+        """
         if abs(source_i) < abs(source_j):
             source_i, source_j, out_i, out_j, m, n = source_j, source_i, out_j, out_i, n, m
         if source_j == size and out_i == size and min(m, n) >= side:
             for row in range(0, m, side):
-                i = min(row, m - side)  # the last blocks overlap their neighbours
+                i = min(row, m - side)  # The last blocks overlap their neighbours.
                 for column in range(0, n, side):
                     j = min(column, n - side)
                     block(

@@ -1,4 +1,4 @@
-"""Portable LLVM vectors and the few other primitives of the CPU kernels."""
+"""The CPU's `Machine`, in portable LLVM vectors, and the kernels' few other primitives."""
 
 from __future__ import annotations
 
@@ -39,8 +39,8 @@ def _any(lanes: Value) -> Value:
     return Value(builder().icmp_unsigned("!=", mask, ir.Constant(mask.type, 0)))
 
 
-def _as_it_is(words: Value) -> Value:
-    """Keeps LLVM from merging the instruction that makes these with the one that uses them."""
+def _fenced(words: Value) -> Value:
+    """Return `words` unchanged, but stop LLVM from merging what makes them with what uses them."""
     return llvm_call("arithmetic.fence", words.view("float32")).view("int32")
 
 
@@ -66,8 +66,9 @@ class Cpu(Machine):
         count = min(self.streams // 4, words.lanes)
         hint = builder().module.add_metadata([constant(1, "int32").raw])
         for first in range(0, words.lanes, count):
-            # Merged with a conversion to float16 or with the picking, the store would not stream.
-            piece = _as_it_is(words.pick(range(first, first + count))).raw
+            # If LLVM merged the store with a conversion to float16 or with the shuffle, it would no
+            # longer be a streaming store.
+            piece = _fenced(words.pick(range(first, first + count))).raw
             store = builder().store(piece, _pointer(address + 4 * first, piece.type), 4 * count)
             store.set_metadata("nontemporal", hint)
 
@@ -83,23 +84,33 @@ class Cpu(Machine):
             return zipped((words << 16).view("float32"), (words & -65536).view("float32"))
         if bits.lanes < 32:
             return super().from_bfloat16(bits)
-        return zipped(bits * 0, bits).view("float32")  # one shuffle, where widening takes three
+        # Interleaving with zeros takes one shuffle, where widening takes three.
+        return zipped(bits * 0, bits).view("float32")
 
     def _round_in_twos(self, value: Value) -> Value:
-        """The kept halves of two numbers share a word, as do the dropped ones: 7 steps, not 15."""
+        """Round float32 to bfloat16, two numbers to a 32-bit word, in 7 instructions and not 15.
+
+        The kept halves of two neighbours share one word, and their dropped halves share another.
+        """
         even, odd = (
             (each if self.short_nans else where(each.equals(each), each, math.nan)).view("int32")
             for each in unzipped(value)
         )
-        # Merged, a shift and a blend become one shuffle, which takes three steps.
-        kept = (_as_it_is(even >> 16 & 0xFFFF) | odd & -65536).view("int16")
-        dropped = _as_it_is(even & 0xFFFF | _as_it_is(odd << 16)).view("int16")
-        # Adding a known 1 becomes the subtraction of a mask, a step more than a masked addition.
-        one = _as_it_is((kept * 0 + 1).view("int32")).view("int16") if has("avx512bw") else 1
+        # Without the fences, LLVM merges a shift and a blend into one shuffle, which takes three
+        # steps.
+        kept = (_fenced(even >> 16 & 0xFFFF) | odd & -65536).view("int16")
+        dropped = _fenced(even & 0xFFFF | _fenced(odd << 16)).view("int16")
+        # The fence hides the 1 from LLVM, which would otherwise subtract a mask. That takes one
+        # step more than a masked addition.
+        one = _fenced((kept * 0 + 1).view("int32")).view("int16") if has("avx512bw") else 1
         return where((dropped | kept & 1).below(-0x7FFF), kept, kept + one)
 
     def to_bfloat16(self, value: Value) -> Value:
-        """The instruction for it flushes subnormals and keeps more of a NaN, so those avoid it."""
+        """Round float32 to bfloat16, with AVX-512's instruction for that where there is one.
+
+        The instruction flushes subnormals to zero and keeps more bits of a NaN than our own
+        rounding does. So a vector that holds either is rounded without it.
+        """
         if self.unzips("bfloat16", value.lanes):
             return self._round_in_twos(value)
         if not _converts_bfloat16(value.lanes):
@@ -168,7 +179,7 @@ def replace_if(address: Value, old: Value, new: Value) -> Value:
 
 
 def observe(address: Value) -> Value:
-    """A word that another thread may be writing."""
+    """Atomically load a word that another thread may be writing."""
     return Value(builder().load_atomic(_pointer(address, _WORD), "acquire", 8))
 
 
@@ -179,7 +190,7 @@ def pause() -> None:
 
 
 def stack(words: int) -> Value:
-    """Memory that lasts until the calling function returns."""
+    """Return the address of stack memory that lasts until the calling function returns."""
     with builder().goto_entry_block():
         memory = builder().alloca(_WORD, words)
     return Value(builder().ptrtoint(memory, _WORD))
@@ -194,7 +205,7 @@ def invoke(function: Value, *arguments: Value, result: str | None = None) -> Val
 
 
 def prefetch(address: Value) -> None:
-    """Any address will do: a prefetch cannot fault."""
+    """Start loading an address into the cache. Any address will do, as a prefetch cannot fault."""
     read, keep, data = (constant(n, "int32").raw for n in (0, 3, 1))
     call(
         "llvm.prefetch.p0",
