@@ -1,4 +1,18 @@
-"""The base of all descriptions of an encoding, and those that only fastpe itself makes."""
+"""`Spec`, the base of every description of an encoding, and the specs that only fastpe makes.
+
+An encoding has to be a key in caches, and has to pass through PyTorch operators, which take no
+Python objects. So every spec has a text form: a Python literal of its class's name and its fields,
+which `parse` reads back.
+
+    Fourier("halves", True)._text == "['Fourier', {'layout': 'halves', 'cos_first': True}]"
+
+A grid's sizes may follow the input's, and so may be symbolic in a compiled program, where printing
+them would fix their values. A spec therefore keeps its text as a `_template` with `SIZE` in place
+of each size, and the `_sizes` apart from it:
+
+    Grid((2, 3))._template  # "['Grid', {'shape': ('?', '?'), ...}]"
+    Grid((2, 3))._sizes     # (2, 3)
+"""
 
 from __future__ import annotations
 
@@ -33,7 +47,7 @@ class Frozen(Mapping[str, Any]):
         return repr(self._items)
 
 
-#: Stands for a size in a spec's template.
+#: The placeholder for a size in a spec's template.
 SIZE = "?"
 _KINDS: dict[str, type[Spec]] = {}
 
@@ -42,11 +56,11 @@ class Spec:
     """A frozen dataclass that is identified by `_text`, a Python literal of its kind and fields.
 
     The text is also how an encoding passes through a PyTorch operator, so exported programs store
-    it: `parse` must go on reading it. Sizes that follow the input's may be symbolic in a compiled
-    program, so they are kept apart from the `_template` until they are needed.
+    it, and `parse` must go on reading the texts of earlier releases.
     """
 
-    #: The class of ours that it is, or that a caller's subclass extends.
+    #: The name of the spec's class. A caller's subclass keeps the name of the class that it
+    #: extends.
     _kind: ClassVar[str]
     _template: str
     _sizes: tuple[int, ...]
@@ -60,7 +74,7 @@ class Spec:
         self, sizes: tuple[int, ...] = (), without_sizes: dict[str, object] | None = None,
         **fields: object,
     ) -> None:  # fmt: skip
-        """Replace the fields by their checked, canonical values.
+        """Replaces the fields by their checked, canonical values, and builds the template.
 
         `without_sizes` has each field that holds any of the `sizes`, with `SIZE` in their places.
         """
@@ -94,12 +108,13 @@ class Spec:
         return {name: dict(v) if isinstance(v, Frozen) else v for name, v in state.items()}
 
     def __setstate__(self, state: dict[str, object]) -> None:
-        type(self).__init__(self, **state)  # a field added since then takes its default
+        # Going through `__init__` gives its default to any field that is newer than the pickle.
+        type(self).__init__(self, **state)
 
 
 @dataclass(frozen=True, eq=False)
 class Learned(Spec):
-    """The rows of the request's table."""
+    """Says that the encoding is the rows of the request's learned table."""
 
     def __post_init__(self) -> None:
         self._settle()
@@ -134,7 +149,11 @@ class Nerf(Spec):
 
 @dataclass(frozen=True, eq=False)
 class Cells(Spec):
-    """Any tokens of a `Grid`, such as a shard's, at positions that the grid's step multiplies."""
+    """A selection of a `Grid`'s tokens, such as those of one shard.
+
+    The positions are the cells' indices, which the grid's step multiplies. A plain `Grid` would
+    take positions as finished coordinates.
+    """
 
     grid: Any
 
@@ -143,7 +162,7 @@ class Cells(Spec):
 
 
 def build(template: str, sizes: Iterable[int]) -> Spec:
-    """The sizes may be symbolic."""
+    """Makes a spec from its template and the sizes to fill in, which may be symbolic."""
     remaining = iter(sizes)
 
     def fill(literal: Any) -> Any:
@@ -162,4 +181,5 @@ def build(template: str, sizes: Iterable[int]) -> Spec:
 
 @functools.lru_cache(maxsize=256)
 def parse(text: str, *sizes: int) -> Spec:
+    """Makes a spec from its text, or from its template and plain int sizes, and caches it."""
     return build(text, sizes)

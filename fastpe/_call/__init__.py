@@ -1,1 +1,1 @@
-"""What was asked: the table of operations, the request and the rules that it must obey."""
+"""Describes what a caller asked for: the operations, the request and the rules it must obey."""

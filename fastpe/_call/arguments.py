@@ -1,10 +1,10 @@
-"""From a public function's keyword arguments to a `Request`, with the checks that need no array.
+"""Makes a `Request` of a public function's keyword arguments, with the checks that need no array.
 
     add(x=x, encoding="whisper", offset=3, seq_axis=None)
 
-Each function here names only the arguments that make up its encoding, and hands the others to
-`_request`. That knows every option by its public name, and raises for a name that it does not
-know, so no argument can be lost or mistaken for another.
+Each function here names only the arguments that make up its encoding, and passes the others to
+`_request`. That function knows every option by its public name, and raises for a name that it does
+not know, so no argument can be lost or mistaken for another.
 """
 
 from __future__ import annotations
@@ -32,7 +32,7 @@ _FOURIER = {
 
 
 def split_encoding(encoding: object) -> tuple[Spec, Array]:
-    """Its description, and its table if it is learned."""
+    """Returns the `Spec` of an `encoding` argument, and its learned table or None."""
     if isinstance(encoding, Grid):
         return encoding, None
     if encoding is None or isinstance(encoding, (str, Sinusoidal)):
@@ -48,7 +48,10 @@ def split_encoding(encoding: object) -> tuple[Spec, Array]:
 
 
 class _Usual(int):
-    """The default of `seq_axis`, as against a -2 that the caller wrote. It is parsed as None."""
+    """The type of the default `seq_axis`, which tells it from a -2 that the caller wrote.
+
+    The public functions pass this default on as None.
+    """
 
 
 USUAL_AXIS: int = _Usual(-2)
@@ -67,6 +70,7 @@ def _offset(offset: object) -> _Fields:
 
 
 def _factor(name: str, value: object) -> _Fields:
+    """Returns the field for a scale or an amplitude, which may be a number or a 0-d array."""
     if hasattr(value, "shape") and not isinstance(value, np.generic):
         return {"factor": value}
     return {name: values.real(name, value)}
@@ -76,7 +80,8 @@ def _backend(name: object) -> _Fields:
     return {"backend": None if name is None else values.choice("backend", name, BACKENDS)}
 
 
-#: The arguments that need a check, or whose field has another name.
+#: For each argument that needs a check, or whose field has another name, the function that converts
+#: it to fields.
 _READERS: dict[str, Callable[[Any], _Fields]] = {
     "x": lambda x: {"source": x},
     "weight": lambda weight: {"source": weight},
@@ -98,12 +103,17 @@ def _request(operation: Operation, encoding: Spec, **given: object) -> Request:
 
 
 def _encoded(operation: Operation, encoding: object = None, **given: object) -> Request:
+    """Builds the request of an operation that takes an `encoding` argument."""
     spec, table = split_encoding(encoding)
     return _request(operation, spec, table=table, **given)
 
 
 def _along_x(operation: Operation, seq_axis: object = None, **given: object) -> Request:
-    """A `seq_axis` of None is the default, -2, which gives way if it names the channels."""
+    """Builds the request of an operation that takes `seq_axis` and `channel_axis`.
+
+    A `seq_axis` of None means the default, -2. Unlike a -2 that the caller wrote, the default moves
+    to another axis if it turns out to be the channel axis.
+    """
     request = _encoded(operation, seq_axis=-2 if seq_axis is None else seq_axis, **given)
     if seq_axis is None and request.options.channel_axis != -1:
         return request.having(usual_axis=True)
@@ -126,7 +136,7 @@ def encode(**given: object) -> Request:
     return _encoded(operations.ENCODE, **given)
 
 
-def _check_given_waves(rotary: Rotary, cos: Array, sin: Array) -> None:
+def _check_given_waves(rotary: Rotary, cos: object, sin: object) -> None:
     if cos is None or sin is None:
         raise ValueError(f"{'cos' if cos is None else 'sin'} is None, but cos and sin go together")
     for name in ("scaling", "frequencies", "axes"):
@@ -134,8 +144,12 @@ def _check_given_waves(rotary: Rotary, cos: Array, sin: Array) -> None:
             raise ValueError(f"cos and sin set the angles, so the Rotary's {name} must be None")
 
 
-def rotate(rotary: object = None, coordinates: Array = None, **given: Any) -> Request:
-    """In the request, the encoding has axes only if the positions are coordinates."""
+def rotate(rotary: object = None, coordinates: object = None, **given: object) -> Request:
+    """Builds the request of a rotation.
+
+    The request's `Rotary` keeps its `axes` only if the caller gave coordinates, so later code can
+    tell from `axes` whether the positions are coordinates.
+    """
     if rotary is None:
         rotary = _PLAIN_ROTARY
     elif not isinstance(rotary, Rotary):
@@ -153,11 +167,15 @@ def rotate(rotary: object = None, coordinates: Array = None, **given: Any) -> Re
     return _request(operations.ROTATE, rotary, **given)
 
 
-def rotate_both(q: Array, k: Array, out_q: Array = None, out_k: Array = None, **given: Any) -> Pair:
+def rotate_both(
+    q: object, k: object, out_q: object = None, out_k: object = None, **given: object
+) -> Pair:
     return operations.paired(rotate(x=q, out=out_q, **given), k, out_k)
 
 
-def fourier(points: Array, dim: object, layout: object, cos_first: object, **given: Any) -> Request:
+def fourier(
+    points: object, dim: object, layout: object, cos_first: object, **given: object
+) -> Request:
     order = values.choice("layout", layout, ("halves", "interleaved"))
     spec = _FOURIER[order, values.flag("cos_first", cos_first)]
     if given["weights"] is None:
@@ -175,5 +193,5 @@ def nerf_spec(levels: object, convention: object) -> Nerf:
     return Nerf(tuple(levels), values.choice("convention", convention, CONVENTIONS))
 
 
-def nerf(points: Array, levels: object, convention: object, **given: object) -> Request:
+def nerf(points: object, levels: object, convention: object, **given: object) -> Request:
     return _request(operations.FEATURES, nerf_spec(levels, convention), positions=points, **given)

@@ -1,7 +1,8 @@
 """The arrays that a call can take. Each is declared once, as a field of `Arrays`.
 
-Its `Input` tells the rest of fastpe what to do with it: which dtypes and shapes to accept, where it
-may lie, and how it follows the tokens under `vmap` and in a shard. So an optional seed would be
+A field's `Input` tells the rest of fastpe what to do with the array: which dtypes and shapes to
+accept, which device it may be on, and how it follows the tokens under `vmap` and in a shard. So an
+optional seed would be
 
     seed: Annotated[Array, Input(INTEGERS, "scalar")] = None
 
@@ -19,7 +20,7 @@ from .names import FLOATS, Array
 class Dtypes(NamedTuple):
     #: The name of an allowed dtype begins with one of these.
     prefixes: tuple[str, ...]
-    #: How an error describes them.
+    #: How an error message describes the allowed dtypes.
     words: str
 
 
@@ -31,10 +32,11 @@ FLAGS = Dtypes(("bool", *INTEGERS.prefixes), "bool or 0/1 integers")
 
 class Input(NamedTuple):
     dtypes: Dtypes
-    #: "tokens" has an entry for each token, which tokens may share along any axis but the sequence.
-    #: "scalar" is 0-d. With None, the operation's shape rule decides.
+    #: A "tokens" input has an entry for each token, and may be broadcast along any axis but the
+    #: sequence. A "scalar" input is 0-d. With None, the operation's shape rule checks the shape.
     shape: Literal["tokens", "scalar"] | None = None
-    #: Whether it must be on the result's device. Any other input is small, and may be on the host.
+    #: Whether the input must be on the result's device. Any other input is small enough to be
+    #: copied there, so it may be on the host.
     bulky: bool = False
 
 
@@ -54,7 +56,7 @@ class Arrays(NamedTuple):
     ids: Annotated[Array, Input(INTEGERS)] = None
     #: Whether each token gets an encoding.
     mask: Annotated[Array, Input(FLAGS, "tokens")] = None
-    #: What to add to the positions of each batch row, or of all.
+    #: What to add to the positions: one value for each batch row, or one for all rows.
     offsets: Annotated[Array, Input(INTEGERS)] = None
     #: The caller's own cosines and sines for a rotation.
     cos: Annotated[Array, Input(REALS, bulky=True)] = None
@@ -67,11 +69,11 @@ class Arrays(NamedTuple):
 
     @property
     def rows(self) -> Array:
-        """The learned table or the cosines, if the caller supplies the encoding's values."""
+        """The learned table or the given cosines, or None if fastpe computes the encoding."""
         return self.cos if self.table is None else self.table
 
     def given(self) -> Iterator[tuple[str, Array]]:
-        """The name and the value of each field that is not None."""
+        """Yields the name and the value of each field that is not None."""
         pairs = zip(self._fields, self, strict=True)
         return ((field, each) for field, each in pairs if each is not None)
 

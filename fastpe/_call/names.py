@@ -1,4 +1,4 @@
-"""The types in public signatures: the names that arguments can take, and arrays."""
+"""The types in public signatures: the strings that arguments accept, and the array types."""
 
 from __future__ import annotations
 
@@ -19,10 +19,11 @@ LAYOUTS: tuple[ColumnLayout, ...] = get_args(ColumnLayout)
 CONVENTIONS: tuple[Convention, ...] = get_args(Convention)
 FLOATS = ("float16", "bfloat16", "float32", "float64")
 
-#: An array of any library, or a nested list. What it can do depends on which, so it has no type.
+#: An array of any library, or a nested list. These have no interface in common, so it is `Any`.
 Array = Any
 
-if TYPE_CHECKING:  # checkers bring this package along, for a type variable's default
+# A type variable's default needs typing_extensions, which type checkers bundle.
+if TYPE_CHECKING:
     from typing_extensions import TypeVar
 
     Result = TypeVar("Result", covariant=True, default=np.ndarray)

@@ -13,6 +13,7 @@ from . import oracle, rotations, shapes
 from .names import Array
 from .request import Derivative, Operation, Pair, Request
 
+#: The public names of the inputs, by their fields of `Arrays`: see `Operation.arguments`.
 _OF_X = {"source": "x", "table": "encoding", "offsets": "offset", "factor": "scale"}
 _OF_POINTS = {"positions": "points", "weights": "weights", "factor": "amplitude"}
 
@@ -55,7 +56,7 @@ ENCODE = Operation(
     shape_rule=shapes.sequence,
     combine=plan.WRITE,
     formula=oracle.encode,
-    derivative=Derivative.CONCATENATION,  # to nothing
+    derivative=Derivative.CONCATENATION,  # It concatenates the encoding to an empty source.
 )
 ROTATE = Operation(
     "rotate",
@@ -68,7 +69,7 @@ ROTATE = Operation(
     derivative=Derivative.ROTATION,
     in_place=True,
 )
-#: The same, under the names that `apply_rotary_qk` has for x.
+#: Copies of `ROTATE` whose error messages call the source q or k, as `apply_rotary_qk` does.
 _OF_QUERIES, _OF_KEYS = (
     dataclasses.replace(ROTATE, arguments={**ROTATE.arguments, "source": name}) for name in "qk"
 )
@@ -82,7 +83,8 @@ FEATURES = Operation(
     formula=oracle.features,
     derivative=Derivative.FEATURES,
 )
-#: The gradient of the points, given that of their features as the source.
+#: The vjp of `FEATURES`. Its source is the gradient of the features, and its result is the gradient
+#: of the points.
 PULLBACK = Operation(
     "pullback",
     _OF_POINTS,
@@ -100,13 +102,17 @@ OPERATIONS = MappingProxyType(
 
 
 def _length(array: Array, axis: int) -> int:
-    """0 if it has no such axis, which the shape rule will refuse."""
+    """Returns the size of an axis, or 0 if it is missing, which the shape rule refuses later."""
     shape = array.shape if hasattr(array, "shape") else np.shape(array)
     return shape[axis] if -len(shape) <= axis < len(shape) else 0
 
 
 def paired(request: Request, keys: Array, out: Array = None) -> Pair:
-    """A rotation of queries, and the same one of keys."""
+    """Pairs a rotation of queries with the same rotation of `keys`.
+
+    If the frequencies depend on the length, the shorter of the two gets an `extra_length`, so that
+    both are rotated with the frequencies of the longer.
+    """
     after_q = after_k = 0
     if shapes.follows_length(request.options.encoding):
         axis = request.options.axis

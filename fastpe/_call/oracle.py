@@ -1,4 +1,7 @@
-"""The formulas in float64 NumPy. They share no arithmetic with the kernels or their tables."""
+"""The reference backend: each operation's formula, written plainly in float64 NumPy.
+
+The formulas share no arithmetic with the kernels or their tables, so that they can check both.
+"""
 
 from __future__ import annotations
 
@@ -7,7 +10,6 @@ import numpy as np
 from .._spec import Cells, Fourier, Learned, Nerf
 from ..encodings import Grid, Rotary, Sinusoidal
 from . import scalings
-from .names import Array
 from .request import Problem, Request
 from .shapes import spread
 from .views import plain
@@ -39,18 +41,23 @@ def _grid(coordinates: np.ndarray, width: int, grid: Grid) -> np.ndarray:
     return np.concatenate(blocks, axis=-1)[..., :width]
 
 
-def _given(problem: Problem, request: Request, field: str) -> Array:
+def _spread_input(problem: Problem, request: Request, field: str) -> np.ndarray | None:
+    """Returns a per-token input in a shape that broadcasts over the tokens, or None if absent."""
     array = getattr(request.arrays, field)
     return None if array is None else spread(problem, field, array)
 
 
 def _index(problem: Problem) -> np.ndarray:
+    """Returns each token's index along the sequence, or in row-major order through a grid."""
     shape = [n if k in problem.counted else 1 for k, n in enumerate(problem.tokens)]
     return np.arange(np.prod(shape, dtype=int)).reshape(shape)
 
 
 def _positions(problem: Problem, request: Request) -> np.ndarray:
-    positions, offsets = _given(problem, request, "positions"), _given(problem, request, "offsets")
+    positions, offsets = (
+        _spread_input(problem, request, "positions"),
+        _spread_input(problem, request, "offsets"),
+    )
     positions = (_index(problem) if positions is None else positions).astype(np.float64)
     if offsets is not None and problem.coordinates:
         offsets = offsets[..., None]
@@ -58,7 +65,7 @@ def _positions(problem: Problem, request: Request) -> np.ndarray:
 
 
 def _encoding(problem: Problem, request: Request) -> np.ndarray:
-    encoding, mask = request.options.encoding, _given(problem, request, "mask")
+    encoding, mask = request.options.encoding, _spread_input(problem, request, "mask")
     live = np.asarray(True if mask is None else mask != 0)
     if isinstance(encoding, Cells):
         pe = _grid(
@@ -136,6 +143,7 @@ def _nerf(points: np.ndarray, nerf: Nerf) -> np.ndarray:
 
 
 def _factor(request: Request, number: float) -> float:
+    """Returns the scale or the amplitude: the `factor` array if there is one, else `number`."""
     return number if request.arrays.factor is None else float(request.arrays.factor)
 
 
@@ -182,7 +190,7 @@ def features(problem: Problem, request: Request) -> np.ndarray:
 
 @np.errstate(invalid="ignore", over="ignore")
 def evaluate(problem: Problem, request: Request) -> np.ndarray:
-    """The result of a checked request on NumPy arrays."""
+    """Returns the float64 result of a checked request whose arrays are NumPy arrays."""
     formula = request.options.operation.formula
     assert formula is not None, "a gradient runs where its data is, whatever backend was asked for"
     return np.moveaxis(formula(problem, plain(problem, request)), -1, problem.channel_axis)

@@ -29,23 +29,25 @@ class Layout(NamedTuple):
 
 
 class Problem(NamedTuple):
-    """What the shape rules make of a request."""
+    """What the shape rules work out from a request: its tokens, its columns and its result."""
 
+    #: The sizes of the token axes. A token is one row of channels.
     tokens: Shape
     #: The token axes that positions count along: the sequence, or a grid's own axes.
     counted: tuple[int, ...]
-    #: For each per-token input, the token axis of each of its leading axes.
+    #: For each per-token input, the token axis that each of its leading axes lies along.
     axes: Arrays
-    #: Columns of the encoding, and columns of the result that pass through unchanged.
+    #: How many columns the encoding has, and how many of the result's pass through unchanged.
     encoded: int
     copied: int
     shape: Shape
     dtype: str
-    #: Coordinates per token, if the positions have an axis for them.
+    #: How many coordinates each token has, if the positions have a last axis for them.
     coordinates: int | None = None
     #: The first rotated channel.
     first: int = 0
-    #: Of the source and the result, or -1. Everything else here has the channels last.
+    #: The channel axis of the source and the result, or -1 if it is the last. `shape` has the
+    #: channels on that axis, while every other field counts as if they were last.
     channel_axis: int = -1
     #: Any results after the first, each with its field of the kernels' `Addresses`.
     extra: tuple[tuple[str, Layout], ...] = ()
@@ -63,12 +65,13 @@ class Derivative(enum.Enum):
 
 @dataclass(frozen=True, eq=False)
 class Operation:
-    """A row of `operations.OPERATIONS`."""
+    """One row of `operations.OPERATIONS`: all that other code needs to know of an operation."""
 
-    #: That of its PyTorch operator, which saved programs hold.
+    #: The name of the operation's PyTorch operator. Saved programs hold it, so it must not change.
     name: str
-    #: What the caller knows the inputs as, by their fields of `Arrays`. A field that is left out
-    #: has its own name, but one that shares an operator's argument with another must be here.
+    #: The public name of each input, by its field of `Arrays`. A field that is left out goes by its
+    #: own name. A field that shares one argument of the PyTorch operator with another field must be
+    #: listed, because that is how the operator tells which of them it was given.
     arguments: Mapping[str, str]
     #: The input whose leading axes are the tokens.
     tokens_from: str
@@ -77,12 +80,13 @@ class Operation:
     shape_rule: Callable[[Options, Arrays], Problem]
     #: What the kernel does with the encoding.
     combine: Combination
-    #: The oracle. None for what is only ever a gradient, as is its derivative.
+    #: The operation's formula in `oracle.py`. It and `derivative` are None for an operation that
+    #: only ever computes a gradient.
     formula: Callable[[Problem, Request], np.ndarray] | None
     derivative: Derivative | None
     #: Whether `out` may be the source.
     in_place: bool = False
-    #: How many arrays it returns. The shape rule describes any further ones in `Problem.extra`.
+    #: How many arrays it returns. The shape rule describes any after the first in `Problem.extra`.
     results: int = 1
 
 
@@ -95,36 +99,39 @@ class Options(NamedTuple):
     scale: float = 1.0
     #: The factor on Fourier features. Other encodings hold their own.
     amplitude: float = 1.0
-    #: Whether a rotation is undone.
+    #: Whether to rotate by the negated angles, which undoes a rotation.
     backwards: bool = False
-    #: `seq_axis`, an axis of the carrier.
+    #: `seq_axis`, which is an axis of the input that `Operation.tokens_from` names.
     axis: int = -1
     width: int | None = None
     dtype: str | None = None
-    #: Above 0, the encoding's derivative of that order with respect to its angle.
+    #: If this is above 0, the encoding is replaced by its derivative of that order with respect to
+    #: its angle.
     order: int = 0
     #: A row of the embedding matrix that gets no gradient.
     padding_idx: int | None = None
     backend: Backend | None = None
     channel_axis: int = -1
-    #: Whether the caller left `seq_axis` to its default, which gives way to `channel_axis`.
+    #: Whether the caller left `seq_axis` at its default, which moves to another axis if it turns
+    #: out to be `channel_axis`.
     usual_axis: bool = False
     #: For the shorter of q and k, how many more tokens the other has. A scaling that follows the
     #: length counts those too, so that both get the same frequencies.
     extra_length: int = 0
 
     def like_field(self, arrays: Arrays) -> str:
-        """The input whose library and device the result takes."""
+        """Returns the field of the input whose library and device the result takes."""
         for field in self.operation.result_like:
             if getattr(arrays, field) is not None:
                 break
         return field
 
     def like_name(self, arrays: Arrays) -> str:
-        """What the caller knows that input as."""
+        """Returns the public name of the input whose library and device the result takes."""
         return self.name(self.like_field(arrays))
 
     def name(self, field: str) -> str:
+        """Returns the name by which the caller knows a field of `Arrays`, for error messages."""
         if field == "positions" and getattr(self.encoding, "axes", None):
             return "coordinates"
         return self.operation.arguments.get(field, field)
@@ -137,14 +144,15 @@ class Request(NamedTuple):
     out: Array = None
 
     def like(self) -> Array:
+        """Returns the input whose library and device the result takes."""
         return getattr(self.arrays, self.options.like_field(self.arrays))
 
     def given(self) -> list[tuple[str, Array]]:
-        """The name and the value of each array that it has, `out` among them."""
+        """Returns the name and the value of each array in the request, including `out`."""
         return [*self.arrays.given(), *([] if self.out is None else [("out", self.out)])]
 
     def having(self, **changes: Any) -> Request:
-        """With other options, arrays, offset or out, by their fields' names."""
+        """Returns a copy with some fields changed: any of `Options` or `Arrays`, offset or out."""
         offset, out = changes.pop("offset", self.offset), changes.pop("out", self.out)
         arrays = {name: changes.pop(name) for name in Arrays._fields if name in changes}
         options = self.options._replace(**changes)
@@ -163,7 +171,7 @@ def each_of(asked: Request | Pair) -> tuple[Request, ...]:
 
 
 def map_requests(function: Callable[[Request], Array], asked: Request | Pair) -> Array:
-    """The function's result for a single request, or the tuple of its results for a pair."""
+    """Returns the function's result for a single request, or a tuple of two for a pair."""
     if isinstance(asked, Pair):
         return function(asked.queries), function(asked.keys)
     return function(asked)

@@ -1,4 +1,4 @@
-"""The shape rule of a rotation, and which channels its pairs are."""
+"""The shape rule of a rotation, which also works out which channels form its pairs."""
 
 from __future__ import annotations
 
@@ -9,8 +9,8 @@ from . import shapes, values
 from .request import Arrays, Options, Problem, Shape
 
 
-def _rotated(rotary: Rotary, name: str, shape: Shape) -> tuple[int, int]:
-    """The first rotated channel, and how many there are."""
+def _rotated_channels(rotary: Rotary, name: str, shape: Shape) -> tuple[int, int]:
+    """Returns the first rotated channel and the number of rotated channels, after checking both."""
     first = rotary.first + shape[-1] if rotary.first < 0 else rotary.first
     room = shape[-1] - first
     if rotary.first and (first < 0 or room <= 0):
@@ -30,7 +30,7 @@ def _rotated(rotary: Rotary, name: str, shape: Shape) -> tuple[int, int]:
 
 
 def _per_token(given: Arrays, name: str, pairs: int) -> bool:
-    """Whether cos and sin have a row for each token, and not for each position."""
+    """Checks cos and sin, and returns whether they have a row per token and not per position."""
     cos, sin, shape = given.cos.shape, given.sin.shape, given.source.shape
     if cos != sin:
         raise ValueError(f"cos has shape {cos} and sin {sin}, but they must have one shape")
@@ -53,7 +53,7 @@ def _per_token(given: Arrays, name: str, pairs: int) -> bool:
 def shape_rule(options: Options, given: Arrays) -> Problem:
     problem, name = shapes.sequence(options, given), options.name("source")
     assert isinstance(options.encoding, Rotary)
-    first, width = _rotated(options.encoding, name, given.source.shape)
+    first, width = _rotated_channels(options.encoding, name, given.source.shape)
     axes = problem.axes
     if given.cos is not None and _per_token(given, name, width // 2):
         axes = axes._replace(cos=axes.source, sin=axes.source)
@@ -61,6 +61,6 @@ def shape_rule(options: Options, given: Arrays) -> Problem:
 
 
 def runs(rotary: Rotary, problem: Problem) -> list[tuple[int, int]]:
-    """The first channel and the end of each run that is paired within itself."""
+    """Returns the (start, stop) of each run of channels whose pairs lie within that run."""
     blocks = rotary.blocks if rotary.blocks and rotary.layout == "halves" else [problem.encoded]
     return list(itertools.pairwise(itertools.accumulate(blocks, initial=problem.first)))

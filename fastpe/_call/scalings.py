@@ -1,4 +1,4 @@
-"""A `Rotary`'s `scaling`: its keys, their defaults, and what depends on the sequence's length."""
+"""Checks a `Rotary`'s `scaling`, fills in its defaults, and says how it depends on the length."""
 
 from __future__ import annotations
 
@@ -31,9 +31,10 @@ OPTIONAL = {
 
 
 def kind_of(given: Config) -> object:
-    """Its `rope_type`, in today's spelling."""
+    """Returns a scaling's `rope_type`, with older spellings translated to the current ones."""
     kind = given.get("rope_type") or given.get("type") or "default"
-    if kind == "dynamic" and given.get("alpha"):  # HunYuan's, which no length changes
+    # HunYuan calls its scaling dynamic, but its frequencies do not depend on the length.
+    if kind == "dynamic" and given.get("alpha"):
         return "ntk_alpha"
     return "longrope" if kind == "su" else kind
 
@@ -48,7 +49,7 @@ def _yarn_amplitude(given: Config) -> float:
 
 
 def _longrope(given: dict[str, Any]) -> dict[str, Any]:
-    """With only the two amplitudes left of all that can set them."""
+    """Reduces all the keys that set longrope's amplitude to `short_mscale` and `long_mscale`."""
     factor, longest = given.pop("factor", None), given.pop(LONGEST, None)
     both = given.pop("attention_factor", None)
     if both is None and not ("short_mscale" in given and "long_mscale" in given):
@@ -59,12 +60,12 @@ def _longrope(given: dict[str, Any]) -> dict[str, Any]:
     return {"short_mscale": both, "long_mscale": both} | given
 
 
-def _checked(key: str, value: Any) -> object:
+def _checked(key: str, value: object) -> object:
     if key == "truncate":
         return values.flag(key, value)
     if key == "length":
         return values.integer(key, value, 1)
-    if key in (ORIGINAL, LONGEST):  # which some configs write as 4096.0
+    if key in (ORIGINAL, LONGEST):  # Some configs write these lengths as floats, such as 4096.0.
         return values.fixed(
             key, int(value) if isinstance(value, float) and value % 1 == 0 else value, 1
         )
@@ -76,7 +77,10 @@ def _checked(key: str, value: Any) -> object:
 
 
 def settle(given: Config | None) -> Frozen | None:
-    """Checked, with one spelling and every default filled in."""
+    """Checks a scaling, and returns it in one canonical spelling with every default filled in.
+
+    The result is None for the "default" type, which scales nothing.
+    """
     if given is None:
         return None
     if not isinstance(given, Mapping):
@@ -109,7 +113,7 @@ def settle(given: Config | None) -> Frozen | None:
 
 
 def trained_length(scaling: Config | None) -> int | None:
-    """The length beyond which the frequencies change, if there is one."""
+    """Returns the length beyond which the frequencies change, or None if they never do."""
     if scaling is None or scaling["rope_type"] not in ("dynamic", "longrope"):
         return None
     length: int = scaling[LONGEST if scaling["rope_type"] == "dynamic" else ORIGINAL]
@@ -117,13 +121,16 @@ def trained_length(scaling: Config | None) -> int | None:
 
 
 def is_extended(scaling: Config | None) -> bool:
-    """Whether it is fixed at a length beyond that."""
+    """Whether the scaling has been fixed at a length beyond its `trained_length`."""
     trained = trained_length(scaling)
     return scaling is not None and trained is not None and scaling.get("length", 0) > trained
 
 
 def is_stretched(scaling: Config | None) -> bool:
-    """Whether it is dynamic NTK past its trained length, where each length has its own rates."""
+    """Whether the scaling is dynamic NTK, fixed at a length beyond its trained one.
+
+    There, every length has rates of its own.
+    """
     return is_extended(scaling) and scaling is not None and scaling["rope_type"] == "dynamic"
 
 

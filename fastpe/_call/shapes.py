@@ -1,6 +1,17 @@
 """The rules for shapes and dtypes, shared by the kernels' plans, the oracle and torch's tracing.
 
-Sizes may be symbolic. They are compared only where the result depends on it.
+Every backend must accept the same calls, refuse the others with the same message, and agree on
+which axes hold the tokens. `check` decides all that from the inputs' `Layout`s alone, and returns a
+`Problem`. Adding an encoding to x of shape (4, 8, 512), with positions of shape (8,), gives:
+
+    tokens = (4, 8)        # every axis of x but the channels
+    counted = (1,)         # positions count along the token axis of size 8
+    axes.positions = (1,)  # the one axis of `positions` lies along that axis
+    encoded = 512          # the encoding's width
+    shape = (4, 8, 512)    # the result's shape
+
+Sizes may be symbolic or traced, and each comparison of one becomes a guard. So sizes are compared
+only where the result depends on it.
 """
 
 from __future__ import annotations
@@ -28,7 +39,7 @@ def grid_of(encoding: object) -> Grid | None:
 
 
 def follows_length(encoding: Spec) -> bool:
-    """Whether this is a scaling that depends on the length, and has yet to be given one."""
+    """Whether the encoding has a scaling that depends on the length, and no length fixed yet."""
     scaling = encoding.scaling if isinstance(encoding, Rotary) else None
     return scalings.trained_length(scaling) is not None and "length" not in (scaling or ())
 
@@ -39,7 +50,11 @@ def looks_up(problem: Problem, given: Arrays) -> bool:
 
 
 def check_places(options: Options, places: Mapping[str, str], like: str) -> None:
-    """`places` names the device of each array, by its field or as "out", or says `HOST`."""
+    """Refuses an array that is not on the device of the input `like`, unless it can be copied.
+
+    Only a small input on the host can be. `places` maps each array's field, or "out", to the name
+    of its device or to `HOST`.
+    """
     for field, place in places.items():
         if place != places[like] and (place != HOST or field == "out" or INPUTS[field].bulky):
             raise ValueError(
@@ -49,14 +64,18 @@ def check_places(options: Options, places: Mapping[str, str], like: str) -> None
 
 
 def grid_blocks(grid: Grid, width: int) -> list[tuple[int, int]]:
-    """The grid axis and the uncropped width of each block."""
+    """Returns the grid axis and the uncropped width of each block of a grid's columns."""
     count = len(grid.shape)
     widths = grid.widths or [2 * -(-width // (2 * count))] * count
     return list(zip(grid.order or range(count), widths, strict=True))
 
 
 def _allowed_dtypes(options: Options, given: Arrays, field: str) -> Dtypes:
-    """Those that the input is declared with, except where positions have a narrower use."""
+    """Returns the dtypes that an input may have in this call.
+
+    They are the ones that it is declared with, except that positions must be integers to index a
+    table, and floats to serve as points.
+    """
     if field == "positions" and given.rows is not None:
         rows = "cos and sin" if given.table is None else "a learned table"
         return INTEGERS._replace(words=f"integers to look up {rows}")
@@ -110,7 +129,10 @@ def _check_encoding(options: Options, table: Layout | None, width: int) -> None:
 
 
 class _Whose:
-    """Names an array in a message. Lazy, because printing a symbolic size would fix its value."""
+    """Formats as "x of shape (4, 8)" in an error message.
+
+    The text is made only on demand, because printing a symbolic size would fix its value.
+    """
 
     def __init__(self, name: str, shape: Shape) -> None:
         self.name, self.shape = name, shape
@@ -119,16 +141,19 @@ class _Whose:
         return f"{self.name} of shape {self.shape}"
 
 
-def _holds(tokens: Shape, grid: Grid) -> bool:
-    """Whether the last token axes are the grid's own."""
+def _ends_with_grid(tokens: Shape, grid: Grid) -> bool:
+    """Whether the last token axes have the grid's shape, so that the grid is not flattened."""
     first = len(tokens) - len(grid.shape)
     if first < 0 or grid.prefix:
         return False
     return all(n is None or n == size for n, size in zip(grid.shape, tokens[first:], strict=True))
 
 
-def _counted(options: Options, tokens: Shape, rank: int, whose: _Whose) -> tuple[int, ...]:
-    if options.operation.tokens_from == "positions":  # whose axis is not the caller's choice
+def _counted_axes(options: Options, tokens: Shape, rank: int, whose: _Whose) -> tuple[int, ...]:
+    """Returns the token axes that positions count along: `seq_axis`, or the axes of a grid."""
+    # When the positions define the tokens, the caller has no `seq_axis` to choose, and the axis
+    # counts among the token axes alone.
+    if options.operation.tokens_from == "positions":
         rank = len(tokens)
     if not tokens:
         counted: tuple[int, ...] = ()
@@ -140,7 +165,7 @@ def _counted(options: Options, tokens: Shape, rank: int, whose: _Whose) -> tuple
     grid = options.encoding
     if not isinstance(grid, Grid):
         return counted
-    if counted == (len(tokens) - 1,) and _holds(tokens, grid):
+    if counted == (len(tokens) - 1,) and _ends_with_grid(tokens, grid):
         return tuple(range(len(tokens) - len(grid.shape), len(tokens)))
     if len(grid._sizes) < len(grid.shape):
         raise ValueError(
@@ -160,20 +185,28 @@ def _counted(options: Options, tokens: Shape, rank: int, whose: _Whose) -> tuple
 def _align(
     name: str, shape: Shape, tail: Shape, tokens: Shape, counted: Sequence[int], whose: _Whose
 ) -> tuple[int, ...]:
-    """The token axes of `positions` or `mask`. Nothing is guessed from sizes: the rank decides."""
-    forms = [tuple(counted), tuple(range(len(tokens)))]
-    # A grid of one row, held as its own axes, is also that grid flattened.
+    """Returns the token axis that each leading axis of `positions` or `mask` lies along.
+
+    The input has either the counted axes alone or all the token axes, followed by `tail`, which is
+    the shape of one token's coordinates. Its rank decides which: nothing is guessed from sizes.
+    """
+    candidates = [tuple(counted), tuple(range(len(tokens)))]
+    # A grid with a single row is the same as that grid flattened, so an input may also leave out
+    # the grid's leading axes.
     if counted and all(tokens[k] == 1 for k in counted[:-1]):
-        forms[1:1] = [(counted[-1],), *[(0, counted[-1])] * (len(tokens) == 3 and counted[-1] != 0)]
+        candidates[1:1] = [
+            (counted[-1],),
+            *[(0, counted[-1])] * (len(tokens) == 3 and counted[-1] != 0),
+        ]
     lead = shape[: len(shape) - len(tail)]
-    for axes in forms:
+    for axes in candidates:
         if len(axes) + len(tail) == len(shape) and shape[len(lead) :] == tail:
             sizes = zip(lead, axes, strict=True)
             if all((k not in counted and n == 1) or n == tokens[k] for n, k in sizes):
                 return axes
     choices = dict.fromkeys(
         str(tuple(tokens[k] if full or k in counted else 1 for k in axes) + tail)
-        for axes in forms
+        for axes in candidates
         for full in (False, True)
     )
     needs = " or ".join(", ".join(choices).rsplit(", (", 1)).replace(" or ", " or (")
@@ -191,7 +224,7 @@ def _align_offsets(shape: Shape, tokens: Shape, seq: int, whose: _Whose) -> tupl
 
 
 def sequence(options: Options, given: Arrays) -> Problem:
-    """The rule for tokens that have positions."""
+    """The shape rule of the operations whose tokens have positions, in a sequence or a grid."""
     tokens_from = options.operation.tokens_from
     shape, grid = getattr(given, tokens_from).shape, grid_of(options.encoding)
     whose = _Whose(options.name(tokens_from), shape)
@@ -211,7 +244,7 @@ def sequence(options: Options, given: Arrays) -> Problem:
     tokens = (
         shape[:-1] if tokens_from == "source" or (tokens_from == "positions" and grid) else shape
     )
-    counted = _counted(options, tokens, len(shape), whose)
+    counted = _counted_axes(options, tokens, len(shape), whose)
 
     axes: dict[str, tuple[int, ...]] = {tokens_from: tuple(range(len(tokens)))}
     for field, layout in given.given():
@@ -239,7 +272,7 @@ def sequence(options: Options, given: Arrays) -> Problem:
 
 
 def features(options: Options, given: Arrays) -> Problem:
-    """The rule for points."""
+    """The shape rule of Fourier and NeRF features, whose tokens are points."""
     shape, encoding = given.positions.shape, options.encoding
     if not shape or shape[-1] == 0:
         raise ValueError(f"points has shape {shape}, but needs a last axis of coordinates")
@@ -284,7 +317,7 @@ def gradient_of_points(options: Options, given: Arrays) -> Problem:
 
 
 def _channel_axis(options: Options, shape: Shape) -> int:
-    """Counted from 0, or -1 for the last."""
+    """Checks `channel_axis`, and returns it counted from 0, or -1 if it is the last axis."""
     rank = len(shape)
     if not -rank <= options.channel_axis < rank:
         raise ValueError(f"channel_axis is {options.channel_axis}, but x has shape {shape}")
@@ -292,7 +325,7 @@ def _channel_axis(options: Options, shape: Shape) -> int:
 
 
 def _seq_axis(options: Options, shape: Shape, channels: int) -> int:
-    """As an axis of x once its channels have been moved last."""
+    """Checks `seq_axis`, and returns the axis that it becomes once x has its channels last."""
     rank, grid = len(shape), options.encoding
     if not -rank <= options.axis < rank or (
         options.axis % rank == channels and not options.usual_axis
@@ -302,13 +335,18 @@ def _seq_axis(options: Options, shape: Shape, channels: int) -> int:
             f"channel_axis, {options.channel_axis}"
         )
     axis, tokens = options.axis % rank, views.channels_last(shape, channels)[:-1]
-    if axis == channels or (options.usual_axis and isinstance(grid, Grid) and _holds(tokens, grid)):
+    if axis == channels or (
+        options.usual_axis and isinstance(grid, Grid) and _ends_with_grid(tokens, grid)
+    ):
         return rank - 2
     return axis - (axis > channels)
 
 
 def check(options: Options, given: Arrays) -> Problem:
-    """`given` holds the `Layout` of each input."""
+    """Checks a call's shapes and dtypes, and returns its `Problem`.
+
+    `given` holds the `Layout` of each input in place of the array.
+    """
     for field in (options.operation.tokens_from, options.like_field(given)):
         if getattr(given, field) is None:
             raise TypeError(f"{options.name(field)} is None, but must be an array")
@@ -341,7 +379,7 @@ def check_out(problem: Problem | Layout, out: Layout) -> None:
 
 
 def spread(problem: Problem, field: str, array: Array) -> Array:
-    """A per-token input with one axis for each token axis, of size 1 where it is shared."""
+    """Views a per-token input with an axis for each token axis, of size 1 where it is shared."""
     axes = getattr(problem.axes, field)
     if field == "offsets" and not axes:
         array = array.reshape(())

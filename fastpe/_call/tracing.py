@@ -1,4 +1,4 @@
-"""Recognising the stand-ins of PyTorch's older tracers, without importing torch."""
+"""Recognises the values that `jit.trace` and `fx.symbolic_trace` pass, without importing torch."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ def _tracers() -> ModuleType:
 
 
 def is_size(value: Array) -> bool:
-    """Whether it is a number such as `x.shape[1]`, which `jit.trace` has made a tensor."""
+    """Whether the value is a size such as `x.shape[1]`, which `jit.trace` has made a tensor."""
     if (
         type(value).__name__ != "Tensor"
         or value.ndim
@@ -30,7 +30,7 @@ def is_size(value: Array) -> bool:
 
 
 def is_proxy(*values: object) -> bool:
-    """Whether `fx.symbolic_trace` has put its stand-in for any of them."""
+    """Whether any of the values is a proxy that `fx.symbolic_trace` passes in place of a tensor."""
     proxy = getattr(sys.modules.get("torch.fx.proxy"), "Proxy", ())
     for each in values:  # noqa: SIM110 (twice as fast as `any`)
         if isinstance(each, proxy):
@@ -39,5 +39,5 @@ def is_proxy(*values: object) -> bool:
 
 
 def defer(function: Callable[..., Array], **named: object) -> Array:
-    """The stand-in for a call's result. The traced program will make the call."""
+    """Adds a call of the function to the fx graph, and returns the proxy for its result."""
     return _tracers().defer(function, named)

@@ -1,4 +1,4 @@
-"""Checks of plain Python arguments. Simple enough for torch.compile to trace."""
+"""Checks of plain Python arguments. They are kept simple enough for torch.compile to trace."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ _Name = TypeVar("_Name", bound=str)
 
 
 def is_symbolic_length(value: object) -> bool:
-    """As torch.export keeps one."""
+    """Whether the value is a `SymInt`, which is how torch.export passes a dynamic size."""
     return type(value).__name__ == "SymInt"
 
 
@@ -43,7 +43,10 @@ def integer(name: str, value: Any, least: int | None = None) -> int:
 
 
 def fixed(name: str, value: object, least: int | None = None) -> int:
-    """An `integer` that torch.compile specialises on, as it must for the fields of an encoding."""
+    """Checks an int as `integer` does, and makes torch.compile specialise on its value.
+
+    The fields of an encoding need this, because they cannot be symbolic.
+    """
     return operator.index(integer(name, value, least))
 
 
@@ -59,7 +62,10 @@ def real(name: str, value: object) -> float:
 
 
 def width(name: str, value: Any) -> int:
-    """An `integer` that `jit.trace` fixes, with its usual warning, if it is an input's size."""
+    """Checks a width as `integer` does, and also accepts an input's size under `jit.trace`.
+
+    The trace then holds that size as a constant, and `jit.trace` gives its usual warning.
+    """
     return integer(name, int(value) if tracing.is_size(value) else value)
 
 
@@ -69,7 +75,7 @@ def check_finite(name: str, value: object) -> None:
 
 
 def finite(name: str, value: object) -> float:
-    """A number that torch.compile specialises on, as `fixed` is."""
+    """Checks that a number is finite, and makes torch.compile specialise on it, as `fixed` does."""
     symbolic = sys.modules.get("torch.fx.experimental.symbolic_shapes")
     number: float = getattr(symbolic, "guard_scalar", float)(real(name, value))
     check_finite(name, number)
@@ -96,7 +102,11 @@ def choice(name: str, value: object, known: Collection[_Name]) -> _Name:
 
 
 def entries(name: str, given: Any, each: str, count: int | None = None) -> tuple[object, ...]:
-    """Those of a sequence, or of an array of any library."""
+    """Returns the entries of a sequence, or of an array of any library, as a tuple.
+
+    There must be `count` of them, or at least one if that is None. `each` says what one entry
+    stands for, in the error message.
+    """
     if isinstance(given, str) or not hasattr(given, "__len__"):
         raise TypeError(f"{name} must be a sequence with one entry per {each}, not {given!r}")
     if len(given) == 0 or count not in (None, len(given)):
@@ -113,6 +123,7 @@ def check_width(width: int) -> None:
 
 
 def within_reach(name: str, value: int) -> int:
+    """Returns an offset after checking that its magnitude is at most `MAX_OFFSET`."""
     if abs(value) > MAX_OFFSET:
         raise ValueError(f"{name} is {value}, but must lie between -2**40 and 2**40")
     return value
