@@ -1,1 +1,1 @@
-"""What a request means in numbers: frequencies, waves and the kernels' `Plan`."""
+"""Works out what a request means in numbers: its frequencies, its waves and the kernels' `Plan`."""

@@ -1,4 +1,17 @@
-"""A checked request to the kernels' `Plan`."""
+"""Lowers a checked request to a `Plan`, which is all that the kernels see of a call.
+
+The kernels know nothing of array libraries, shapes or encodings. `plan` reduces those to a
+`Variant`, which has the choices that are compiled in, and to data: addresses, strides in bytes and
+waves. Adding a sinusoidal encoding to a float32 x of shape (2, 16, 512) becomes:
+
+    Variant(combine=add, encoding='integer', dtype='float32')
+    Row(width=512, out_step=4, source_step=4, ...)
+    Axis(size=2, step=Cursor(out=32768, source=32768))
+    Axis(size=16, step=Cursor(out=2048, source=2048, index=1))
+
+The `Row` describes one token's columns. Each `Axis` is a loop over tokens, and its step says how
+far each array, and the token's index in the sequence, advances from one token to the next.
+"""
 
 from __future__ import annotations
 
@@ -16,7 +29,6 @@ from fastpe_kernels.plan import (
     Switch,
     Target,
     Variant,
-    Word,
     number,
 )
 
@@ -30,7 +42,7 @@ from .waves import Recipe, waves
 
 
 def _in_kernel(field: str) -> str:
-    """The kernels' name for an input. They read given cosines as they read a learned table."""
+    """Returns the kernels' name for an input. They read given cosines like a learned table."""
     return {"cos": "table", "sin": "sines"}.get(field, field)
 
 
@@ -51,12 +63,15 @@ def amplitude(options: Options) -> float:
 
 
 def start(options: Options) -> int:
-    """What to add to the offset. A grid's start is in its waves."""
+    """Returns the encoding's first position, which the caller must add to the offset.
+
+    It is 0 for a grid, whose start is already part of its waves.
+    """
     return options.encoding.start if isinstance(options.encoding, Sinusoidal) else 0
 
 
 def recipe(options: Options, problem: Problem, given: Arrays, kind: EncodingKind) -> Recipe:
-    """`given` needs shapes only."""
+    """Returns the `Recipe` of a call's waves. `given` may hold arrays or their `Layout`s."""
     fourier = isinstance(options.encoding, Fourier)
     return Recipe(
         options.encoding,
@@ -82,6 +97,7 @@ def _combination(options: Options) -> Combination:
 
 
 def _kind(options: Options, problem: Problem, given: Arrays, on_gpu: bool) -> EncodingKind:
+    """Returns how the kernel gets its encoding. `Variant.encoding` describes each kind."""
     if given.rows is not None:
         return "table" if problem.axes.cos is None else "given"
     if isinstance(options.encoding, (Fourier, Nerf)):
@@ -92,7 +108,10 @@ def _kind(options: Options, problem: Problem, given: Arrays, on_gpu: bool) -> En
 
 
 def _fold(axes: list[Axis]) -> tuple[Axis, ...]:
-    """In the output's memory order, with neighbours merged where every operand allows it."""
+    """Sorts the axes into the output's memory order, and drops those of size 1.
+
+    Two neighbours are merged into one loop if every array steps evenly across both.
+    """
     folded: list[Axis] = []
     for axis in sorted((a for a in axes if a.size > 1), key=lambda a: -abs(a.step.out)):
         if folded and folded[-1].step == tuple(step * axis.size for step in axis.step):
@@ -102,6 +121,7 @@ def _fold(axes: list[Axis]) -> tuple[Axis, ...]:
 
 
 def _axes(problem: Problem, given: Arrays, out: Layout, counts: bool) -> tuple[Axis, ...]:
+    """Returns the loops over the tokens. `counts` says whether the kernel needs a token's index."""
     steps = [{"out": stride} for stride in out.strides[:-1]]
     for field, layout in given.given():
         for k, axis in enumerate(getattr(problem.axes, field) or ()):
@@ -118,7 +138,10 @@ def plan(
     addresses: dict[str, int],
     target: Target,
 ) -> Plan:
-    """`layouts` and `addresses` describe each array that the kernel uses, by its field or "out"."""
+    """Returns the `Plan` of a checked request.
+
+    `layouts` and `addresses` describe each array that the kernel uses, by its field or as "out".
+    """
     options, out = request.options, layouts["out"]
     given = Arrays(**{field: each for field, each in layouts.items() if field != "out"})
     given = views.layouts(given, problem.channel_axis)
@@ -184,8 +207,12 @@ def plan(
     return Plan(variant, Addresses(offset, **first), row, axes, table, target)
 
 
-def switched(usual: Plan, other: Plan, flag: Word) -> Plan:
-    """One rotation for both: `other` if the bool at the address `flag` is set, else `usual`."""
+def switched(usual: Plan, other: Plan, flag: int) -> Plan:
+    """Merges two plans of a rotation into one that chooses between them on the GPU.
+
+    The kernel takes the rates and the amplitude of `other` if the bool at the address `flag` is
+    set, and those of `usual` if not.
+    """
     assert other.waves is not None and other.waves.cosines.rates is not None
     amplified = usual.variant.amplified or other.variant.amplified
     return usual._replace(

@@ -1,4 +1,17 @@
-"""An encoding and a width to the kernels' `Waves`: a rate and a shift for every column."""
+"""Converts an encoding and a width to the kernels' `Waves`: a rate and a shift for every column.
+
+Encodings differ in their frequencies, in the order of their columns and in how they are cropped. So
+that one kernel serves them all, every column is written as `cos(2 pi * (position * rate + shift))`,
+with the rate and the shift in turns. A sine is a cosine shifted back by a quarter turn, and a
+column of zeros is a sine of rate 0. `Sinusoidal()` at width 4 becomes:
+
+    column  sin(p)      cos(p)      sin(p / 100)   cos(p / 100)
+    rate    1 / (2 pi)  1 / (2 pi)  0.01 / (2 pi)  0.01 / (2 pi)
+    shift   -1/4        0           -1/4           0
+
+The rates are computed in slow, high-precision arithmetic, so `waves` caches each result under its
+`Recipe`.
+"""
 
 from __future__ import annotations
 
@@ -20,9 +33,9 @@ from .._spec import Cells, Fourier, Nerf, Spec
 from ..encodings import Grid, Rotary, Sinusoidal
 from . import frequencies
 
-_COSINE, _SINE = 0, -1  # in quarter turns
-#: The order of a NeRF convention's columns (axis, level, trigonometric function), and the turns
-#: per unit at level 0.
+_COSINE, _SINE = 0, -1  # These are the two functions' shifts, in quarter turns.
+#: For each NeRF convention, the order of its columns and the rate at level 0, in turns per unit.
+#: The order nests the axis (a), the level (k) and the trigonometric function (t), outermost first.
 NERF_CONVENTIONS = {
     "paper": ("akt", 0.5),
     "nerf-code": ("kta", 1 / math.tau),
@@ -34,14 +47,14 @@ _cache = memo.cache()
 
 
 class _Column(NamedTuple):
-    rate: Any  # turns per unit of the coordinate
-    quarters: int
+    rate: Any  # A Decimal or a float, in turns per unit of the coordinate.
+    quarters: int  # The shift that makes the column a sine or a cosine, in quarter turns.
     coordinate: int = 0
-    start: Decimal = Decimal(0)  # turns at coordinate 0
+    start: Decimal = Decimal(0)  # A further shift, in turns, from a grid's first position.
 
 
 def _arrange(count: int, layout: str, cos_first: bool) -> list[tuple[int, int]]:
-    """The frequency and the function of each column."""
+    """Returns the index of each column's frequency, and whether it is `_SINE` or `_COSINE`."""
     functions = (_COSINE, _SINE) if cos_first else (_SINE, _COSINE)
     if layout == "halves":
         return [(k, function) for function in functions for k in range(count)]
@@ -75,7 +88,10 @@ def _rotary(rotary: Rotary, width: int, sign: int) -> list[_Column]:
 
 
 def _paired_within(rotary: Rotary, waves: Waves) -> Waves:
-    """With a rotation's blocks, and each pair's block as its row."""
+    """Adds a rotation's blocks to its waves, if its channels are paired within several blocks.
+
+    `Waves.rows` then holds the block of each column.
+    """
     if rotary.layout != "halves" or len(widths := rotary.blocks or ()) < 2:
         return waves
     bounds = itertools.pairwise(itertools.accumulate(widths, initial=0))
@@ -99,6 +115,7 @@ def _nerf(nerf: Nerf, coordinates: int) -> list[_Column]:
 
 
 def _blocks(grid: Grid, columns: list[_Column]) -> tuple[Block, ...]:
+    """Returns a `Block` for each run of columns that encode the same axis of the grid."""
     blocks, first = [], 0
     for axis, run in itertools.groupby(column.coordinate for column in columns):
         last, size = first + len(list(run)), grid._sizes[axis]
@@ -109,16 +126,16 @@ def _blocks(grid: Grid, columns: list[_Column]) -> tuple[Block, ...]:
 
 
 class Recipe(NamedTuple):
-    """Everything that waves depend on."""
+    """Everything that a call's waves depend on, which makes it their key in the cache."""
 
     encoding: Spec
-    #: The kernels' `Variant.encoding`.
+    #: How the kernel gets its encoding, as in `Variant.encoding`.
     kind: EncodingKind
-    #: Columns of the encoding. For a rotation, all its cosines and then all its sines.
+    #: The number of columns. A rotation's columns are all its cosines and then all its sines.
     width: int
-    #: A point's coordinates, or the rows of Fourier weights.
+    #: The number of coordinates of a point, or the number of rows of the Fourier weights.
     inputs: int = 1
-    #: Quarter turns to advance by, which makes the derivative of that order.
+    #: The order of the derivative. Each order advances every column by a quarter turn.
     order: int = 0
     #: Whether a grid's step applies, as it does unless the caller gives coordinates.
     stepped: bool = False
@@ -141,15 +158,19 @@ def _columns(recipe: Recipe) -> list[_Column]:
 
 
 def _twins(columns: list[_Column], encoding: Spec) -> Twins | None:
+    """Finds how the columns pair up as the sine and the cosine of one phase, if they all do.
+
+    A kernel can then compute one phase for both columns of a pair.
+    """
     half = len(columns) // 2
-    ways: dict[Pairing, tuple[list[_Column], list[_Column]]] = {}
+    splits: dict[Pairing, tuple[list[_Column], list[_Column]]] = {}
     if not isinstance(encoding, Rotary):
-        ways["pairs"] = columns[::2], columns[1::2]
+        splits["pairs"] = columns[::2], columns[1::2]
     if not isinstance(encoding, Grid):
-        ways["halves"] = columns[:half], columns[half:]
-    for (pairing, (firsts, seconds)), turn in itertools.product(ways.items(), (-1, 1)):
-        if half and [each._replace(quarters=each.quarters + turn) for each in firsts] == seconds:
-            return Twins(pairing, sine_first=turn == 1)
+        splits["halves"] = columns[:half], columns[half:]
+    for (pairing, (firsts, seconds)), shift in itertools.product(splits.items(), (-1, 1)):
+        if half and [each._replace(quarters=each.quarters + shift) for each in firsts] == seconds:
+            return Twins(pairing, sine_first=shift == 1)
     return None
 
 
@@ -187,16 +208,17 @@ def waves(recipe: Recipe) -> Waves:
     if found is None:
         with frequencies.precisely():
             found = _build(recipe)
-        if isinstance(recipe.encoding, Rotary) and recipe.kind != "select":  # whose rows are taken
+        # The "select" kind needs `Waves.rows` for each column's coordinate, so it gets no blocks.
+        if isinstance(recipe.encoding, Rotary) and recipe.kind != "select":
             found = _paired_within(recipe.encoding, found)
         size = sum(values.nbytes for values in found.arrays("float64").values())
         memo.remember(_cache, recipe, found, size)
     return found
 
 
-@functools.lru_cache(maxsize=8)  # every layer of a decoding step has the same length
+@functools.lru_cache(maxsize=8)  # Every layer of a decoding step asks for the same length.
 def dynamic_rates(rotary: Rotary, width: int, length: int, backwards: bool) -> np.ndarray:
-    """`Plan.rates` for dynamic NTK scaling beyond its trained length."""
+    """Returns the rates for `Plan.rates`, for dynamic NTK scaling beyond its trained length."""
     assert rotary.scaling is not None
     fractions = frequencies.dynamic_fractions(rotary.base, rotary.scaling, width // 2, length)
     rates = np.array(fractions, np.uint64)
