@@ -1,1 +1,1 @@
-"""Where and how a request runs: dispatch, replay, checks and transfers."""
+"""Decides where and how a request runs: dispatch, replay, checks and transfers."""

@@ -1,4 +1,4 @@
-"""Which backends can run, how many threads they use, and handing a plan to one."""
+"""Says which backends can run and how many threads they use, and launches plans on them."""
 
 from __future__ import annotations
 
@@ -69,18 +69,21 @@ def _cpu() -> ModuleType:
 
 
 def builtin(name: str, state: object = None) -> Callable[..., Array]:
-    """One of the kernels' native functions."""
+    """Returns one of the kernels' native helper functions, such as "cpu.extremes", by its name."""
     return _cpu().builtin.function(name, state)
 
 
 def is_local(request: Request) -> bool:
-    """Whether a kernel runs it where its data is. The request's arrays are proxies."""
+    """Whether the request runs in a kernel on the device that already holds its data.
+
+    The request's arrays must be `ArrayProxy`s.
+    """
     on_gpu = request.like().layout.device is not None
     return request.options.backend in (None, "cuda" if on_gpu else "cpu")
 
 
 def launch(tape: Tape, plans: Sequence[Plan], like: ArrayProxy, stream: object) -> None:
-    """On the device of the array `like`."""
+    """Runs the plans on the device that holds the array `like`."""
     if (device := like.layout.device) is not None:
         return kernels.launch(tape, plans, lambda each: cuda.prepare(each, device, stream))
     return kernels.launch(

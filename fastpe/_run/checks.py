@@ -1,4 +1,7 @@
-"""Everything that a call is checked for before anything is written. Its arrays are proxies."""
+"""All the checks that a call must pass before anything is written.
+
+The requests here hold an `ArrayProxy` for each array, so each comparison becomes a guard.
+"""
 
 from __future__ import annotations
 
@@ -35,13 +38,18 @@ def check_out_memory(tape: Tape, request: Request) -> None:
 
 
 def _extremes(tape: Tape, array: ArrayProxy) -> list[int]:
+    """Returns the least and the greatest value of an integer host array, found by native code."""
     shape, dtype, strides, _ = array.layout
     kind = ITEMSIZE[dtype], int(dtype.startswith("int"))
     return tape.ask_each(backends.builtin("cpu.extremes"), array.address, *kind, *shape, *strides)
 
 
 def _surely_inside(tape: Tape, problem: Problem, request: Request) -> bool:
-    """Whether `indices.check` would pass, judged from each array's extremes, whatever is masked."""
+    """Whether `indices.check` is sure to pass, judging by each array's least and greatest value.
+
+    This is the fast test, which a replay runs without Python. It ignores the mask, so False means
+    only that the exact check is needed.
+    """
     arrays, first, last = request.arrays, request.offset, request.offset
     if arrays.offsets is not None:
         least, greatest = _extremes(tape, arrays.offsets)
@@ -62,6 +70,7 @@ def _surely_inside(tape: Tape, problem: Problem, request: Request) -> bool:
 
 
 def check_alike(queries: Request, keys: Request) -> None:
+    """Refuses q and k unless they are of the same library and on the same device."""
     q, k = queries.arrays.source, keys.arrays.source
     if q.library is not k.library or q.layout.device != k.layout.device:
         raise ValueError(
@@ -71,7 +80,7 @@ def check_alike(queries: Request, keys: Request) -> None:
 
 
 def check_apart(tape: Tape, queries: Request, keys: Request) -> None:
-    """Refuses the `out` of either if it overlaps an array of the other."""
+    """Refuses an `out` of q or k that overlaps the source or the `out` of the other."""
     for out, other, clash in (
         (queries.out, keys.arrays.source, "out[0] overlaps k"),
         (keys.out, queries.arrays.source, "out[1] overlaps q"),
@@ -82,7 +91,10 @@ def check_apart(tape: Tape, queries: Request, keys: Request) -> None:
 
 
 def check(tape: Tape, request: Request) -> Problem:
-    """Everything but the arrays' values, which `check_indices` reads."""
+    """Returns the call's `Problem`, after checking everything but the arrays' values.
+
+    `check_indices` checks those.
+    """
     options, given = request.options, dict(request.given())
     problem = shapes.check(options, Arrays(*(each and each.layout for each in request.arrays)))
     places = {field: _place(each) for field, each in given.items()}
@@ -103,7 +115,10 @@ def check(tape: Tape, request: Request) -> Problem:
 
 
 def check_indices(tape: Tape, problem: Problem, request: Request) -> None:
-    """For data on the host. On a GPU, reading the values would make the host wait."""
+    """Refuses ids, positions and offsets that are out of range, if the data is on the host.
+
+    On a GPU nothing is checked, because reading the values would make the host wait.
+    """
     if request.like().layout.device is None:
         natively = backends.is_local(request) and len(problem.tokens) <= MAX_RANK
         if not (natively and _surely_inside(tape, problem, request)):

@@ -1,4 +1,13 @@
-"""The way in for every public function: to a recording, to a kernel, or to PyTorch's machinery."""
+"""Routes each call of a public function: to a recording, to a kernel, to JAX or to PyTorch.
+
+A public function makes its `Entry` once, and then passes all its arguments by name:
+
+    entry = public(add_positional, arguments.add)
+    dispatcher()(entry, x=x, offset=3, ...)
+
+Native code replays the call if a recording fits. If none does, `_route` chooses by the arguments'
+types where the call goes.
+"""
 
 from __future__ import annotations
 
@@ -32,6 +41,7 @@ def _jax() -> ModuleType:
 
 
 def _route(function: Callable[..., Array], miss: Miss) -> Array:
+    """Runs a call of the public `function` that no recording fits, and returns its result."""
     if miss.key is None and tracing.is_proxy(*miss.arguments):
         named = dict(zip(miss.names, miss.arguments, strict=True))
         outs = tuple(named.pop(name, None) for name in ("out_q", "out_k"))
@@ -46,17 +56,17 @@ def _route(function: Callable[..., Array], miss: Miss) -> Array:
 
 
 def public(function: Callable[..., Array], parse: Callable[..., Request | Pair]) -> Entry:
-    """The entry of a public function, which passes all its arguments on by their names.
+    """Returns the `Entry` of a public function, whose keyword arguments `parse` makes a request of.
 
-    Under `fx.symbolic_trace`, the graph gets a call of that function.
+    Under `fx.symbolic_trace`, the graph gets a call of `function` itself.
     """
     return Entry(parse, functools.partial(_route, function))
 
 
 def dispatcher() -> Callable[..., Array]:
-    """`dispatcher()(entry, **arguments)` makes a call.
+    """Returns the function that makes a call, as in `dispatcher()(entry, **arguments)`.
 
-    The dispatcher is native code, except for torch.compile, which cannot trace that.
+    It is native code, except under torch.compile, which cannot trace native code.
     """
     if "torch._dynamo" in sys.modules and sys.modules["torch"].compiler.is_dynamo_compiling():
         import fastpe._torch.compiled as compiled

@@ -1,4 +1,4 @@
-"""The values of ids and positions, read on the host: their exact check, and their range."""
+"""Reads the values of ids, positions and offsets on the host, to check them or find their range."""
 
 from __future__ import annotations
 
@@ -12,7 +12,11 @@ from .._call.shapes import looks_up, spread
 
 
 def _values_of(problem: Problem, request: Request, field: str) -> Array:
-    """With size 1 on each broadcast axis, which may stand for more values than could be read."""
+    """Returns a per-token input as a NumPy array that broadcasts over the tokens, or None.
+
+    Each axis of stride 0 is cut to size 1, because a broadcast array may stand for more values than
+    could ever be read.
+    """
     array = getattr(request.arrays, field)
     if array is None:
         return None
@@ -21,7 +25,11 @@ def _values_of(problem: Problem, request: Request, field: str) -> Array:
 
 
 def position_range(problem: Problem, request: Request) -> tuple[float, float]:
-    """The least and the greatest position of the unmasked tokens; the reverse if there are none."""
+    """Returns the least and the greatest position of the unmasked tokens, offsets included.
+
+    Positions that are not finite are ignored. If none is left, the result is the empty range (0,
+    -1).
+    """
     positions, offsets, mask = (
         _values_of(problem, request, field) for field in ("positions", "offsets", "mask")
     )
@@ -35,7 +43,7 @@ def position_range(problem: Problem, request: Request) -> tuple[float, float]:
         positions = offsets
     elif offsets is not None:
         offsets = offsets[..., None] if problem.coordinates else offsets
-        positions = positions.astype(np.float64) + offsets  # mixed integer types could wrap
+        positions = positions.astype(np.float64) + offsets  # Mixed integer types could wrap.
     if positions is None:
         return request.offset, request.offset + length - 1
     if mask is not None:
@@ -58,6 +66,7 @@ def _check_rows(what: str, least: float, greatest: float, name: str, rows: int) 
 
 
 def check(problem: Problem, request: Request) -> None:
+    """Refuses a factor that is not finite, and any offset, id or table position out of range."""
     arrays = request.arrays
     if arrays.factor is not None:
         values.check_finite(request.options.name("factor"), float(host_values(arrays.factor)))

@@ -1,4 +1,4 @@
-"""A request with a JAX array among its inputs, which the portable backend serves."""
+"""Runs a request that has a JAX array among its inputs, by default on the portable backend."""
 
 from __future__ import annotations
 
@@ -24,19 +24,27 @@ _SPACE = Space(
 )
 
 
-def _traceable(options: Options, arrays: Arrays) -> Array:
+def _traceable(options: Options, arrays: Arrays) -> jax.Array:
     request = Request(options, arrays)
     return operations.evaluate(_SPACE, operations.check(request), request)
 
 
 @functools.lru_cache(maxsize=32)
-def _program(options: Options) -> Callable[[Arrays], Array]:
-    """One program holds about 2 MiB, and `jax.jit` alone would keep thousands of them."""
+def _program(options: Options) -> Callable[[Arrays], jax.Array]:
+    """Returns the jitted program for these options.
+
+    The cache is small because a program holds about 2 MiB, and `jax.jit` alone would keep thousands
+    of them.
+    """
     return jax.jit(functools.partial(_traceable, options))
 
 
-def _eagerly(request: Request, dtype: str) -> Array:
-    """The numbers that change from call to call are arguments of the program, not constants."""
+def _run_jitted(request: Request, dtype: str) -> jax.Array:
+    """Runs a request on concrete JAX arrays as one jitted program.
+
+    The scale, the amplitude and the offset may change from call to call. They are passed as arrays,
+    since as constants each new value would compile a new program.
+    """
     options = request.options
     for name, number in (("scale", options.scale), ("amplitude", options.amplitude)):
         if number != 1:
@@ -54,7 +62,7 @@ def _on_host(array: Array, name: str) -> np.ndarray:
 
 
 @standard_rules()
-def evaluate(request: Request) -> Array:
+def evaluate(request: Request) -> jax.Array:
     options, traced = request.options, any(isinstance(a, jax.core.Tracer) for a in request.arrays)
     if request.out is not None:
         raise TypeError("out is given, but JAX arrays cannot be written to: use the result")
@@ -86,4 +94,4 @@ def evaluate(request: Request) -> Array:
         stepwise |= scalings.is_stretched(getattr(request.options.encoding, "scaling", None))
     if stepwise:
         return operations.evaluate(_SPACE, problem, request)
-    return _eagerly(request, problem.dtype)
+    return _run_jitted(request, problem.dtype)

@@ -1,8 +1,9 @@
-"""The length of a call, on which the frequencies of dynamic NTK scaling and longrope depend.
+"""Finds the length of a call, on which the frequencies of dynamic NTK scaling and longrope depend.
 
-It is the greatest position plus one. A `Rotary` with such a scaling cannot be planned until it has
-been fixed at a length, which `at_its_length` does by reading the positions on the host. `decide`
-does the same for a call that is being recorded, so that the recording serves many lengths.
+The length is the greatest position plus one: 8 tokens at offset 4090 have length 4098. A `Rotary`
+with such a scaling cannot be planned until it has been fixed at a length, which `at_its_length`
+does by reading the positions on the host. `decide` does the same for a call that is being recorded,
+in such a way that the recording serves many lengths.
 """
 
 from __future__ import annotations
@@ -27,18 +28,21 @@ from .indices import position_range
 
 
 def length(problem: Problem, request: Request) -> int:
-    """One more than the greatest position."""
+    """Returns one more than the greatest position, plus the request's `extra_length`."""
     greatest = position_range(problem, request)[1]
     return math.floor(greatest) + 1 + int(request.options.extra_length)
 
 
 def is_longer(problem: Problem, request: Request, limit: int) -> Array:
-    """Whether `length` is over the limit, as a 0-d array on x's device. The host does not wait."""
+    """Returns whether `length` is over the limit, as a 0-d bool array on x's device.
+
+    The answer is computed on that device, so the host does not wait for it.
+    """
     first = limit - request.offset - request.options.extra_length
     if request.arrays.positions is None:
         first -= problem.tokens[problem.counted[0]] - 1
 
-    def any_from_first(xp: ModuleType, _x: Array, *given: Array) -> Array:
+    def any_from_first(xp: ModuleType, _x: object, *given: Array) -> Array:
         terms: list[Array] = []
         for field, each in zip(("positions", "offsets"), given, strict=True):
             if each is not None:  # A narrow type could wrap, in the sum or in the comparison.
@@ -54,23 +58,27 @@ def is_longer(problem: Problem, request: Request, limit: int) -> Array:
 
 
 def at_its_length(problem: Problem, request: Request) -> Request:
-    """With a scaling that follows the length fixed at this call's."""
+    """Returns the request with its `Rotary`'s scaling fixed at the length of this call."""
     rotary = request.options.encoding
     assert isinstance(rotary, Rotary)
     return request.having(encoding=rotary.at_length(length(problem, request)))
 
 
 class Decision(NamedTuple):
-    #: Fixed at a length that stands for all on the same side of the trained one.
+    """How the kernels get the frequencies of a scaling that depends on the length."""
+
+    #: The encoding to plan with. Where possible it is fixed at one length that stands for all on
+    #: the same side of the trained length, so that they share a recording.
     rotary: Rotary
     #: For dynamic NTK scaling past its trained length, the length that sets this call's rates.
     length: int | None = None
-    #: For longrope on a GPU: its long form, and the address of the bool that chooses that form.
+    #: For longrope with positions on a GPU: the encoding with the long factors, and the address of
+    #: the bool on the device that chooses it.
     switch: tuple[Rotary, int] | None = None
 
 
 def decide(tape: Tape, problem: Problem, request: Request) -> Decision:
-    """How the kernels get the frequencies. The request's arrays are proxies."""
+    """Decides how the kernels get this call's frequencies. Its arrays must be `ArrayProxy`s."""
     rotary, positions = request.options.encoding, request.arrays.positions
     assert isinstance(rotary, Rotary) and rotary.scaling is not None
     trained = scalings.trained_length(rotary.scaling) or 0

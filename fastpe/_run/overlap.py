@@ -1,4 +1,7 @@
-"""Whether writing `out` would disturb an input, or itself. Works on addresses, of any device."""
+"""Finds out whether writing `out` would disturb an input, or other elements of `out` itself.
+
+Only addresses and strides are used, and no memory is read, so this works for any device.
+"""
 
 from __future__ import annotations
 
@@ -14,6 +17,7 @@ from .._call.request import Layout
 
 
 def _extent(array: ArrayProxy) -> tuple[int, int]:
+    """Returns the address of the array's lowest byte, and the address just past its highest."""
     shape, dtype, strides, _ = array.layout
     reaches = [(size - 1) * stride for size, stride in zip(shape, strides, strict=True)]
     first = array.address + sum(least(reach, 0) for reach in reaches)
@@ -21,7 +25,7 @@ def _extent(array: ArrayProxy) -> tuple[int, int]:
 
 
 def _phantom(layout: Layout, address: int) -> np.ndarray:
-    """A NumPy array at that address, for its arithmetic only: it must never be read."""
+    """Returns a NumPy array at that address, for `np.shares_memory` only: it must never be read."""
     interface = {
         "version": 3,
         "data": (address, True),
@@ -33,6 +37,7 @@ def _phantom(layout: Layout, address: int) -> np.ndarray:
 
 
 def _share_an_element(a: Layout, a_address: int, b: Layout, b_address: int) -> bool:
+    """Whether two arrays share memory. The answer is True if NumPy finds it too hard to tell."""
     try:
         return bool(np.shares_memory(_phantom(a, a_address), _phantom(b, b_address), 10**6))  # type: ignore[arg-type]
     except np.exceptions.TooHardError:
@@ -40,6 +45,7 @@ def _share_an_element(a: Layout, a_address: int, b: Layout, b_address: int) -> b
 
 
 def same_elements(a: ArrayProxy, b: ArrayProxy) -> bool:
+    """Whether two arrays are the same view of the same memory, as in a call that runs in place."""
     if (a.address, a.layout._replace(strides=())) != (b.address, b.layout._replace(strides=())):
         return False
     strides = zip(a.shape, a.layout.strides, b.layout.strides, strict=True)
@@ -52,12 +58,16 @@ def overlap(tape: Tape, a: ArrayProxy, b: ArrayProxy) -> bool:
     (a_first, a_last), (b_first, b_last) = _extent(a), _extent(b)
     if least(a_last, b_last) <= greatest(a_first, b_first):
         return False
-    # Interleaved views, such as q and k of one fused tensor, share no element.
+    # Views can interleave and still share no element, as q and k of one fused tensor do.
     return bool(tape.ask(_share_an_element, a.layout, a.address, b.layout, b.address))
 
 
 def overlaps_itself(layout: Layout) -> bool:
-    """False if each axis steps over all that finer axes cover, as in any slice or transpose."""
+    """Whether two elements of the array may share memory, as they do in a broadcast view.
+
+    The answer is False if each axis steps over all that the axes with smaller strides cover, which
+    holds for any slice or transpose.
+    """
     covered = ITEMSIZE[layout.dtype]
     axes = zip(layout.strides, layout.shape, strict=True)
     for stride, size in sorted((abs(stride), size) for stride, size in axes if size > 1):

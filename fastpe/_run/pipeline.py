@@ -1,8 +1,11 @@
 """The steps of every call on arrays that hold values, in order: check, allocate, plan and launch.
 
-`run` has the steps. It runs on a tape, and so only for the first call of its kind: what must happen
-in Python at every call goes through `tape.call`, `tape.ask` or `tape.effect`. `execute` is the way
-to it for code that has a request in hand, with no gradient or trace to keep.
+`run` has the steps. It runs on a tape, and so only for the first call of its kind. Whatever must
+happen in Python at every call has to go through `tape.call`, `tape.ask` or `tape.effect`.
+
+`execute` is the entry for code that already has a request, with no gradient or trace to keep:
+
+    execute(arguments.add(x=np.zeros((4, 8)), offset=3))
 """
 
 from __future__ import annotations
@@ -28,7 +31,7 @@ _log = logging.getLogger("fastpe.plan")
 
 
 def _with_plain_numbers(tape: Tape, request: Request) -> Request:
-    """A scale or an amplitude that is an array on the host goes to the kernel as a number."""
+    """Replaces a scale or an amplitude that is a 0-d array on the host by its number."""
     factor, name = request.arrays.factor, request.options.name("factor")
     if factor is None or factor.layout.device is not None:
         return request
@@ -38,7 +41,7 @@ def _with_plain_numbers(tape: Tape, request: Request) -> Request:
 
 
 def _allocate(tape: Tape, problem: Problem, request: Request) -> dict[str, TracedObject]:
-    """The results, by their fields of the kernels' `Addresses`."""
+    """Returns the results by their fields of `Addresses`, allocating all but a given `out`."""
     like: ArrayProxy = request.like()
     results = {
         "out": request.out or like.library.allocate(tape, problem.shape, problem.dtype, like)
@@ -49,6 +52,11 @@ def _allocate(tape: Tape, problem: Problem, request: Request) -> dict[str, Trace
 
 
 def _stream(tape: Tape, like: ArrayProxy) -> object:
+    """Returns the CUDA stream to launch on, or 0 on the host.
+
+    If the library's arrays can outlive a reset of the GPU, this also adds a guard, so that a
+    recording is not replayed after one.
+    """
     if like.layout.device is None:
         return 0
     incarnation = driver.incarnation(like.layout.device)
@@ -77,7 +85,7 @@ def _plan(
     options, arrays, device = request.options, request.arrays, request.like().layout.device
 
     def on_device(host: TracedObject) -> int:
-        """The address of a small host array's copy on the GPU."""
+        """Copies a small host array to the GPU, and returns the address of the copy."""
         copy = tape.call(transfer.resident, host, device)
         address: int = tape.ask(transfer.address_on, copy, stream)
         return address
@@ -100,14 +108,14 @@ def _plan(
 
     plan = lowering.plan(request, problem, layouts, addresses, _target(request))
     if decision and decision.switch:
-        long_form, flag = decision.switch
-        other = request.having(encoding=long_form)
+        long_rotary, flag = decision.switch
+        other = request.having(encoding=long_rotary)
         plan = lowering.switched(
             plan, lowering.plan(other, problem, layouts, addresses, plan.target), flag
         )
     if decision and decision.length is not None:
-        how = options.encoding, problem.encoded, decision.length, options.backwards
-        rates = tape.call(waves.dynamic_rates, *how)
+        arguments = options.encoding, problem.encoded, decision.length, options.backwards
+        rates = tape.call(waves.dynamic_rates, *arguments)
         plan = plan._replace(
             rates=proxies.address_of(tape, rates) if device is None else on_device(rates)
         )
@@ -115,8 +123,8 @@ def _plan(
     return plan
 
 
-def _elsewhere(tape: Tape, problem: Problem, request: Request, out: TracedObject) -> None:
-    """For a backend that was asked for by name, and is not the kernel for where the data is."""
+def _run_with_transfer(tape: Tape, problem: Problem, request: Request, out: TracedObject) -> None:
+    """Runs a request on a backend that the caller named, other than the kernel for its device."""
     if request.options.backend == "reference":
         tape.effect(transfer.by_reference, problem, request, out)
     elif request.options.backend == "portable":
@@ -128,7 +136,10 @@ def _elsewhere(tape: Tape, problem: Problem, request: Request, out: TracedObject
 
 
 def run(tape: Tape, asked: Request | Pair) -> TracedObject:
-    """The result, or a tuple of several. The request's arrays are `ArrayProxy`s."""
+    """Checks and runs a request, and returns its result or a tuple of several results.
+
+    The request's arrays must be `ArrayProxy`s.
+    """
     checked = []
     for each in each_of(asked):
         each = each.having(axis=int(each.options.axis), order=int(each.options.order))
@@ -153,7 +164,7 @@ def run(tape: Tape, asked: Request | Pair) -> TracedObject:
 
     if not backends.is_local(first):
         for problem, request, made in work:
-            _elsewhere(tape, problem, request, made["out"])
+            _run_with_transfer(tape, problem, request, made["out"])
     elif work:
         stream = _stream(tape, like)
         backends.launch(tape, [_plan(tape, *each, decision, stream) for each in work], like, stream)
@@ -164,8 +175,8 @@ def run(tape: Tape, asked: Request | Pair) -> TracedObject:
     return tape.together(*arrays) if len(arrays) > 1 else arrays[0]
 
 
-def _from_fields(offset: int, out: Array, *fields: Array) -> Request:
-    """A request is passed as its fields, since native code reads no tuple."""
+def _from_fields(offset: int, out: object, *fields: Array) -> Request:
+    """Rebuilds a request that was passed field by field, because native code reads no tuples."""
     count = len(Options._fields)
     return Request(Options(*fields[:count]), Arrays(*fields[count:]), offset, out)
 
@@ -179,12 +190,15 @@ _PAIR = replay.Entry(_pair_from_fields, lambda miss: miss.record(run))
 
 
 def execute_ready(options: Options, offset: int, *arrays: Array) -> Array:
-    """`execute` for the first few fields of `Arrays`, if the kernels can use each as it is."""
+    """Does what `execute` does, for arrays that the kernels can use with no conversion.
+
+    `arrays` are the first few fields of `Arrays`, in order.
+    """
     return replay.call(_SINGLE, offset, None, *options, *arrays)
 
 
 def _readable(request: Request) -> Request:
-    """With each array converted that the kernels cannot use as it is, such as a list."""
+    """Converts each of a request's inputs that the kernels cannot use as it is, such as a list."""
     options, like = request.options, request.like()
     converted = {
         field: registry.library_of(each, options.name(field)).readable(each)
@@ -201,17 +215,18 @@ def _readable(request: Request) -> Request:
     return Request(options, Arrays(**converted), request.offset)
 
 
-def _as_asked(request: Request, result: Array) -> Array:
+def _result_for_caller(request: Request, result: Array) -> Array:
+    """Returns the caller's own `out`, or else the result, in the caller's byte order."""
     if isinstance(result, np.ndarray):
         result = in_byte_order(result, request.like() if request.out is None else request.out)
     return result if request.out is None else request.out
 
 
 def execute(asked: Request | Pair) -> Array:
-    """The result of a request on arrays of any library, or lists. It is replayed if it can be."""
+    """Returns the result of a request on lists or arrays of any library, by replay if it can."""
     if isinstance(asked, Request):
         options, arrays, offset, out = _readable(asked)
-        return _as_asked(asked, replay.call(_SINGLE, offset, out, *options, *arrays))
+        return _result_for_caller(asked, replay.call(_SINGLE, offset, out, *options, *arrays))
     (options, arrays, offset, out), keys = map(_readable, asked)
     results = replay.call(_PAIR, keys.arrays.source, keys.out, offset, out, *options, *arrays)
-    return tuple(map(_as_asked, asked, results))
+    return tuple(map(_result_for_caller, asked, results))

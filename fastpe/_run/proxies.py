@@ -1,4 +1,17 @@
-"""Which arguments can be replayed, and the proxies that replace them while a call is recorded."""
+"""Decides which arguments can be replayed, and makes the proxies that replace them on a tape.
+
+A recording must serve later calls with other sizes and addresses, so it cannot be made from the
+arguments themselves. While a call is recorded, `proxy` replaces each number and array by a traced
+value, which becomes an input of the tape:
+
+    x=np.zeros((4, 8))  # an `ArrayProxy`, with a traced address, two sizes and two strides
+    offset=3            # a `Traced` int
+    scale=0.5           # a `TracedReal`
+    encoding="whisper"  # unchanged: a constant is part of the key that recordings are kept under
+
+At a replay, native code reads the same inputs from the new arguments, in the same order. `READERS`
+tells it how to read each type.
+"""
 
 from __future__ import annotations
 
@@ -24,22 +37,30 @@ _CONSTANTS = (bool, np.bool_, str, range, type, np.dtype, Spec, Operation)
 #: How native code reads each type. An argument of any other type cannot be replayed.
 READERS: dict[type, Reader] = {}
 CONSTANT = Reader(Kind.CONSTANT)
-_judged: set[type] = {type(None)}
-_numbers = itertools.count()
+#: The types that `admit` has already looked at, whether or not they can be read.
+_examined_types: set[type] = {type(None)}
+_tag_numbers = itertools.count()
+#: A number for each pair of a dtype and a device, by which native code tells such pairs apart.
 _tags: dict[tuple[str, int | None], int] = {}
 
 
-def _words(array: Array) -> tuple[Layout, tuple[int, ...]]:
+def _layout_and_words(array: Array) -> tuple[Layout, tuple[int, ...]]:
+    """Returns an array's layout, and the ints that a tape takes of it: address, sizes, strides."""
     library = registry.library_of(array)
     layout = library.layout(array)
     return layout, (library.address(array), *layout.shape, *layout.strides)
 
 
 def _describe(array: Array) -> bytes | None:
+    """Packs an array's tag, rank, address, sizes and strides for native code.
+
+    Native code calls this for arrays that it cannot read itself. The result is None if the kernels
+    cannot use the array as it is.
+    """
     if not registry.library_of(array).is_ready(array):
         return None
-    layout, words = _words(array)
-    tag = _tags.setdefault((layout.dtype, layout.device), next(_numbers))
+    layout, words = _layout_and_words(array)
+    tag = _tags.setdefault((layout.dtype, layout.device), next(_tag_numbers))
     return struct.pack(f"{2 + len(words)}q", tag, len(layout.shape), *words)
 
 
@@ -60,12 +81,15 @@ def _reader_for(value: object) -> Reader | None:
 
 
 def admit(value: object) -> bool:
-    """Whether its type has only now become one that can be read."""
-    if type(value) in _judged or type(value) in READERS:
+    """Adds a reader for the value's type to `READERS`, if the type is new and can be read.
+
+    Returns whether a reader was added, in which case the call is worth trying again.
+    """
+    if type(value) in _examined_types or type(value) in READERS:
         return False
     if (reader := _reader_for(value)) is not None:
         READERS[type(value)] = reader
-    _judged.add(type(value))
+    _examined_types.add(type(value))
     return reader is not None
 
 
@@ -75,7 +99,10 @@ def is_array(value: object) -> bool:
 
 
 def distrust(arguments: tuple[object, ...]) -> None:
-    """Native code misread one of these, so from now on their libraries are asked instead."""
+    """Stops native code from reading these arguments' array types itself, after it misread one.
+
+    From now on their adapters describe such arrays, and all recordings so far are dropped.
+    """
     READERS.update({type(each): _DESCRIBED for each in arguments if is_array(each)})
     memo.forget()
 
@@ -86,7 +113,10 @@ def _traced(layout: Layout, sizes: list[Traced]) -> Layout:
 
 
 def proxy(tape: Tape, value: Array) -> object:
-    """An argument as the next inputs of a tape, in the order that native code reads them."""
+    """Returns the proxy for an argument, or the argument itself if it is a constant.
+
+    The proxy's nodes become the tape's next inputs, in the order that native code reads them.
+    """
     reader = READERS.get(type(value))
     if reader is None or reader.kind is Kind.CONSTANT:
         return value
@@ -96,31 +126,31 @@ def proxy(tape: Tape, value: Array) -> object:
     elif reader.kind is Kind.REAL:
         nodes = [TracedReal(tape, float(value))]
     else:
-        operand, (layout, words) = ArrayProxy(tape, value), _words(value)
+        array, (layout, words) = ArrayProxy(tape, value), _layout_and_words(value)
         address, *sizes = (Traced(tape, word) for word in words)
-        operand.library, operand.layout = registry.library_of(value), _traced(layout, sizes)
-        operand.address = address  # type: ignore[assignment]
-        nodes = [operand, address, *sizes]
+        array.library, array.layout = registry.library_of(value), _traced(layout, sizes)
+        array.address = address  # type: ignore[assignment]
+        nodes = [array, address, *sizes]
     tape.inputs += nodes
     return nodes[0]
 
 
 def plain_proxy(tape: Tape, array: Array) -> ArrayProxy:
-    """A proxy whose address and sizes are plain ints, for a call that leaves no recording."""
+    """Returns a proxy with plain ints as its address and sizes, for a call that is not recorded."""
     made, library = ArrayProxy(tape, array), registry.library_of(array)
     made.library, made.layout, made.address = library, library.layout(array), library.address(array)
     return made
 
 
 def untraced(tape: Tape, asked: Request | Pair) -> Request | Pair:
-    """The same with a `plain_proxy` for each array."""
+    """Returns the request, or the pair of them, with a `plain_proxy` in place of each array."""
     if isinstance(asked, Pair):
         return Pair(*(untraced(tape, each) for each in asked))  # type: ignore[arg-type]
     return asked.having(**{field: plain_proxy(tape, each) for field, each in asked.given()})
 
 
 def input_names(name: str, value: Array) -> list[str]:
-    """What to call the inputs that `proxy` makes of an argument, when a recording is printed."""
+    """Returns names for the inputs that `proxy` makes of an argument, to print a recording with."""
     if not is_array(value):
         reader = READERS.get(type(value))
         return [name] if reader is not None and reader.kind is not Kind.CONSTANT else []
@@ -129,16 +159,17 @@ def input_names(name: str, value: Array) -> list[str]:
 
 
 def locate(tape: Tape, made: TracedObject) -> tuple[int, Layout]:
-    """The address and layout of an array that a step on the tape has made."""
+    """Returns the traced address and layout of an array that a step on the tape has made."""
     admit(made.value)
-    layout, words = _words(made.value)
+    layout, words = _layout_and_words(made.value)
     address, *sizes = tape.read(made, words)
     return address, _traced(layout, sizes)
 
 
 def address_of(tape: Tape, made: TracedObject) -> int:
     admit(made.value)
-    if READERS[type(made.value)].kind is Kind.DESCRIBED:  # which would work out its layout too
+    # Ask the adapter for the address alone, since `locate` would have it work out the layout too.
+    if READERS[type(made.value)].kind is Kind.DESCRIBED:
         address: int = tape.ask(registry.library_of(made.value).address, made)
         return address
     return locate(tape, made)[0]

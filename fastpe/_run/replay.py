@@ -19,7 +19,7 @@ import logging
 import os
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from fastpe_kernels import memo
 from fastpe_kernels.errors import BackendError
@@ -33,7 +33,8 @@ from .._call.names import Array
 from .._call.request import Pair, Request, each_of
 from . import backends, proxies
 
-#: Under one key: for other widths, and for sizes that choose another kernel. The oldest go first.
+#: The most recordings that are kept under one key. A key needs several, for other widths and for
+#: sizes that choose another kernel. The oldest are dropped first.
 MOST_RECORDINGS = 256
 
 _recordings: dict[Hashable, tuple[Recording, ...]] = memo.cache()
@@ -42,7 +43,10 @@ _log = logging.getLogger("fastpe.replay")
 
 @dataclass(frozen=True, eq=False)
 class Entry:
-    """A way in, such as a public function or a PyTorch operator. It is part of a call's key."""
+    """A caller of `call`, such as a public function or a PyTorch operator.
+
+    The entry is part of a call's key, so each has its own recordings.
+    """
 
     #: Makes a request of the call's arguments.
     parse: Callable[..., Request | Pair]
@@ -56,12 +60,13 @@ proxies.READERS[Entry] = proxies.CONSTANT
 class Miss(NamedTuple):
     """A call that no recording fits."""
 
-    #: None if the call cannot be replayed, as when native code cannot read some argument.
+    #: The key that a recording of this call is kept under. It is None if the call cannot be
+    #: replayed, as when native code cannot read some argument.
     key: Hashable
     #: The sizes and addresses as native code read them.
     inputs: bytes
     entry: Entry
-    #: The last of these were passed as keywords, with those `names`.
+    #: The positional arguments and then the keyword arguments, whose keywords are in `names`.
     arguments: tuple[object, ...]
     names: tuple[str, ...]
 
@@ -71,7 +76,10 @@ class Miss(NamedTuple):
         return self.entry.parse(*self.arguments[:count], **keywords)
 
     def can_record(self, asked: Request | Pair) -> bool:
-        """Whether the request's arrays are the arguments themselves, with nothing to convert."""
+        """Whether the request's arrays are the arguments themselves, with nothing to convert.
+
+        A replay passes the arguments straight to the kernel, so it could not repeat a conversion.
+        """
         if self.key is None:
             return False
         passed = {id(each) for each in self.arguments if proxies.is_array(each)}
@@ -87,7 +95,10 @@ class Miss(NamedTuple):
         return True
 
     def record(self, run: Callable[[Tape, Request | Pair], TracedObject]) -> Array:
-        """The result of `run` on the request, whose arrays it gets as `ArrayProxy`s."""
+        """Returns the result of `run` on a new tape, and keeps the recording if there is one.
+
+        `run` gets the request with an `ArrayProxy` in place of each array.
+        """
         tape = Tape()
         try:
             if self.key is None:
@@ -104,7 +115,8 @@ class Miss(NamedTuple):
 
     def _keep(self, recording: Recording) -> None:
         others, size = _recordings.get(self.key, ())[: MOST_RECORDINGS - 1], len(recording.program)
-        if not memo.fits(size):  # The others are about to go, with the tables that they hold.
+        # The caches are about to be emptied. Keeping the other recordings would keep their tables.
+        if not memo.fits(size):
             others = ()
         memo.remember(_recordings, self.key, (recording, *others), size)
         if _log.isEnabledFor(logging.DEBUG):
@@ -115,19 +127,24 @@ class Miss(NamedTuple):
 
 
 def _in_python(entry: Entry, /, *arguments: object, **keywords: object) -> Array:
+    """Takes the place of the native interpreter when replay is off, so every call is a miss."""
     return entry.route(Miss(None, b"", entry, (*arguments, *keywords.values()), tuple(keywords)))
 
 
-def _miss(key: Hashable, inputs: bytes, given: tuple[Array, ...], names: Array) -> Array:
+def _miss(
+    key: Hashable, inputs: bytes, given: tuple[Any, ...], names: tuple[str, ...] | None
+) -> Array:
+    """Handles a call that no recording fits. `given` is its `Entry` and then its arguments."""
     names = names or ()
-    if key is None and sum(map(proxies.admit, given)):  # A type has only now been met.
+    # If an argument's type has only now been given a reader, the call may be replayable after all.
+    if key is None and sum(map(proxies.admit, given)):
         count = len(given) - len(names)
         return call(*given[:count], **dict(zip(names, given[count:], strict=True)))
     return given[0].route(Miss(key, inputs, given[0], given[1:], names))
 
 
 def _start(*arguments: object, **keywords: object) -> Array:
-    """The first `call` of a process, which replaces itself with the native interpreter."""
+    """Serves a process's first `call`, and rebinds `call` to the native interpreter if it can."""
     global call
     chosen: Callable[..., Array] = _in_python
     if os.environ.get("FASTPE_REPLAY") != "0":
@@ -139,5 +156,6 @@ def _start(*arguments: object, **keywords: object) -> Array:
     return call(*arguments, **keywords)
 
 
-#: `call(entry, *arguments, **keywords)` is the result of `entry.parse` of those.
+#: `call(entry, *arguments, **keywords)` runs the request that `entry.parse` makes of those
+#: arguments, and returns its result.
 call: Callable[..., Array] = _start

@@ -1,4 +1,8 @@
-"""Moving data to a backend that was asked for by name, and small host arguments to a GPU."""
+"""Moves data to a backend that the caller named, and small host arguments to a GPU.
+
+With `backend="cuda"` and a NumPy x, for example, `through_device` uploads x, runs the kernel and
+downloads the result.
+"""
 
 from __future__ import annotations
 
@@ -23,19 +27,20 @@ from .._portable.space import Space
 from . import indices
 
 
-def _each(request: Request, change: Callable[[Library, Array], Array]) -> Request:
+def _map_arrays(request: Request, change: Callable[[Library, Array], Array]) -> Request:
+    """Returns the request with `change(library, array)` in place of each input, and no `out`."""
     arrays = (a if a is None else change(library_of(a), a) for a in request.arrays)
     return request._replace(arrays=Arrays(*arrays), out=None)
 
 
 def through_host(request: Request, out: Array, execute: Callable[[Request], Array]) -> None:
     """Copy a GPU's arrays to the host, run there, and copy the result to `out`."""
-    on_host = _each(request, lambda library, array: library.to_host(array))
+    on_host = _map_arrays(request, lambda library, array: library.to_host(array))
     library_of(out).assign(out, execute(on_host))
 
 
 def resident(array: Array, device: int) -> constants.Constant:
-    """A contiguous copy on the device, kept for later calls with the same values."""
+    """Returns a contiguous copy on the device, kept for later calls with the same values."""
     return constants.resident(device, library_of(array).host_bits(array).tobytes())
 
 
@@ -43,7 +48,8 @@ address_on = constants.Constant.use
 
 
 def by_reference(problem: Problem, request: Request, out: Array) -> None:
-    request = _each(request, lambda library, array: library.host_values(array))
+    """Computes the result with the float64 oracle on the host, and rounds it into `out`."""
+    request = _map_arrays(request, lambda library, array: library.host_values(array))
     indices.check(problem, request)
     exact = oracle.evaluate(problem, request)
     with np.errstate(over="ignore"):
@@ -52,7 +58,7 @@ def by_reference(problem: Problem, request: Request, out: Array) -> None:
 
 
 def portably(problem: Problem, request: Request, out: Array) -> None:
-    """With the operations of NumPy, or of CuPy for an array on a GPU."""
+    """Fills `out` by the portable backend, in the operations of `out`'s library on its device."""
 
     def run(xp: ModuleType, out: Array, *arrays: Array) -> None:
         space = Space(xp, xp.asarray, lambda n: xp.arange(n, dtype="int32"))
@@ -64,7 +70,8 @@ def portably(problem: Problem, request: Request, out: Array) -> None:
 class _Buffer:
     """A contiguous array in the driver's own memory, so that no GPU array library is needed."""
 
-    #: For points too wide to fuse, their projection, which the host's library has made.
+    #: If this buffer holds points that are too wide to fuse, their projection, which was computed
+    #: on the host. `_Buffers.compute` returns it, since a buffer has no operations of its own.
     angles: _Buffer | None = None
 
     def __init__(self, shape: Shape, dtype: str, device: int) -> None:
@@ -115,7 +122,7 @@ def through_device(
 ) -> None:
     """Copy host arrays to the current GPU, run there, and copy the result to `out`."""
     library = library_of(out)
-    there, arrays = _each(request, _upload), request.arrays
+    there, arrays = _map_arrays(request, _upload), request.arrays
     if projection.is_needed(request.options, problem, on_gpu=True):
         angles = compute(projection.project, arrays.positions, arrays.weights, arrays.phase)
         there.arrays.positions.angles = _upload(library, angles)
