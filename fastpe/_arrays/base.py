@@ -1,4 +1,4 @@
-"""What an array library's adapter does."""
+"""The interface that the adapter of each array library implements."""
 
 from __future__ import annotations
 
@@ -32,12 +32,16 @@ class ArrayProxy(TracedObject):
 
 
 class Library(ABC):
-    """The methods that take a tape are part of every call, and put only the least on it."""
+    """The adapter of one array library, through which fastpe reads and allocates its arrays.
+
+    The methods that take a tape are part of every call. Whatever they put on the tape runs at each
+    replay, so they put as little on it as they can.
+    """
 
     name: str
-    #: Whether new arrays of it may turn up after its GPU is reset. PyTorch's and CuPy's cannot.
+    #: Whether the library can still make arrays after its GPU is reset. PyTorch and CuPy cannot.
     outlives_a_reset = False
-    #: Whether it has array operations of its own, which the portable backend is made of.
+    #: Whether the library has array operations of its own, which the portable backend needs.
     has_operations = True
 
     @abstractmethod
@@ -48,47 +52,56 @@ class Library(ABC):
 
     @abstractmethod
     def empty(self, shape: Shape, dtype: str, like: Array) -> Array:
-        """A contiguous array on `like`'s device."""
+        """Returns a new, uninitialised, contiguous array on `like`'s device."""
 
     @abstractmethod
     def to_host(self, array: Array) -> Array:
-        """A host array of some library: the array itself, if it is one."""
+        """Returns the array itself if it is on the host, or else a host copy in some library."""
 
     @abstractmethod
     def assign(self, target: Array, host: Array) -> None:
-        """Copy in a NumPy array, or the result of a call on arrays from `to_host`."""
+        """Copies `host` into `target`.
+
+        `host` is a NumPy array, or the result of a call on arrays from `to_host`.
+        """
 
     @abstractmethod
     def compute(self, function: Callable[..., Array], *arrays: Array) -> Array:
-        """`function(module, *arrays)` on the first array's device, in the library's own terms.
+        """Returns `function(module, *arrays)`, computed on the first array's device.
 
-        The others may be None, NumPy arrays, or another library's arrays on that GPU.
+        `module` has the library's operations, as `torch` does, and the arrays are converted to its
+        type. Those after the first may be None, NumPy arrays, or another library's arrays on that
+        GPU.
         """
 
     def native_reader(self, array_type: type) -> Reader | None:
-        """A way for native code to read such arrays without calling `layout` and `address`."""
+        """Returns a way for native code to read such arrays itself, or None if there is none.
+
+        Without one, each replay calls `layout` and `address` in Python.
+        """
         return None
 
     def is_ready(self, array: Array) -> bool:
-        """Whether the kernels can use its memory as it is. Never raises."""
+        """Whether the kernels can use the array's memory as it is. This never raises."""
         return True
 
     def readable(self, array: Array) -> Array:
-        """The array, or a view or copy of it that `is_ready`."""
+        """Returns the array, or a view or a copy of it for which `is_ready` holds."""
         return array
 
     def writable(self, out: Array) -> Array:
-        """The array, or a view of it that `is_ready`."""
+        """Returns `out`, or a view of it for which `is_ready` holds, but never a copy."""
         return out
 
     def stream(self, array: Array) -> int:
         return 0
 
     def host_bits(self, array: Array) -> np.ndarray:
-        """A NumPy array with the same bits in each element."""
+        """Returns a NumPy array with the same bits in each element, though maybe another dtype."""
         return np.asarray(self.to_host(array))
 
     def host_values(self, array: Array) -> np.ndarray:
+        """Returns a NumPy array with the same values, though maybe in a wider dtype."""
         return self.host_bits(array)
 
     def allocate(self, tape: Tape, shape: Shape, dtype: str, like: ArrayProxy) -> TracedObject:
@@ -98,17 +111,17 @@ class Library(ABC):
         return tape.call(self.stream, like)
 
     def check_memory(self, array: Array, name: str) -> None:
-        """Raise if its memory has been freed while the array lives on."""
+        """Raises if the array's memory has been freed while the array itself lives on."""
         return
 
     def guard_memory(self, tape: Tape, array: ArrayProxy, name: str) -> None:
-        """`check_memory` at each replay, for an array that could fail it."""
+        """Puts `check_memory` on the tape, if this array could fail it."""
         return
 
     def check_writable(self, tape: Tape, out: ArrayProxy) -> None:
-        """Raise if the library forbids writing to it."""
+        """Raises if the library forbids writing to `out`."""
         return
 
     def written(self, tape: Tape, out: ArrayProxy) -> None:
-        """Tell the library that we wrote to it."""
+        """Tells the library that a kernel has written to `out`, as autograd needs to know."""
         return

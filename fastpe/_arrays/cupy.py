@@ -5,6 +5,8 @@ from __future__ import annotations
 import sys
 from collections.abc import Callable
 
+import numpy as np
+
 from .._call.names import Array
 from .._call.request import Layout, Shape
 from .base import Library
@@ -30,10 +32,10 @@ class CuPy(Library):
         with like.device:
             return self.cupy.empty(shape, numpy_dtype(dtype))
 
-    def to_host(self, array: Array) -> Array:
+    def to_host(self, array: Array) -> np.ndarray:
         return array.get()
 
-    def assign(self, target: Array, host: Array) -> None:
+    def assign(self, target: Array, host: np.ndarray) -> None:
         with target.device:
             target[...] = self.cupy.asarray(host.astype(target.dtype, copy=False))
 

@@ -13,7 +13,7 @@ from .._call.names import FLOATS
 
 @functools.cache
 def name_of(dtype: np.dtype) -> str:
-    return dtype.name  # takes NumPy a microsecond each time
+    return dtype.name  # This is cached because NumPy takes a microsecond for it each time.
 
 
 @loading.once
@@ -36,7 +36,7 @@ def short_name(dtype: object) -> str:
 
 
 def float_name(dtype: object) -> str:
-    """The name of a floating dtype of any library, however it is spelt."""
+    """Returns the name of a floating dtype of any library, however it is spelt, or raises."""
     name = short_name(dtype)
     if name not in FLOATS:
         try:

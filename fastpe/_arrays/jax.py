@@ -40,7 +40,7 @@ class _Jax(Library):
     def address(self, array: Array) -> int:
         raise TypeError("a JAX array has no address that fastpe may use")
 
-    def assign(self, target: Array, host: Array) -> None:
+    def assign(self, target: Array, host: np.ndarray) -> None:
         raise TypeError("a JAX array cannot be written to")
 
     def empty(self, shape: Shape, dtype: str, like: Array) -> Array:

@@ -58,7 +58,11 @@ class Numba(Library):
             return self.cuda.device_array(shape, numpy_dtype(dtype), stream=like.stream)
 
     def _span(self, array: Array) -> tuple[int, np.ndarray, np.ndarray]:
-        """Its first byte, a host copy of all from there to its last, and the array within that."""
+        """Downloads all the memory from the array's lowest byte to its highest, gaps included.
+
+        Returns the device address of the lowest byte, the host copy of the bytes, and a view of
+        that copy with the array's shape and strides.
+        """
         layout = self.layout(array)
         reach = [(n - 1) * stride for n, stride in zip(layout.shape, layout.strides, strict=True)]
         before = -sum(each for each in reach if each < 0)
@@ -67,11 +71,11 @@ class Numba(Library):
         driver.download(self._device(array), first, span, self.stream(array))
         return first, span, np.ndarray(layout.shape, array.dtype, span, before, layout.strides)
 
-    def to_host(self, array: Array) -> Array:
+    def to_host(self, array: Array) -> np.ndarray:
         # Numba's own copies refuse arrays with gaps.
         return self._span(array)[2] if array.size else np.empty(array.shape, array.dtype)
 
-    def assign(self, target: Array, host: Array) -> None:
+    def assign(self, target: Array, host: np.ndarray) -> None:
         if target.size:
             first, span, view = self._span(target)
             view[...] = host
@@ -88,7 +92,8 @@ class Numba(Library):
             return cupy.ndarray(array.shape, array.dtype, pointer, array.strides)
 
         first = arrays[0]
-        # An array with no stream of its own holds a bare 0, which does not speak the protocol.
+        # CuPy needs an object with `__cuda_stream__`, but an array on the default stream has a
+        # plain 0 as its stream.
         stream = SimpleNamespace(__cuda_stream__=lambda: (0, self.stream(first)))
         with cupy.cuda.Device(self._device(first)), cupy.cuda.Stream.from_external(stream):
             result = CuPy().compute(function, *map(view, arrays))

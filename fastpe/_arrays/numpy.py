@@ -28,13 +28,13 @@ class _NumPy(Library):
     def address(self, array: np.ndarray) -> int:
         return int(array.ctypes.data)
 
-    def empty(self, shape: Shape, dtype: str, like: Array) -> np.ndarray:
-        return np.empty(shape, numpy_dtype(dtype))  # NumPy asks for huge pages itself
+    def empty(self, shape: Shape, dtype: str, like: np.ndarray) -> np.ndarray:
+        return np.empty(shape, numpy_dtype(dtype))  # NumPy asks for huge pages itself.
 
-    def to_host(self, array: Array) -> Array:
+    def to_host(self, array: np.ndarray) -> np.ndarray:
         return array
 
-    def assign(self, target: np.ndarray, host: Array) -> None:
+    def assign(self, target: np.ndarray, host: np.ndarray) -> None:
         with np.errstate(over="ignore"):
             target[...] = host
 
@@ -45,14 +45,14 @@ class _NumPy(Library):
     def native_reader(self, array_type: type) -> Reader | None:
         return layouts.numpy_reader()
 
-    def is_ready(self, array: Array) -> bool:
+    def is_ready(self, array: object) -> bool:
         return type(array) is np.ndarray and array.dtype.isnative
 
-    def readable(self, array: Array) -> np.ndarray:
+    def readable(self, array: object) -> np.ndarray:
         array = np.asarray(array)
         return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder())
 
-    def writable(self, out: Array) -> np.ndarray:
+    def writable(self, out: object) -> np.ndarray:
         if not isinstance(out, np.ndarray):
             raise TypeError(f"out must be an array, not {type(out).__name__}")
         out = np.asarray(out)
@@ -69,8 +69,11 @@ class _NumPy(Library):
 NUMPY = _NumPy()
 
 
-def in_byte_order(result: np.ndarray, like: Array) -> np.ndarray:
-    """The kernels write native numbers. Swap them in place if `like` is in the other order."""
+def in_byte_order(result: np.ndarray, like: object) -> np.ndarray:
+    """Returns the result in the byte order of `like`, if the two have the same type of element.
+
+    The kernels write in the machine's own order, so the bytes are swapped in place if need be.
+    """
     wanted = getattr(like, "dtype", result.dtype)
     if wanted.isnative or wanted.name != result.dtype.name:
         return result

@@ -1,4 +1,8 @@
-"""Choosing an adapter by an array's type, among the libraries that are already imported."""
+"""Chooses an adapter by an array's type, among the libraries that are already imported.
+
+A caller who has a library's array has imported that library, so fastpe never imports one just to
+test a type.
+"""
 
 from __future__ import annotations
 
@@ -21,7 +25,11 @@ LIBRARIES: dict[type, Library] = dict.fromkeys((np.ndarray, list, tuple, int, fl
 
 
 def _imported(module: str, name: str) -> type | tuple[()]:
-    """A class for `isinstance`, or none if its module has not got that far."""
+    """Returns a class for `isinstance`, without importing its module.
+
+    If the module is not imported, or has not defined the class yet, the result is an empty tuple,
+    which matches nothing.
+    """
     return getattr(sys.modules.get(module), name, ())
 
 
@@ -40,7 +48,7 @@ def _torch() -> Library:
     return TORCH
 
 
-def _discover(array: Array) -> Library | None:
+def _discover(array: object) -> Library | None:
     if isinstance(array, np.ndarray) and hasattr(array, "mask"):
         return None
     if isinstance(array, (np.ndarray, np.generic, list, tuple, range)):
@@ -64,7 +72,7 @@ def find(array: object) -> Library | None:
     return library
 
 
-def library_of(array: Array, name: str = "the array") -> Library:
+def library_of(array: object, name: str = "the array") -> Library:
     if library := find(array):
         return library
     if isinstance(array, np.ndarray):
@@ -82,7 +90,7 @@ def host_values(array: Array) -> np.ndarray:
 
 
 def compute(function: Callable[..., Array], first: Array, *others: Array) -> Array:
-    """`function(module, *arrays)` in the library, and on the device, of the first."""
+    """Returns `function(module, *arrays)`, computed in the library and on the device of `first`."""
     library = library_of(first)
 
     def adoptable(array: Array) -> Array:

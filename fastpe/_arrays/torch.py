@@ -34,19 +34,23 @@ _name_of = functools.cache(short_name)
 
 
 def as_tensor(array: Array, device: torch.device | None = None) -> Tensor:
-    """A tensor, a NumPy array or another library's GPU array, as a tensor."""
+    """Converts a tensor, a NumPy array or another library's GPU array to a tensor."""
     if isinstance(array, np.ndarray):
-        copy = np.array(array, order="C")  # torch takes neither read-only nor reversed arrays
+        copy = np.array(array, order="C")  # PyTorch takes no read-only or reversed arrays.
         bfloat16 = copy.dtype.name == "bfloat16"
         array = torch.from_numpy(copy.view(np.int16) if bfloat16 else copy)
         array = array.view(torch.bfloat16) if bfloat16 else array
-    if isinstance(array, Tensor):  # `torch.as_tensor` would move it to the default device
+    if isinstance(array, Tensor):  # `torch.as_tensor` would move it to the default device.
         return array if device is None else on_device(array, device)
     return torch.as_tensor(array, device=device)
 
 
 def on_device(tensor: Tensor, device: torch.device) -> Tensor:
-    """A small host tensor's copy, which neither waits for a GPU nor breaks a graph's capture."""
+    """Moves a tensor to a device.
+
+    A small host tensor is copied to a GPU in a way that neither waits for the GPU nor breaks the
+    capture of a CUDA graph.
+    """
     if not (tensor.is_cpu and device.type == "cuda"):
         return tensor.to(device)
     if not holds_values(tensor) or needs_gradient(tensor) or torch.version.hip or 0 in tensor.shape:
@@ -65,6 +69,7 @@ def on_device(tensor: Tensor, device: torch.device) -> Tensor:
 
 
 def fresh(shape: Shape, dtype: torch.dtype, like: Tensor) -> Tensor:
+    """Returns an uninitialised tensor on `like`'s device, with huge pages if it is on the host."""
     tensor = like.new_empty(shape, dtype=dtype)
     if tensor.is_cpu:
         use_huge_pages(tensor.data_ptr(), tensor.nbytes)
@@ -93,7 +98,7 @@ class _Torch(Library):
     def to_host(self, array: Tensor) -> Tensor:
         return array.detach().cpu()
 
-    def assign(self, target: Tensor, host: Array) -> None:
+    def assign(self, target: Tensor, host: Tensor | np.ndarray) -> None:
         target.detach().copy_(as_tensor(host))
 
     def compute(self, function: Callable[..., Array], *arrays: Array) -> Array:
