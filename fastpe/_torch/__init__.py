@@ -1,1 +1,1 @@
-"""Everything that knows PyTorch. Imported only once a tensor has been seen."""
+"""The PyTorch integration. It is imported only once a tensor has been seen."""

@@ -1,4 +1,16 @@
-"""The autograd functions: one mechanism for every operation, over the rules in `derivatives`."""
+"""The autograd functions, which make every operation differentiable.
+
+A kernel writes its result through a raw address, so autograd cannot see how it depends on the
+inputs. A `torch.autograd.Function` has to say so. All operations share the functions here, and
+differ only in their `Rule` from `derivatives`, which has a vjp, a jvp and the inputs to save:
+
+    x = torch.randn(2, 16, 64, requires_grad=True)
+    y = fastpe.apply_rotary(x)  # The rule needs no x for x's gradient, so x is not saved.
+    y.sum().backward()  # `_backward` calls the rule's vjp, which rotates the gradient back.
+
+There are three functions, because each feature costs time at every call. `_Replayed` has only a
+backward pass, `_Differentiable` adds forward mode, and `_Transformable` adds torch.func.
+"""
 
 from __future__ import annotations
 
@@ -20,22 +32,24 @@ from .derivatives.saved import SavedCall
 from .schemas import call_operator
 from .state import holds_values, needs_gradient
 
-Context = Any  # PyTorch's, which takes any attribute
+# The `ctx` of an autograd function. It takes any attribute, so it has no narrower type.
+Context = Any
 
 
 class Settings:
-    """A request less its arrays, as one argument that torch.func does not look inside."""
+    """A request's options and offset, as one argument that torch.func does not look inside."""
 
     __slots__ = ("offset", "options")
 
     def __init__(self, options: Options, offset: int) -> None:
         self.options, self.offset = options, offset
 
-    def request(self, arrays: tuple[Array, ...]) -> Request:
+    def request(self, arrays: tuple[Tensor | None, ...]) -> Request:
         return Request(self.options, Arrays(*arrays), self.offset)
 
 
-def _forward(settings: Settings, *arrays: Array) -> Tensor:
+def _forward(settings: Settings, *arrays: Tensor | None) -> Tensor:
+    """Run the kernel, or call the operator if the tensors are traced or no kernel can read them."""
     request = settings.request(arrays)
     if all(each is None or (holds_values(each) and has_kernels(each)) for each in arrays):
         result: Tensor = execute(request)
@@ -44,40 +58,47 @@ def _forward(settings: Settings, *arrays: Array) -> Tensor:
         return call_operator(request)
 
 
-def _wanted(needs_input_grad: tuple[bool, ...]) -> list[str]:
+def _wanted_fields(needs_input_grad: tuple[bool, ...]) -> list[str]:
+    """Return the fields of `Arrays` whose gradients autograd asks for."""
     _settings, *needs = needs_input_grad
     return [field for field, needed in zip(Arrays._fields, needs, strict=False) if needed]
 
 
 @functools.cache
-def _kept(operation: Operation, needs_input_grad: tuple[bool, ...]) -> tuple[bool, ...]:
-    """For each input, whether the backward pass needs it. Empty if it needs none."""
+def _inputs_to_save(operation: Operation, needs_input_grad: tuple[bool, ...]) -> tuple[bool, ...]:
+    """Return whether the backward pass needs each input, or an empty tuple if it needs none."""
     keeps = derivatives.rule(operation).keeps
-    names = {name for field in _wanted(needs_input_grad) for name in keeps.get(field, ())}
+    names = {name for field in _wanted_fields(needs_input_grad) for name in keeps.get(field, ())}
     return tuple(field in names for field in Arrays._fields) if names else ()
 
 
-def _remember(ctx: Context, settings: Settings, arrays: tuple[Array, ...]) -> None:
+def _save_for_backward(ctx: Context, settings: Settings, arrays: tuple[Tensor | None, ...]) -> None:
+    """Save the settings, each input's shape and dtype, and the inputs that the vjp will read."""
     ctx.call = settings, [each if each is None else (each.shape, each.dtype) for each in arrays]
     ctx.set_materialize_grads(False)
-    if kept := _kept(settings.options.operation, ctx.needs_input_grad):
+    if kept := _inputs_to_save(settings.options.operation, ctx.needs_input_grad):
         ctx.save_for_backward(*[a if k else None for a, k in zip(arrays, kept, strict=False)])
 
 
-def _setup(ctx: Context, inputs: tuple[Array, ...], output: Tensor | None = None) -> None:
+def _setup(
+    ctx: Context, inputs: tuple[Settings, *tuple[Tensor | None, ...]], output: Tensor | None = None
+) -> None:
+    """Save what the backward pass needs, and every input for forward mode."""
     settings, *arrays = inputs
-    _remember(ctx, settings, tuple(arrays))
-    ctx.save_for_forward(*arrays)  # released as soon as the call returns
+    _save_for_backward(ctx, settings, tuple(arrays))
+    ctx.save_for_forward(*arrays)  # PyTorch releases these as soon as the call returns.
 
 
 def _layout(shape: torch.Size, dtype: torch.dtype) -> Layout:
     return Layout(tuple(shape), short_name(dtype))
 
 
-def _saved_call(ctx: Context, arrays: tuple[Array, ...]) -> SavedCall:
+def _saved_call(ctx: Context, arrays: tuple[Tensor | None, ...]) -> SavedCall:
+    """Rebuild the forward call for a rule, with its channels last. Unsaved `arrays` are None."""
     settings, described = ctx.call
     layouts = Arrays(*(each and _layout(*each) for each in described))
-    # A backend that was forced applies to the call itself, and derivatives run where the data is.
+    # A backend that the caller named applies only to the forward call. Derivatives run where the
+    # data is.
     request = settings.request(arrays).having(backend=None)
     problem = shapes.check(request.options, layouts)
     layouts = views.layouts(layouts, problem.channel_axis)
@@ -92,12 +113,13 @@ def _backward(ctx: Context, gradient: Tensor | None) -> tuple[Tensor | None, ...
         vjp = derivatives.rule(saved.request.options.operation).vjp
         with torch.autocast("cuda" if gradient.is_cuda else "cpu", enabled=False):
             axis = saved.problem.channel_axis
-            found = vjp(saved, views.last(gradient, axis), _wanted(ctx.needs_input_grad))
+            found = vjp(saved, views.last(gradient, axis), _wanted_fields(ctx.needs_input_grad))
         if "source" in found:
             found["source"] = views.back(found["source"], axis)
         if "table" in found:
             found["table"] = found["table"].reshape(Arrays(*ctx.call[1]).table[0])
-    gradients = None, *map(found.get, Arrays._fields)  # the engine casts each to its input's dtype
+    # The settings get no gradient. Autograd casts each of the others to its input's dtype.
+    gradients = None, *map(found.get, Arrays._fields)
     return gradients[: len(ctx.needs_input_grad)]
 
 
@@ -116,18 +138,25 @@ def _jvp(ctx: Context, _settings: None, *given: Tensor | None) -> Tensor:
 
 
 class _Replayed(torch.autograd.Function):
-    """For tensors that `is_ready`, outside forward mode, as a recording's guards have shown."""
+    """The cheapest function, which recordings call. It has no jvp, and converts no input.
+
+    The recording's guards have already shown that forward mode is off, and that the kernels can use
+    each tensor as it is.
+    """
 
     @staticmethod
-    def forward(ctx: Context, settings: Settings, *arrays: Array) -> Array:
-        _remember(ctx, settings, arrays)
+    def forward(ctx: Context, settings: Settings, *arrays: Tensor | None) -> Tensor:
+        _save_for_backward(ctx, settings, arrays)
         return execute_ready(settings.options, settings.offset, *arrays)
 
     backward = staticmethod(_backward)
 
 
 class _Differentiable(torch.autograd.Function):
-    """Without `setup_context`, for which `apply` would bind its arguments on every call."""
+    """The function for backward and forward mode outside torch.func.
+
+    It has no `setup_context`, because that would make `apply` bind its arguments on every call.
+    """
 
     @staticmethod
     def forward(ctx: Context, *inputs: Array) -> Tensor:
@@ -139,6 +168,8 @@ class _Differentiable(torch.autograd.Function):
 
 
 class _Transformable(torch.autograd.Function):
+    """The function for torch.func's transforms, which need `setup_context` and a `vmap` rule."""
+
     forward = staticmethod(_forward)
     setup_context = staticmethod(_setup)
     backward = staticmethod(_backward)
@@ -146,25 +177,34 @@ class _Transformable(torch.autograd.Function):
 
     @staticmethod
     def vmap(
-        info: batching.Info, dims: tuple[int | None, ...], settings: Settings, *arrays: Array
+        info: batching.Info,
+        dims: tuple[int | None, ...],
+        settings: Settings,
+        *arrays: Tensor | None,
     ) -> tuple[Tensor, int]:
         _settings, *of_arrays = dims
         request = settings.request(arrays)
         return batching.mapped(request, Arrays(*of_arrays), info.batch_size, run), 0
 
 
-#: `(settings, *the first few of Arrays' fields)`.
+#: This is called as `apply_replayed(settings, *arrays)`. The arrays are in the order of the fields
+#: of `Arrays`, and any trailing Nones may be left out.
 apply_replayed = internals.bare_apply(_Replayed)
 
 
 def differentiably(request: Request) -> Tensor:
+    """Run a request through the autograd function that suits the active transforms."""
     function = _Transformable if internals.transforms_active() else _Differentiable
     result: Tensor = function.apply(Settings(request.options, request.offset), *request.arrays)
     return result
 
 
 def run(request: Request) -> Tensor:
-    """A request on tensors with no `out`, by the cheapest way that all who watch it can follow."""
+    """Run a request on tensors with no `out`, by the cheapest path that PyTorch can follow.
+
+    A tracer gets the operator, autograd and torch.func get an autograd function, and any other call
+    goes straight to the kernel.
+    """
     if torch.compiler.is_dynamo_compiling():
         return call_operator(request)
     tensors = [each for each in request.arrays if each is not None]

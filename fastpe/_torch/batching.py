@@ -1,4 +1,14 @@
-"""The `vmap` rule of every operation: the mapped axis becomes one more axis of tokens."""
+"""The `vmap` rule of every operation: the mapped axis becomes one more axis of tokens.
+
+`torch.vmap` asks for a call's result on each of many examples, and a loop would launch a kernel for
+each. The kernels take any number of token axes, so one launch can usually serve them all:
+
+    x, positions = torch.randn(5, 16, 64), torch.randint(100, (5, 16))
+    torch.vmap(lambda x, p: fastpe.add_positional(x, positions=p))(x, positions)
+
+This runs as `add_positional(x, positions=positions)`. The rule loops only where the examples differ
+in an input that a launch has just one of, such as a learned table.
+"""
 
 from __future__ import annotations
 
@@ -17,11 +27,17 @@ from . import tokens
 
 
 class Info(Protocol):
+    """The part of the record that PyTorch gives a `vmap` rule which is read here."""
+
     batch_size: int
 
 
 def mapped(request: Request, dims: Arrays, size: int, run: Callable[[Request], Tensor]) -> Tensor:
-    """The results for each index of the inputs' axes `dims`, along axis 0."""
+    """Return the results of all `size` examples, stacked along axis 0.
+
+    `dims` has each input's mapped axis, or None for an input that all examples share. `run` runs a
+    request that has no mapped axis left.
+    """
     options, arrays = request.options, request.arrays
     arrays = Arrays(
         *(a if d is None else a.movedim(d, 0) for a, d in zip(arrays, dims, strict=True))
@@ -33,10 +49,11 @@ def mapped(request: Request, dims: Arrays, size: int, run: Callable[[Request], T
         )
     )
     problem = shapes.check(options, single)
-    if options.channel_axis != -1:  # as a channels-last call, which has no default to settle
-        lead = dims.source is not None
+    # Make it a channels-last call, whose `seq_axis` is explicit, and move the channels back after.
+    if options.channel_axis != -1:
+        is_mapped = dims.source is not None
         source = arrays.source.movedim(
-            options.channel_axis + (lead and options.channel_axis >= 0), -1
+            options.channel_axis + (is_mapped and options.channel_axis >= 0), -1
         )
         last = Request(
             views.options_for(problem, options), arrays._replace(source=source), request.offset
@@ -55,7 +72,8 @@ def mapped(request: Request, dims: Arrays, size: int, run: Callable[[Request], T
         dtype = getattr(torch, problem.dtype)
         return torch.stack(results) if size else like.new_empty((0, *problem.shape), dtype=dtype)
 
-    # As a problem with a first token axis, along which the inputs that are not mapped are shared.
+    # Describe the whole batch as one problem, whose first token axis is the mapped one. The inputs
+    # that are not mapped are shared along that axis.
     axes = {
         name: (0,) * (name in batched) + tuple(k + 1 for k in getattr(problem.axes, name))
         for name in per_token
@@ -68,12 +86,17 @@ def mapped(request: Request, dims: Arrays, size: int, run: Callable[[Request], T
     changes: dict[str, Array] = {
         name: shapes.spread(whole, name, getattr(arrays, name)) for name in per_token
     }
-    if "offsets" in per_token:  # one per batch row no longer says what is meant
+    # Offsets have one entry for each batch row, but the mapped axis now comes before the batch
+    # axis. So they are added into explicit positions.
+    if "offsets" in per_token:
         positions = tokens.positions(whole, request, arrays.offsets.device)
         changes |= {"positions": positions, "offsets": None, "offset": 0}
-    for name in per_token:  # The shape rules let only the small inputs be shared by broadcasting.
+    # The shape rules broadcast only small inputs, so the others are expanded over the mapped axis.
+    for name in per_token:
         if name == options.operation.tokens_from or INPUTS[name].bulky:
             changes[name] = changes[name].expand(size, *changes[name].shape[1:])
-        elif not counted and INPUTS[name].shape == "tokens":  # The mapped axis is now counted.
+        elif not counted and INPUTS[name].shape == "tokens":
+            # Each example is one token, so the mapped axis becomes the sequence axis, along which
+            # no input may be shared.
             changes[name] = changes[name].expand(size)
     return run(request.having(axis=counted[-1] if counted else -1, **changes))

@@ -1,6 +1,12 @@
-"""Calls as torch.compile traces them. Apart, because importing this loads the compiler.
+"""The path that a public function takes while torch.compile traces it.
 
-Each global that is read here, or below, becomes a guard that every compiled call checks.
+Dynamo cannot trace the native dispatcher, so `dispatcher()` gives it `call` instead. That parses
+the arguments in Python, and puts the call into the graph, usually as one operator:
+
+    torch.compile(lambda x: fastpe.add_positional(x))  # Its graph calls torch.ops.fastpe.add.
+
+This is a module of its own because importing it loads the compiler. Each global that is read here,
+or in a function that is called from here, becomes a guard that every compiled call checks.
 """
 
 from __future__ import annotations
@@ -26,19 +32,30 @@ _outside_the_graph = torch.compiler.disable(execute)
 
 @torch.compiler.allow_in_graph
 def _transformed(name: str, **named: object) -> Tensor:
-    """Dynamo cannot trace a Function with a `jvp`, but the stage after it can."""
+    """Run an operator's arguments through the autograd function, for torch.func's transforms.
+
+    Dynamo cannot trace a Function with a `jvp`. It puts this call into the graph unread, and the
+    next stage, AOTAutograd, traces it.
+    """
     return autograd.differentiably(from_arguments(OPERATIONS[name], named))
 
 
 @torch.compiler.allow_in_graph
 def _in_standard_operations(name: str, **named: object) -> Tensor:
-    """Dynamo cannot trace the making of rates, but the stage after it can."""
+    """Run an operator's arguments on the portable backend.
+
+    Dynamo cannot trace the code that computes the rates. It puts this call into the graph unread,
+    and the next stage, AOTAutograd, traces it.
+    """
     return portable.evaluate(from_arguments(OPERATIONS[name], named), autograd.run)
 
 
 def _operator(request: Request) -> Tensor:
+    """Put a request on plain tensors into the graph, as its operator wherever that will do."""
     like = request.like()
-    native = like.is_cpu and request.options.backend != "portable"  # with no global to guard
+    # A CPU tensor always has a kernel. Testing for that first avoids reading the globals below,
+    # each of which would add a guard.
+    native = like.is_cpu and request.options.backend != "portable"
     # A scaling that follows the length keeps the operator, to read the positions as it runs.
     if not native and portable.is_wanted(request) and not follows_length(request.options.encoding):
         return _in_standard_operations(request.options.operation.name, **to_arguments(request))
@@ -47,8 +64,8 @@ def _operator(request: Request) -> Tensor:
     return call_operator(request)
 
 
-def _on_numpy(request: Request) -> Array:
-    """Dynamo holds NumPy's arrays as tensors, so this copies nothing."""
+def _on_numpy(request: Request) -> np.ndarray:
+    """Run a request on NumPy arrays. Dynamo holds those as tensors, so nothing is copied."""
     arrays = Arrays(*[each if each is None else adopt(each) for each in request.arrays])
     out = None if request.out is None else torch.from_numpy(request.out)
     result = dispatch.with_plain_tensors(
@@ -58,6 +75,7 @@ def _on_numpy(request: Request) -> Array:
 
 
 def call(entry: Entry, **arguments: object) -> Array:
+    """Parse a public function's arguments and trace the call, in place of the native dispatcher."""
     asked = entry.parse(**arguments)
     if not isinstance(asked, Pair):
         return _single(asked)
@@ -67,6 +85,7 @@ def call(entry: Entry, **arguments: object) -> Array:
 
 
 def _single(request: Request) -> Array:
+    """Trace one request. Arrays of libraries other than PyTorch and NumPy break the graph."""
     arrays = [each for each in request.arrays if each is not None]
     ordinary = request.out is None
     for each in arrays:

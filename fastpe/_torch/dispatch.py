@@ -1,4 +1,16 @@
-"""Which way a call on tensors goes: the cheapest one that everything watching it can follow."""
+"""Choosing the path of a call on tensors.
+
+Launching a kernel directly is fastest, but autograd, torch.func, tracers and tensor subclasses
+would not see it happen. So `route` takes the cheapest path that all of those in use can follow:
+
+    fastpe.add_positional(x)  # An ordinary tensor: the call is recorded, and later replayed.
+    fastpe.add_positional(x.to("mps"))  # There is no kernel, so the portable backend runs it.
+    torch.vmap(fastpe.add_positional)(x)  # An autograd function runs it, with its vmap rule.
+    make_fx(lambda x: fastpe.add_positional(x))(x)  # The tracer sees an operator.
+
+The last three go through `with_plain_tensors`, which deals with `out`, DTensors and inputs that are
+not tensors, so that the code after it need not.
+"""
 
 from __future__ import annotations
 
@@ -31,7 +43,11 @@ from .tokens import adopt, check_together, refuse_meta
 
 
 def _as_tensors(request: Request, keeps_host: bool) -> Request:
-    """`keeps_host` leaves small arrays where they are, since the device may lack their dtype."""
+    """Return the request without `out`, with its inputs as dense tensors.
+
+    Small inputs on the host move to the result's device. With `keeps_host` they stay where they
+    are, and NumPy's stay NumPy's, since the device may lack their dtype.
+    """
     refuse_meta(request)
     options, like = request.options, request.like()
     if not isinstance(like, Tensor):
@@ -63,6 +79,7 @@ def _as_tensors(request: Request, keeps_host: bool) -> Request:
 
 
 def _unsharded(request: Request) -> Tensor:
+    """Run a request on plain tensors: for ONNX, on the portable backend, or with a kernel."""
     if onnx.is_exporting():
         return onnx.evaluate(request)
     if portable.is_inline(request):
@@ -71,6 +88,8 @@ def _unsharded(request: Request) -> Tensor:
 
 
 def _check_fit(result: Tensor, out: Tensor) -> None:
+    """Raise an error unless `out` has the result's shape, dtype and device."""
+
     def layout(tensor: Tensor) -> Layout:
         return Layout(tuple(tensor.shape), short_name(tensor.dtype))
 
@@ -89,7 +108,7 @@ def _tensors(asked: Request | Pair) -> list[Tensor]:
     return [a for each in each_of(asked) for a in (*each.arrays, each.out) if isinstance(a, Tensor)]
 
 
-def _check_out(out: Array, tensors: list[Tensor]) -> None:
+def _check_out(out: object, tensors: list[Tensor]) -> None:
     if not isinstance(out, Tensor):
         raise ValueError(f"out is a {type(out).__name__}, but must be a tensor as the inputs are")
     if any(needs_gradient(each) for each in tensors):
@@ -100,17 +119,23 @@ def _check_out(out: Array, tensors: list[Tensor]) -> None:
 
 
 def _proxy(tape: Tape, array: Array) -> ArrayProxy | None:
-    """None for an array whose memory cannot be seen, or cannot be a tensor's."""
+    """Return a proxy of the array for the overlap checks, or None if it cannot be checked.
+
+    That is so if its memory cannot be seen, or if it is neither a tensor nor a NumPy array, which
+    may share a tensor's memory.
+    """
     if not (is_plain(array) if isinstance(array, Tensor) else isinstance(array, np.ndarray)):
         return None
     proxy = proxies.plain_proxy(tape, array)
-    if proxy.layout.device is not None:  # On MPS, addresses can be compared only within a storage.
+    # On MPS, addresses can be compared only within a storage. Treating each storage as a device of
+    # its own keeps the checks from comparing any others.
+    if proxy.layout.device is not None:
         proxy.layout = proxy.layout._replace(device=array.untyped_storage().data_ptr())
     return proxy
 
 
 def _check_out_memory(asked: Request | Pair) -> None:
-    """What the kernels' path checks of `out`, as far as a tracer lets the memory be seen."""
+    """Check `out` for overlaps as the kernels' path does, unless a tracer hides the memory."""
     first, *others = (each.out for each in each_of(asked))
     if others and first is others[0] and 0 not in first.shape:
         raise ValueError("out[0] overlaps out[1]: pass (q, k) themselves, or separate arrays")
@@ -128,7 +153,12 @@ def _check_out_memory(asked: Request | Pair) -> None:
 
 
 def with_plain_tensors(run: Callable[[Request], Tensor], asked: Request | Pair) -> Array:
-    """`run` takes tensors alone: dense, on one device, not sharded, and with no `out`."""
+    """Run a request or a pair with `run`, and return its result or the pair of them.
+
+    `run` gets only tensors that are dense, on one device and not sharded, and no `out`. This
+    function converts the inputs, splits a call on DTensors into shards, and copies each result into
+    its `out`.
+    """
     outs, tensors = [each.out for each in each_of(asked)], _tensors(asked)
     for out in outs:
         if out is not None:
@@ -146,7 +176,7 @@ def with_plain_tensors(run: Callable[[Request], Tensor], asked: Request | Pair) 
         import fastpe._torch.sharded as sharded
 
         results = [sharded.evaluate(each, run) for each in requests]
-    elif isinstance(asked, Pair) and _has_an_operator(asked, run):
+    elif isinstance(asked, Pair) and _uses_pair_operator(asked, run):
         results = list(call_pair_operator(requests[0], requests[1].arrays.source))
     else:
         results = [run(each) for each in requests]
@@ -159,14 +189,15 @@ def with_plain_tensors(run: Callable[[Request], Tensor], asked: Request | Pair) 
     return tuple(results) if isinstance(asked, Pair) else results[0]
 
 
-def _has_an_operator(pair: Pair, run: Callable[[Request], Tensor]) -> bool:
+def _uses_pair_operator(pair: Pair, run: Callable[[Request], Tensor]) -> bool:
+    """Return whether q and k can go through the operator that rotates both in one launch."""
     if portable.is_inline(pair.queries):
         return False
     return not (internals.transforms_active() or (run is _unsharded and onnx.is_exporting()))
 
 
 def route(miss: Miss, asked: Request | Pair) -> Array:
-    """A request with a tensor among its inputs."""
+    """Run, and if possible record, a call on tensors that no recording fits."""
     if portable.is_wanted(each_of(asked)[0]):
         return with_plain_tensors(_unsharded, asked)
     if guards.can_record(miss, asked):

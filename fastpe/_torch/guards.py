@@ -1,4 +1,14 @@
-"""Recording a call on tensors, with guards on all the state that could send it another way."""
+"""Recording a call on tensors, with guards on the PyTorch state that decided its path.
+
+A replay skips `dispatch.route`, yet the same arguments may need another path next time, because a
+tracer has started or a gradient is now wanted. So the recording asks PyTorch about all such state
+at each replay, and applies only while the answers are the same:
+
+    x = torch.randn(2, 16, 64, requires_grad=True)
+    with torch.no_grad():
+        fastpe.add_positional(x)  # This records a launch, with a guard that grad mode is off.
+    fastpe.add_positional(x)  # That guard fails. A second recording calls an autograd function.
+"""
 
 from __future__ import annotations
 
@@ -20,6 +30,11 @@ _requires_grad = operator.attrgetter("requires_grad")
 
 
 def can_record(miss: Miss, request: Request | Pair) -> bool:
+    """Return whether `run_guarded` can record this call.
+
+    The kernels must be able to use its arrays as they are, and forward mode must be off. A call
+    that needs a gradient must also have no `out`, and only tensors as its inputs.
+    """
     if isinstance(request, Pair):
         if not (all(can_record(miss, each) for each in request) and pairs.can_join(request)):
             return False
@@ -43,6 +58,10 @@ def can_record(miss: Miss, request: Request | Pair) -> bool:
 
 
 def run_guarded(tape: Tape, asked: Request | Pair) -> TracedObject:
+    """Guard PyTorch's state on the tape, and then run the call, whose arrays are `ArrayProxy`s.
+
+    If a gradient is needed, the tape gets a call of an autograd function in place of the launch.
+    """
     for watcher in internals.WATCHERS:
         tape.expect(0, watcher)
     tape.expect(-1, internals.forward_level)
@@ -58,7 +77,7 @@ def run_guarded(tape: Tape, asked: Request | Pair) -> TracedObject:
         return pipeline.run(tape, asked)
     request = each_of(asked)[0]
     arrays = list(request.arrays)
-    while arrays[-1] is None:  # each argument costs `apply` a tenth of a microsecond
+    while arrays[-1] is None:  # Each argument costs `apply` a tenth of a microsecond.
         arrays.pop()
     settings = tape.call(autograd.Settings, request.options, request.offset)
     if isinstance(asked, Pair):

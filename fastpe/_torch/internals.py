@@ -1,7 +1,9 @@
 """Every private API of PyTorch that fastpe uses, so that a new release has one file to break.
 
 Each has a substitute, for a release that drops it. That is a slower public API where one exists,
-else the cautious answer, else a function that raises an error when its feature is used.
+else the cautious answer, else a function that raises an error when its feature is used. For
+example, `current_device` falls back on `torch.cuda.current_device`, and `modes` on the answer that
+a dispatch mode is active.
 """
 
 from __future__ import annotations
@@ -19,7 +21,11 @@ from fastpe_kernels.errors import BackendError
 
 
 def _private(path: str, substitute: Callable[..., Any] | str) -> Callable[..., Any]:
-    """`torch.<path>`, or else the substitute. A string names the feature that has none."""
+    """Return `torch.<path>`, or the substitute if this release of PyTorch lacks it.
+
+    Where there is no substitute, pass the name of the feature that needs the API. The function that
+    is returned then raises an error with that name.
+    """
 
     def refuse(*_: object) -> NoReturn:
         raise BackendError(
@@ -34,29 +40,31 @@ def _private(path: str, substitute: Callable[..., Any] | str) -> Callable[..., A
     return found
 
 
-def _perhaps() -> bool:
-    """For a state that cannot be asked. Calls then take the slower way that is right in any."""
+def _assume_active() -> bool:
+    """Answer yes for a state that cannot be queried, since the slower path is right either way."""
     return True
 
 
-transforms_active = _private("_C._are_functorch_transforms_active", _perhaps)
-modes = _private("_C._len_torch_dispatch_stack", _perhaps)
-#: A release with no `torch.jit.trace` has no tracer to ask about.
+transforms_active = _private("_C._are_functorch_transforms_active", _assume_active)
+modes = _private("_C._len_torch_dispatch_stack", _assume_active)
+#: This tells whether `torch.jit.trace` is running. A release without it is never tracing, so the
+#: substitute there is `bool`, which returns False.
 is_tracing = _private(
     "_C._is_tracing",
-    getattr(torch.jit, "is_tracing", _perhaps) if hasattr(torch.jit, "trace") else bool,
+    getattr(torch.jit, "is_tracing", _assume_active) if hasattr(torch.jit, "trace") else bool,
 )
-#: Each is true, or above 0, while something records or transforms operations.
+#: Each of these returns true, or a number above 0, while something records or transforms
+#: operations.
 WATCHERS = (transforms_active, is_tracing, modes)
 
-#: Below 0 outside forward-mode differentiation.
+#: This returns the level of forward-mode differentiation, which is below 0 when that is off.
 forward_level: Callable[[], int] = functools.partial(getattr, forward_ad, "_current_level", 0)
 forward_mode = _private("autograd.forward_ad._set_fwd_grad_enabled", "forward-mode differentiation")
 below_autograd = _private("_C._AutoDispatchBelowAutograd", "a compiled or traced call")
-#: A tensor's place in the graph that `torch.jit.trace` is making.
+#: This returns a tensor's value in the graph that `torch.jit.trace` is making.
 traced_value = _private("_C._get_value_trace", "torch.jit.trace of a size")
 
-#: Takes a tuple of tensors.
+#: This takes a tuple of tensors, and tells autograd that they have been written in place.
 increment_versions = _private("_C._increment_version", torch.autograd.graph.increment_version)
 
 
@@ -64,12 +72,14 @@ def _empty(device: str, shape: tuple[int, ...], _strides: object, dtype: torch.d
     return torch.empty(shape, dtype=dtype, device=device)
 
 
-#: `(shape, contiguous strides, dtype)`, as Inductor's code allocates: in half the usual time.
+#: These allocate a tensor from `(shape, contiguous strides, dtype)` as Inductor's code does, in
+#: half the time of `torch.empty`.
 empty_on_host, empty_on_current_gpu = (
     _private(f"_C._dynamo.guards._empty_strided_{device}", functools.partial(_empty, device))
     for device in ("cpu", "cuda")
 )
-#: The handle of a device's current stream, without the microseconds of making a `Stream`.
+#: This returns the handle of a device's current stream, and saves the microseconds that it takes to
+#: make a `Stream`.
 current_stream = _private(
     "_C._cuda_getCurrentRawStream", lambda device: torch.cuda.current_stream(device).cuda_stream
 )
@@ -77,5 +87,5 @@ current_device = _private("_C._cuda_getDevice", torch.cuda.current_device)
 
 
 def bare_apply(function: type[torch.autograd.Function]) -> Callable[..., Tensor]:
-    """`function.apply`, less the 2 us that it spends on torch.func's wrappers."""
+    """Return `function.apply` without its handling of torch.func's wrappers, which takes 2 us."""
     return getattr(super(torch.autograd.Function, function), "apply", function.apply)

@@ -1,4 +1,9 @@
-"""Export to ONNX: the portable backend with float64 angles, since ONNX shifts no signed integer."""
+"""Export to ONNX, which has no node for fastpe's kernels.
+
+During an export, each call runs on the portable backend, so the graph gets only standard nodes:
+`add_positional(x)` becomes a range, a product, a sine, a sum and the like. The angles are float64
+products in place of the usual integer phases, because ONNX cannot shift a signed integer.
+"""
 
 from __future__ import annotations
 
@@ -22,13 +27,20 @@ from .state import watched
 
 
 def is_exporting() -> bool:
-    """Whether this thread is being traced for ONNX. Its flag alone is the whole process's."""
+    """Return whether this thread is being traced for ONNX.
+
+    PyTorch's flag is not enough, because it is also set while another thread exports.
+    """
     return "torch.onnx" in sys.modules and torch.onnx.is_in_onnx_export() and watched()
 
 
 def node(values: np.ndarray, device: torch.device) -> Tensor:
-    """As ONNX's own node, for a program that is exported already and can gain no tensors."""
-    if values.dtype == np.float64:  # which the node's attributes cannot hold
+    """Return the values as a tensor that comes from ONNX's own Constant node.
+
+    This is for a program that torch.export has already made, which can gain no new tensors.
+    """
+    # The node's attributes cannot hold a float64, so it is rebuilt from two integers.
+    if values.dtype == np.float64:
         fractions, exponents = np.frexp(values)
         digits, places = (
             node(each.astype(np.int64), device).double()
@@ -43,7 +55,11 @@ def node(values: np.ndarray, device: torch.device) -> Tensor:
 
 
 def _needs_a_length(encoding: Spec) -> bool:
-    """A symbolic one would be fixed at the example's, and ONNX keeps no guard that says so."""
+    """Return whether the frequencies depend on a length that is not known at export.
+
+    A symbolic length counts as unknown, unless it is sure to be within the trained length. The
+    export would fix it at the example's, and ONNX keeps no guard that says so.
+    """
     if not isinstance(encoding, Rotary) or not any(map(is_symbolic, encoding._sizes)):
         return follows_length(encoding)
     within = encoding._sizes[0] <= (scalings.trained_length(encoding.scaling) or 0)
@@ -53,6 +69,7 @@ def _needs_a_length(encoding: Spec) -> bool:
 def evaluate(
     request: Request, constant: Callable[[np.ndarray, torch.device], Tensor] = tokens.constant
 ) -> Tensor:
+    """Run a request in operations that ONNX has. `constant` makes a tensor of a NumPy array."""
     if _needs_a_length(request.options.encoding):
         raise ValueError(
             "dynamic scaling and longrope cannot be exported to ONNX: fix them with at_length() "

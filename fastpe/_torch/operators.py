@@ -1,4 +1,16 @@
-"""Registering an operator for each operation, which is what compiled and saved programs call."""
+"""Registering a PyTorch operator for each operation.
+
+A compiled, traced or exported program can hold only operators, and not a Python function that
+launches a kernel. So importing this module defines one for each row of `OPERATIONS`, and
+`rotate_qk` for queries and keys together:
+
+    program = torch.export.export(fastpe.nn.PositionalEncoding(), (torch.zeros(2, 16, 64),))
+    program.graph  # It has one call of torch.ops.fastpe.add.
+
+Each operator has a kernel at the dispatcher's autograd key and one below it, a fake kernel that
+gives only the result's shape and dtype, and a `vmap` rule. The first two record and replay their
+calls as the public functions do. `schemas.py` has the arguments.
+"""
 
 from __future__ import annotations
 
@@ -21,23 +33,27 @@ _Kernel = Callable[..., Array]
 _library = torch.library.Library("fastpe", "DEF")
 
 
-def _route_at_autograd(miss: Miss) -> Array:
-    """At the dispatcher's autograd key. A replay from here skips the second trip through it."""
+def _route_at_autograd(miss: Miss) -> Tensor | tuple[Tensor, ...]:
+    """Run a call that fits no recording, at the dispatcher's autograd key.
+
+    It is recorded here if possible, so that a replay skips the second trip through the dispatcher.
+    """
     asked = miss.request()
     if not portable.is_wanted(each_of(asked)[0]) and guards.can_record(miss, asked):
         return miss.record(guards.run_guarded)
     return _unrecorded_pair(asked) if isinstance(asked, Pair) else _unrecorded(asked)
 
 
-def _route_below_autograd(miss: Miss) -> Array:
-    """Where inference mode enters, too."""
+def _route_below_autograd(miss: Miss) -> Tensor | tuple[Tensor, ...]:
+    """Run a call that fits no recording, below autograd. Calls in inference mode start here."""
     asked = miss.request()
     if portable.is_wanted(each_of(asked)[0]):
         return map_requests(lambda each: portable.evaluate(each, pipeline.execute), asked)
     return miss.record(pipeline.run) if miss.can_record(asked) else pipeline.execute(asked)
 
 
-def _unrecorded_pair(pair: Pair) -> Array:
+def _unrecorded_pair(pair: Pair) -> Tensor | tuple[Tensor, ...]:
+    """Rotate q and k at the autograd key, without a recording: together if possible, else apart."""
     if onnx.is_exporting() or portable.is_wanted(pair.queries) or not pairs.can_join(pair):
         return tuple(map(_unrecorded, pair))
     queries, keys = pair.queries, pair.keys.arrays.source
@@ -50,7 +66,8 @@ def _unrecorded_pair(pair: Pair) -> Array:
 
 
 def _unrecorded(request: Request) -> Tensor:
-    if onnx.is_exporting():  # a program that was made earlier is being traced again
+    """Run a request at the autograd key, without a recording."""
+    if onnx.is_exporting():  # A program that holds our operator is being traced again for ONNX.
         return onnx.evaluate(request, onnx.node)
     if portable.is_inline(request):
         return portable.evaluate(request, autograd.run)
@@ -62,14 +79,19 @@ def _unrecorded(request: Request) -> Tensor:
         return schemas.call_operator(request)
 
 
-def _kernel(entry: Entry, sizes_at: int, *given: Array) -> Array:
-    """What the dispatcher calls. It leaves out any trailing arguments that have their defaults."""
+def _kernel(entry: Entry, sizes_at: int, *given: object) -> Tensor | tuple[Tensor, ...]:
+    """Replay or route an operator's call. This is the function that PyTorch's dispatcher calls.
+
+    The dispatcher leaves out any trailing arguments that have their defaults, so `given` may end
+    before `sizes_at`, the index of the `sizes` argument.
+    """
     if len(given) > sizes_at and given[sizes_at] is not None:
         given = schemas.with_sizes_in_text(given, sizes_at)
     return replay.call(entry, *given)
 
 
-def _fake(operation: Operation, *given: Array) -> Array:
+def _fake(operation: Operation, *given: object) -> Array:
+    """Check the arguments and return empty results of the right shapes and dtypes, for tracers."""
     request = schemas.to_request(operation, *given)
     tokens.refuse_meta(request)
     problem = problem_of(request)
@@ -82,7 +104,7 @@ def _fake(operation: Operation, *given: Array) -> Array:
 
 
 def _vmap(
-    operation: Operation, info: batching.Info, dims: tuple[int | None, ...], *given: Array
+    operation: Operation, info: batching.Info, dims: tuple[int | None, ...], *given: object
 ) -> tuple[Tensor, int]:
     request = schemas.to_request(operation, *given)
     axes = schemas.arrays_in(operation, schemas.by_name(dims))
@@ -90,6 +112,7 @@ def _vmap(
 
 
 def _register(name: str, schema: str, parse: _Kernel, fake: _Kernel, vmap: _Kernel) -> None:
+    """Define an operator, and a copy of it for the calls that CUDA graphs cannot capture."""
     routes = {"CompositeExplicitAutograd": _route_below_autograd, "Autograd": _route_at_autograd}
     sizes_at = schemas.position_of("sizes", schema)
     # The tag makes Inductor leave an operator out of the CUDA graphs that it captures.
@@ -106,12 +129,15 @@ def register(operation: Operation) -> None:
     _register(operation.name, schemas.schema(operation.results), *bound)
 
 
-def _fake_pair(keys: Tensor, queries: Tensor, *rest: Array) -> tuple[Tensor, Tensor]:
+def _fake_pair(keys: Tensor, queries: Tensor, *rest: object) -> tuple[Tensor, Tensor]:
     tokens.check_together(queries, keys)
     return _fake(ROTATE, queries, *rest), _fake(ROTATE, keys, *rest)
 
 
-def _vmap_pair(info: batching.Info, dims: tuple[int | None, ...], *given: Array) -> Array:
+def _vmap_pair(
+    info: batching.Info, dims: tuple[int | None, ...], *given: object
+) -> tuple[object, ...]:
+    """Map the rotations of q and k separately. The arguments start with k, the results with q."""
     each = (_vmap(ROTATE, info, (dims[k], *dims[2:]), given[k], *given[2:]) for k in (1, 0))
     return tuple(zip(*each, strict=True))
 

@@ -11,7 +11,6 @@ from torch import Tensor
 
 from .._arrays.torch import as_tensor, has_kernels
 from .._call import shapes
-from .._call.names import Array
 from .._call.request import Arrays, Request
 from .._portable import operations
 from .._portable.space import Space
@@ -22,6 +21,10 @@ from .state import holds_values, traced, watched
 
 
 def is_wanted(request: Request) -> bool:
+    """Return whether the portable backend was asked for, or the tensor's device has no kernel.
+
+    A meta tensor has no kernel either, but it goes to the operator unless this backend was named.
+    """
     like = request.like()
     if not isinstance(like, Tensor):
         return False
@@ -29,14 +32,18 @@ def is_wanted(request: Request) -> bool:
 
 
 def is_inline(request: Request) -> bool:
-    """`is_wanted`, unless only the operator can read the positions, as under a tracer."""
+    """Return whether to run the portable backend right here, and not inside the operator.
+
+    A scaling that follows the length must read the positions' values. Under a tracer or a transform
+    only the operator can do that, when it runs.
+    """
     if shapes.follows_length(request.options.encoding) and watched():
         return False
     return is_wanted(request)
 
 
 def _space(device: torch.device) -> Space:
-    def put(array: Array) -> Tensor:
+    def put(array: Tensor | np.ndarray) -> Tensor:
         if isinstance(array, Tensor):
             return array.to(device)
         return (
@@ -52,7 +59,10 @@ def _space(device: torch.device) -> Space:
 
 
 def evaluate(request: Request, on_host: Callable[[Request], Tensor]) -> Tensor:
-    """Its small arrays may be NumPy's. `on_host` runs a backend that was asked for by name."""
+    """Check and run a request whose result is a tensor. Its small inputs may be NumPy arrays.
+
+    If the caller named another backend, the inputs move to the CPU and `on_host` runs the request.
+    """
     options, like = request.options, request.like()
     if options.backend not in (None, "portable"):
         moved = (a if a is None else tokens.adopt(a).cpu() for a in request.arrays)
@@ -67,7 +77,9 @@ def evaluate(request: Request, on_host: Callable[[Request], Tensor]) -> Tensor:
     }
     shapes.check_places(options, places, options.like_field(request.arrays))
     readable = all(holds_values(a) and a.is_cpu for a in request.arrays if isinstance(a, Tensor))
-    if readable and 0 not in problem.shape:  # elsewhere a bad index gives NaN, as on a GPU
+    # Indices are checked only if they can be read on the host. Otherwise a bad index gives NaN, as
+    # it does on a GPU.
+    if readable and 0 not in problem.shape:
         indices.check(problem, request)
     if shapes.follows_length(options.encoding):
         request = lengths.at_its_length(problem, request)

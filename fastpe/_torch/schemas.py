@@ -1,4 +1,10 @@
-"""A request as the arguments of an operator, and back.
+"""Converting a request to the arguments of a PyTorch operator, and back.
+
+An operator takes only tensors, numbers, strings and lists of them. So a `Request` is flattened into
+one list of arguments that all operators share, with its encoding as text. For example,
+`add_positional(x, offset=7)` becomes
+
+    torch.ops.fastpe.add(source=x, offset=7, encoding="['Sinusoidal', {...}]", scale=1.0, ...)
 
 Saved programs hold these names, types and order, so they never change. A new argument goes at the
 end, with a default.
@@ -28,8 +34,10 @@ _ARGUMENTS = {
     "offsets": "Tensor?",
     "phase": "Tensor?",
     "offset": "SymInt",
-    "encoding": "str?",  # a `Spec`'s text, or None for a learned table
-    "scale": "float",  # for features, their amplitude; for a rotation, -1 to undo it
+    # This is the text of a `Spec`, or None for a learned table.
+    "encoding": "str?",
+    # For features this holds their amplitude. For a rotation it is 1, or -1 to undo the rotation.
+    "scale": "float",
     "axis": "int",
     "width": "SymInt?",
     "dtype": "str?",
@@ -37,15 +45,15 @@ _ARGUMENTS = {
     "padding_idx": "int?",
     "backend": "str?",
 }
-#: The arguments that have been added since, with their defaults.
+#: These arguments were added after those above, so each has a default as well as a type.
 _OPTIONAL = {
-    "varying_scale": ("Tensor?", None),  # `Arrays.factor`
+    "varying_scale": ("Tensor?", None),  # This holds a scale or an amplitude that is a tensor.
     "sizes": ("SymInt[]?", None),  # If these are given, `encoding` is the `Spec`'s template.
     "channel_axis": ("int?", None),
     "usual_axis": ("bool?", None),
     "extra_length": ("SymInt", 0),
 }
-#: The inputs that travel under another's name, as they did in the first release.
+#: These fields of `Arrays` are passed in an argument of another name, as in the first release.
 _RENAMED = {"cos": "table", "sin": "phase", "weights": "table", "factor": "varying_scale"}
 # Any other new input gets an argument of its own, at the end.
 _OPTIONAL |= {
@@ -56,9 +64,10 @@ _DECLARED = ", ".join(
     [f"{kind} {name}" for name, kind in _ARGUMENTS.items()]
     + [f"{kind} {name}={default}" for name, (kind, default) in _OPTIONAL.items()]
 )
-#: That of `rotate_qk`: the keys, and then the arguments of the queries' rotation.
+#: The schema of `rotate_qk` has the keys, and then the arguments of the queries' rotation.
 PAIR_SCHEMA = f"(Tensor keys, {_DECLARED}) -> (Tensor, Tensor)"
-#: Each operator has a twin with this ending, for the calls that `reads_on_host`.
+#: Each operator has a copy whose name ends in this, which Inductor leaves out of CUDA graphs. It
+#: takes the calls for which `reads_on_host` is true.
 UNCAPTURED = "_uncaptured"
 
 
@@ -67,15 +76,16 @@ def schema(results: int) -> str:
 
 
 def is_symbolic(number: float) -> bool:
-    if torch.compiler.is_dynamo_compiling():  # which calls every one an int or a float
+    if torch.compiler.is_dynamo_compiling():  # Dynamo reports a symbolic number as int or float.
         return not torch.fx.experimental.symbolic_shapes.has_static_value(number)
     return isinstance(number, (torch.SymInt, torch.SymFloat))
 
 
 def with_varying_factors(request: Request) -> Request:
-    """A symbolic scale or amplitude becomes a tensor, since a float argument would be compiled in.
+    """Return the request with a symbolic scale or amplitude replaced by a 0-d tensor.
 
-    For a CUDA kernel it is made on the GPU, where a CUDA graph can compute it anew at each replay.
+    A float argument would be compiled in as a constant. For a CUDA kernel the tensor is made on the
+    GPU, where a CUDA graph can compute it anew at each replay.
     """
     for name, number in (
         ("scale", request.options.scale),
@@ -130,12 +140,16 @@ def to_arguments(request: Request) -> dict[str, object]:
     }
 
 
-def by_name(given: tuple[Array, ...]) -> dict[str, Array]:
+def by_name(given: tuple[object, ...]) -> dict[str, Array]:
+    """Return an operator's positional arguments by their names. Trailing ones may be missing."""
     return dict(zip(_NAMES, given, strict=False))
 
 
 def with_sizes_in_text(given: tuple[Array, ...], sizes_at: int) -> tuple[Array, ...]:
-    """The same arguments with the sizes written into the encoding, as replay can read no list."""
+    """Return the arguments with `sizes` written into the encoding's text, unless one is symbolic.
+
+    The native replay code cannot read a list, so a call that kept `sizes` would never be replayed.
+    """
     changed, text_at = list(given), sizes_at - _NAMES.index("sizes") + _NAMES.index("encoding")
     if not any(map(is_symbolic, given[sizes_at])):
         changed[text_at] = _spec.parse(given[text_at], *given[sizes_at])._text
@@ -144,17 +158,21 @@ def with_sizes_in_text(given: tuple[Array, ...], sizes_at: int) -> tuple[Array, 
 
 
 def position_of(name: str, schema: str) -> int:
+    """Return the index of an argument. The pair's schema has the keys before all the others."""
     return _NAMES.index(name) + (schema == PAIR_SCHEMA)
 
 
 def arrays_in(operation: Operation, named: dict[str, Array]) -> Arrays:
-    """The tensors among the arguments, or what stands in their places."""
+    """Return the tensor arguments as `Arrays`, undoing `_RENAMED` for this operation.
+
+    `named` may also hold one fact about each argument, such as its mapped axis under `vmap`.
+    """
     fields = {_RENAMED[field]: field for field in _RENAMED if field in operation.arguments}
     names = [name for name in named if name in Arrays._fields or name in fields]
     return Arrays(**{fields.get(name, name): named[name] for name in names})
 
 
-def to_request(operation: Operation, *given: Array) -> Request:
+def to_request(operation: Operation, *given: object) -> Request:
     return from_arguments(operation, by_name(given))
 
 
@@ -186,9 +204,9 @@ def from_arguments(operation: Operation, named: dict[str, Array]) -> Request:
 
 
 def reads_on_host(request: Request) -> bool:
-    """Whether on a GPU it would wait for values, or depend on host memory that may change.
+    """Return whether a GPU call would wait for values, or depend on host memory that may change.
 
-    A CUDA graph refuses the first, and would freeze the second.
+    A CUDA graph refuses to capture the wait, and would freeze the host's values at those it saw.
     """
     options, arrays, like = request.options, request.arrays, request.like()
     if options.backend in ("cpu", "reference"):
@@ -217,7 +235,7 @@ def call_operator(request: Request) -> Tensor:
     return result
 
 
-def to_pair(keys: Tensor, *given: Array) -> Pair:
+def to_pair(keys: Tensor, *given: object) -> Pair:
     return operations.paired(to_request(operations.ROTATE, *given), keys)
 
 

@@ -1,4 +1,14 @@
-"""DTensors: each rank runs the kernel on its own shard, at that shard's global positions."""
+"""Calls on DTensors: each rank runs the kernel on its own shard, at that shard's global positions.
+
+A rank that simply ran the call on its local tensor would count its positions from 0. So the request
+is rewritten for each shard. With 1024 tokens sharded over two ranks:
+
+    x = distribute_tensor(torch.zeros(1, 1024, 64), mesh, [Shard(1)])
+    fastpe.add_positional(x)  # Each rank adds to 512 tokens, and rank 1 does so with offset=512.
+
+Inputs with an entry for each token, such as positions or a mask, are sharded as the tokens are. The
+others, such as a learned table, are replicated, and their gradients are summed over the ranks.
+"""
 
 from __future__ import annotations
 
@@ -22,7 +32,7 @@ from . import tokens
 
 
 def _placements(request: Request, problem: Problem, mesh: DeviceMesh) -> list[Placement]:
-    """How the tokens are laid out, which is how the result will be."""
+    """Return how the tokens are placed on the mesh, which is also how the result will be."""
     field = request.options.operation.tokens_from
     tokens_from = getattr(request.arrays, field)
     if not isinstance(tokens_from, DTensor):
@@ -41,7 +51,10 @@ def _placements(request: Request, problem: Problem, mesh: DeviceMesh) -> list[Pl
 
 
 def _first_token(length: int, axis: int, mesh: DeviceMesh, placements: list[Placement]) -> int:
-    """Shards are cut as torch.chunk cuts them: equal, until the axis runs out."""
+    """Return the global index of this rank's first token along an axis of that length.
+
+    Shards are cut as torch.chunk cuts them: they are equal until the axis runs out.
+    """
     first = 0
     for k, (each, rank) in enumerate(zip(placements, mesh.get_coordinate() or (), strict=True)):
         if each.is_shard(axis):
@@ -51,10 +64,14 @@ def _first_token(length: int, axis: int, mesh: DeviceMesh, placements: list[Plac
     return first
 
 
-def _explicit(
+def _changes_for_shards(
     request: Request, problem: Problem, device: torch.device, placements: list[Placement]
 ) -> dict[str, Array]:
-    """The changes that leave a request true of any part of its tokens, given its first position."""
+    """Return changes to the request that keep it right for any shard, given its first position.
+
+    Per-token inputs get every token axis, so that they can be sharded like the tokens. A shard of a
+    grid is not a grid, so it gets explicit coordinates, and a mask in place of the prefix.
+    """
     options, arrays = request.options, request.arrays
     each = tokens.of(problem, request, device)
     changes: dict[str, Array] = {
@@ -78,8 +95,11 @@ def _explicit(
 
 
 def evaluate(request: Request, run: Callable[[Request], Tensor]) -> Tensor:
-    """An ordinary tensor beside a DTensor is taken to be whole, and the same on every rank."""
-    return tokens.plainly(request, lambda each: _evaluate(each, run))
+    """Run a request that has a DTensor, by calling `run` on this rank's shards.
+
+    An ordinary tensor among the inputs is taken to be whole, and the same on every rank.
+    """
+    return tokens.with_channels_last(request, lambda each: _evaluate(each, run))
 
 
 def _evaluate(request: Request, run: Callable[[Request], Tensor]) -> Tensor:
@@ -87,7 +107,8 @@ def _evaluate(request: Request, run: Callable[[Request], Tensor]) -> Tensor:
     shapes.check_offset(options, problem, request.offset)
     some = next(each for each in request.arrays if isinstance(each, DTensor))
     mesh, placements = some.device_mesh, _placements(request, problem, some.device_mesh)
-    if shapes.follows_length(options.encoding):  # the length is that of the whole sequence
+    # The frequencies depend on the length of the whole sequence, and not on that of a shard.
+    if shapes.follows_length(options.encoding):
         whole = {
             name: each.full_tensor()
             for name in ("positions", "offsets")
@@ -95,9 +116,10 @@ def _evaluate(request: Request, run: Callable[[Request], Tensor]) -> Tensor:
         }
         fixed = at_its_length(problem, request.having(**whole)).options
         request = request._replace(options=fixed)
-    request = request.having(**_explicit(request, problem, some.device, placements))
+    request = request.having(**_changes_for_shards(request, problem, some.device, placements))
 
-    def local(name: str, array: Array) -> Tensor | None:
+    def local(name: str, array: Tensor | None) -> Tensor | None:
+        """Return the part of an input that this rank's tokens need."""
         if array is None:
             return None
         axes = getattr(problem.axes, name) or ()
@@ -111,7 +133,7 @@ def _evaluate(request: Request, run: Callable[[Request], Tensor]) -> Tensor:
         ]
         if not isinstance(array, DTensor):
             array = DTensor.from_local(array, mesh, run_check=False)
-        # What every shard uses has a gradient that is the sum of theirs.
+        # An input that every shard uses whole has a gradient that is the sum of the shards'.
         both = zip(placements, wanted, strict=True)
         gradient = [Partial() if p.is_shard() and w.is_replicate() else w for p, w in both]
         return array.redistribute(mesh, wanted).to_local(grad_placements=gradient)

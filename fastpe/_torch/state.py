@@ -1,4 +1,4 @@
-"""What a tensor really is, and what in PyTorch would miss a kernel that was launched directly."""
+"""Questions about a tensor and PyTorch's state, which decide if a kernel may run directly."""
 
 from __future__ import annotations
 
@@ -12,17 +12,20 @@ PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 
 
 def traced() -> bool:
-    """Whether something records operations."""
+    """Return whether torch.compile, `jit.trace` or a dispatch mode is recording operations."""
     return torch.compiler.is_compiling() or internals.is_tracing() or internals.modes() > 0
 
 
 def watched() -> bool:
-    """Whether something records or transforms operations."""
+    """Return whether operations are being recorded, or transformed by torch.func."""
     return traced() or internals.transforms_active()
 
 
 def has_memory(tensor: Tensor) -> bool:
-    """False for sparse tensors, torch.func's wrappers and a promise of zeros, which have none."""
+    """Return whether the tensor has storage with an address.
+
+    Sparse tensors, torch.func's wrappers and PyTorch's lazy tensors of zeros have none.
+    """
     try:
         tensor.untyped_storage().data_ptr()
     except RuntimeError:
@@ -31,16 +34,18 @@ def has_memory(tensor: Tensor) -> bool:
 
 
 def is_plain(tensor: Tensor) -> bool:
-    """Whether it is no subclass, and its memory is its values."""
+    """Return whether this is an ordinary tensor or parameter, with its values in its memory."""
     plain = type(tensor) in PLAIN_TYPES and not (tensor.is_meta or tensor.is_nested)
     return plain and has_memory(tensor)
 
 
 def holds_values(tensor: Tensor) -> bool:
+    """Return whether the tensor is plain, and no tracer or transform would miss a kernel."""
     return not watched() and is_plain(tensor)
 
 
 def needs_gradient(tensor: Tensor) -> bool:
+    """Return whether backward or forward mode is differentiating with respect to the tensor."""
     if tensor.requires_grad and torch.is_grad_enabled():
         return True
     return internals.forward_level() >= 0 and forward_ad.unpack_dual(tensor).tangent is not None

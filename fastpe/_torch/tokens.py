@@ -1,4 +1,8 @@
-"""A request's tokens and waves as tensors, for the rules that are written in PyTorch."""
+"""A request's positions and waves as tensors, for the derivative, `vmap` and DTensor rules.
+
+Those rules are written in PyTorch operations, so they need as tensors what a kernel works out as it
+runs. The checks and conversions of inputs that the PyTorch paths share are here too.
+"""
 
 from __future__ import annotations
 
@@ -13,7 +17,6 @@ from torch import Tensor
 from .._arrays.registry import library_of
 from .._arrays.torch import as_tensor, on_device
 from .._call import views
-from .._call.names import Array
 from .._call.request import Arrays, Problem, Request
 from .._plan import lowering
 from .._plan.projection import fuses
@@ -25,8 +28,8 @@ from .._spec import Fourier, parse
 from .state import traced
 
 
-def adopt(array: Array) -> Tensor:
-    """Anything as a tensor. Python floats keep all their digits."""
+def adopt(array: object) -> Tensor:
+    """Return any array, list or number as a tensor. Python floats keep all their digits."""
     if isinstance(array, Tensor):
         return array
     if torch.compiler.is_compiling():
@@ -38,7 +41,10 @@ def adopt(array: Array) -> Tensor:
 
 
 def refuse_meta(request: Request) -> None:
-    """PyTorch would choose the meta kernel, and its result would be memory that nothing wrote."""
+    """Raise an error if an input is on the meta device, but the result is not.
+
+    PyTorch would choose the meta kernel, and its result would be memory that nothing wrote.
+    """
     options, like = request.options, request.like()
     place = like.device.type if isinstance(like, Tensor) else "the host"
     for field, each in zip(Arrays._fields, request.arrays):  # noqa: B905 (dynamo)
@@ -56,8 +62,8 @@ def check_together(queries: Tensor, keys: Tensor) -> None:
         raise ValueError(f"q is on {queries.device}, but k is on {keys.device}{meta}")
 
 
-def plainly(request: Request, run: Callable[[Request], Tensor]) -> Tensor:
-    """`run` of the request as `views.plain` has it, with the channels put back."""
+def with_channels_last(request: Request, run: Callable[[Request], Tensor]) -> Tensor:
+    """Call `run` on the request as `views.plain` normalises it, and move the channels back."""
     problem = problem_of(request)
     result = run(views.plain(problem, request))
     return (
@@ -68,13 +74,13 @@ def plainly(request: Request, run: Callable[[Request], Tensor]) -> Tensor:
 
 
 def of(problem: Problem, request: Request, device: torch.device) -> Tokens:
-    """For arrays that are on that device already."""
+    """Return the `Tokens` of a request whose arrays are on that device already."""
     space = Space(torch, lambda array: array, lambda n: torch.arange(n, device=device))
     return Tokens(space, problem, request)
 
 
 def positions(problem: Problem, request: Request, device: torch.device) -> Tensor:
-    """Each token's position with the offsets added, as int64 or float64."""
+    """Return each token's position with the offsets added, as int64 or float64."""
     given = request.arrays.positions
     dtype = "float64" if given is not None and given.is_floating_point() else "int64"
     found: Tensor = of(problem, request, device).by_row(dtype) + request.offset
@@ -82,25 +88,28 @@ def positions(problem: Problem, request: Request, device: torch.device) -> Tenso
 
 
 def rows(problem: Problem, request: Request, table: Tensor) -> Tensor:
-    """Each token's row of a rotation's cos or sin."""
+    """Return each token's row of `table`, which is a rotation's cos or sin, or a tangent of one."""
     return table if problem.axes.cos else table[positions(problem, request, table.device)]
 
 
 class WaveTensors(NamedTuple):
-    """For each column, in radians."""
+    """The rate and the shift of each column of an encoding, in radians."""
 
-    #: `(coordinates, columns)`. For NeRF's wide points `(columns,)`: the rest would be zeros.
+    #: The shape is `(coordinates, columns)`. For NeRF points with many coordinates it is
+    #: `(columns,)`, since each column depends on one coordinate and the rest of the matrix would be
+    #: zeros.
     rates: Tensor
     shifts: Tensor
-    #: Its row of the Fourier weights, or its coordinate.
+    #: For each column, this has its row of the Fourier weights, or the coordinate that it reads.
     rows: Tensor
 
     def angles(self, coordinates: Tensor) -> Tensor:
+        """Return each column's angle at these coordinates, without its shift."""
         rates = self.rates.to(coordinates.dtype)
         return coordinates @ rates if rates.ndim == 2 else coordinates[..., self.rows] * rates
 
     def vjp(self, angles: Tensor, count: int) -> Tensor:
-        """The gradient of `count` coordinates, from that of their angles."""
+        """Return the gradient of `count` coordinates, given that of the columns' angles."""
         rates = self.rates.to(angles.dtype)
         if rates.ndim == 2:
             return angles @ rates.T
@@ -110,6 +119,7 @@ class WaveTensors(NamedTuple):
 
 
 def constant(values: np.ndarray, device: torch.device) -> Tensor:
+    """Return a NumPy array as a tensor on the device, in a way that a tracer can record."""
     if not traced():
         return on_device(as_tensor(values), device)
     return torch.tensor(values.tolist(), dtype=getattr(torch, values.dtype.name), device=device)

@@ -1,4 +1,10 @@
-"""What PyTorch's two older tracers put in place of numbers and tensors."""
+"""Support for PyTorch's two older tracers, `torch.jit.trace` and `torch.fx.symbolic_trace`.
+
+Both pass a function something other than what its caller wrote. Under `jit.trace`, the size in
+`encode(x.shape[1], 64)` arrives as a 0-d tensor, which `is_size` tells from a real position. Under
+`symbolic_trace`, a tensor arrives as a proxy with no shape, so `defer` puts the whole call in the
+graph.
+"""
 
 from __future__ import annotations
 
@@ -19,6 +25,7 @@ _ARITHMETIC = {
 
 
 def _origins(value: torch.Value) -> set[str]:
+    """Return the kinds of the graph's nodes that a value comes from, looking through arithmetic."""
     node = value.node()
     if node.kind() not in _ARITHMETIC:
         return {node.kind()}
@@ -26,7 +33,7 @@ def _origins(value: torch.Value) -> set[str]:
 
 
 def is_size(tensor: Tensor) -> bool:
-    """Whether it is a 0-d tensor only because `jit.trace` made one of a size, as in `S + 1`."""
+    """Return whether this 0-d tensor is a size, such as `S + 1`, that `jit.trace` has wrapped."""
     if not internals.is_tracing():
         return False
     return _origins(internals.traced_value(tensor)) - {"prim::Constant"} == {"prim::NumToTensor"}
@@ -40,7 +47,7 @@ def defer(function: Callable[..., Array], named: dict[str, object]) -> Array:
         if isinstance(value, Spec):
             fields = {name: argument(each) for name, each in value.__getstate__().items()}
             return tracer.create_proxy("call_function", type(value), (), fields)
-        if isinstance(value, (np.ndarray, np.generic)):  # which a graph cannot hold
+        if isinstance(value, (np.ndarray, np.generic)):  # A graph cannot hold NumPy's values.
             return torch.from_numpy(value.copy()) if value.ndim else value.item()
         return value
 

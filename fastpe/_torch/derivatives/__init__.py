@@ -24,10 +24,11 @@ def rule(operation: Operation) -> Rule:
 
 
 def jvp(saved: SavedCall, tangents: Arrays) -> Tensor:
-    """The result's tangent."""
+    """Return the result's tangent, which is the sum of the terms that the rule yields."""
     some = next(each for each in tangents if each is not None)
     zero = some.new_zeros((), dtype=getattr(torch, saved.problem.dtype))
     terms = rule(saved.request.options.operation).jvp(saved, tangents, zero)
-    # The sum is never an input's own tangent, which a later in-place operation would change.
+    # Starting from `zero` makes the sum a new tensor. If it were an input's own tangent, a later
+    # in-place operation on the result would change that too.
     total: Tensor = sum(terms, zero)
     return total.to(zero.dtype).expand(saved.problem.shape).contiguous()

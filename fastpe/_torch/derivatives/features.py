@@ -17,13 +17,13 @@ _INPUTS = ("positions", "weights", "phase", "factor")
 
 
 def _slope(saved: SavedCall) -> Tensor:
-    """The derivative of each column with respect to its own angle."""
+    """Return the derivative of each column with respect to its own angle."""
     points, order = saved.request.arrays.positions, saved.request.options.order
     return saved.run(saved.request.having(positions=points.to(wide(points.dtype)), order=order + 1))
 
 
 def _unscaled(saved: SavedCall) -> Tensor:
-    """The features at amplitude 1, which are their derivative with respect to the amplitude."""
+    """Return the features at amplitude 1, which are their derivative by the amplitude."""
     points = saved.request.arrays.positions
     return saved.run(saved.request.having(positions=points.to(wide(points.dtype)), factor=None))
 
@@ -32,6 +32,8 @@ def _vjp(saved: SavedCall, gradient: Tensor, wanted: Collection[str]) -> dict[st
     request, problem, found = saved.request, saved.problem, {}
     points, weights = request.arrays.positions, request.arrays.weights
     encoded = gradient.narrow(-1, problem.copied, problem.encoded)
+    # The fused kernel for the points' gradient has no derivative of its own, so it is used only if
+    # this gradient will not be differentiated again.
     if "positions" in wanted and fuses(points.shape[-1], points.is_cuda) and is_final():
         found["positions"] = saved.run(request.having(operation=PULLBACK, source=encoded))
     if "factor" in wanted:

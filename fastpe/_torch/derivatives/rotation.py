@@ -1,4 +1,4 @@
-"""The derivatives of a rotation. That of x is the same kernel turning the other way."""
+"""The derivatives of a rotation. The gradient of x is the same kernel rotating the other way."""
 
 from __future__ import annotations
 
@@ -22,24 +22,28 @@ def _rotary(saved: SavedCall) -> Rotary:
 
 
 def _pairs(saved: SavedCall, x: Tensor) -> tuple[Tensor, Tensor]:
+    """Return the first and the second channel of each rotated pair of x, in at least float32."""
     return channels.split(torch, x.to(wide(x.dtype)), _rotary(saved), saved.problem)
 
 
 def _slopes(saved: SavedCall) -> Tensor:
-    """The derivatives, by their angle, of the result's first channels and then of its second."""
+    """Return the derivative of each rotated channel with respect to its pair's angle.
+
+    The first channels of all pairs come before the second channels.
+    """
     x = saved.request.arrays.source
     first, second = _pairs(saved, saved.run(saved.request.having(source=x.to(wide(x.dtype)))))
     return torch.cat([-second, first], dim=-1)
 
 
 def _factors(saved: SavedCall) -> tuple[float, float]:
-    """On the caller's cos and sin."""
+    """Return the factors by which the rotation multiplies the caller's cos and sin."""
     amplitude = _rotary(saved).amplitude
     return amplitude, -amplitude if saved.request.options.backwards else amplitude
 
 
 def _to_rows(saved: SavedCall, each_token: Tensor) -> Tensor:
-    """The gradient of cos or sin, from that of each token's copy of them."""
+    """Return the gradient of cos or sin, by summing those of the tokens that use each row."""
     shape = saved.layouts.cos.shape
     if saved.problem.axes.cos is not None:
         return each_token.sum_to_size(shape)
@@ -74,7 +78,7 @@ def _jvp(saved: SavedCall, tangents: Arrays, zero: Tensor) -> Iterator[Tensor]:
     if tangents.source is not None:
         yield saved.run(saved.request.having(source=tangents.source))
     if tangents.positions is not None:
-        moved = positions.moved(saved, tangents.positions, wide(zero.dtype))
+        moved = positions.spread_tangent(saved, tangents.positions, wide(zero.dtype))
         angles = moved @ positions.rates(saved, zero.device).to(moved.dtype)
         yield joined(*(_slopes(saved) * angles).chunk(2, dim=-1))
     for field, factor in zip(("cos", "sin"), _factors(saved), strict=True):

@@ -1,4 +1,4 @@
-"""What a rule of differentiation is given, and what it provides."""
+"""The interface of a differentiation rule: the saved call that it gets, and what it provides."""
 
 from __future__ import annotations
 
@@ -13,29 +13,35 @@ from .. import internals
 
 
 class SavedCall(NamedTuple):
-    """A call that has been made, with those of its inputs that its rule keeps."""
+    """A forward call with its channels last. Inputs that were not saved are None in `request`."""
 
     request: Request
     problem: Problem
+    #: This has the shape and dtype of every input, whether it was saved or not.
     layouts: Arrays
-    #: Makes another call, differentiably.
+    #: This runs another request in a way that can itself be differentiated.
     run: Callable[[Request], Tensor]
 
 
 class Rule(NamedTuple):
-    #: From the result's gradient, those of the wanted inputs.
+    """How to differentiate an operation, in backward and in forward mode."""
+
+    #: This takes the result's gradient and the wanted fields of `Arrays`, and returns their
+    #: gradients by field.
     vjp: Callable[[SavedCall, Tensor, Collection[str]], dict[str, Tensor]]
-    #: From the inputs' tangents, and a zero like the result, the terms of the result's tangent.
+    #: This takes the inputs' tangents and a 0-d zero of the result's dtype and device. It yields
+    #: terms whose sum is the result's tangent.
     jvp: Callable[[SavedCall, Arrays, Tensor], Iterator[Tensor]]
-    #: For a gradient of each of these inputs, the inputs to keep.
+    #: This maps each input to the inputs that must be saved to compute its gradient.
     keeps: Mapping[str, tuple[str, ...]]
 
 
 def wide(dtype: torch.dtype) -> torch.dtype:
+    """Return the dtype to compute derivatives in, which is at least float32."""
     return torch.promote_types(dtype, torch.float32)
 
 
 def is_final() -> bool:
-    """Whether what is computed now will not be differentiated or transformed in its turn."""
+    """Return whether what is computed now will not itself be differentiated or transformed."""
     forward = internals.forward_level() >= 0
     return not (torch.is_grad_enabled() or forward or internals.transforms_active())

@@ -24,18 +24,25 @@ _Linear = Callable[[SavedCall, Tensor], Tensor]
 
 
 def _scale(saved: SavedCall, tensor: Tensor) -> Tensor:
+    """Multiply a gradient or a tangent by the call's scale."""
     scale, factor = saved.request.options.scale, saved.request.arrays.factor
-    if factor is not None:  # which a GPU would round to a 16-bit tensor's type
+    # A GPU would round a 0-d factor to the dtype of a 16-bit tensor, so the tensor is widened
+    # first.
+    if factor is not None:
         return tensor.to(wide(tensor.dtype)) * factor
     if scale == 1:
         return tensor
-    if is_final() and holds_values(tensor):  # in huge pages, at a quarter of the time
+    # `fresh` allocates in huge pages, with which the product takes a quarter of the time.
+    if is_final() and holds_values(tensor):
         return torch.mul(tensor, scale, out=fresh(tensor.shape, tensor.dtype, tensor))
     return tensor * scale
 
 
 def _sum_rows(values: Tensor, rows: Tensor, like: Layout, skipped: int | None = None) -> Tensor:
-    """The gradient of `matrix[rows]`. A row outside the matrix, which gave NaN, adds nothing."""
+    """Return the gradient of a matrix of layout `like`, given `values`, that of `matrix[rows]`.
+
+    A row outside the matrix, which gave NaN, adds nothing. The row `skipped` gets no gradient.
+    """
     count, width = like.shape
     values, rows = values.reshape(-1, width), rows.reshape(-1).long()
     if not values.is_cpu:
@@ -50,24 +57,26 @@ def _rows(matrix: Tensor, ids: Tensor) -> Tensor:
 
 
 def _unscaled(saved: SavedCall) -> Tensor:
-    """What the scale multiplies, which is the result's derivative with respect to it."""
+    """Return the rows that the scale multiplies, which are the result's derivative by the scale."""
     source, ids = saved.request.arrays.source, saved.request.arrays.ids
     return (source if ids is None else _rows(source, ids)).to(wide(source.dtype))
 
 
 def _look_up(saved: SavedCall, tangent: Tensor) -> Tensor:
+    """Return the jvp of the embedding lookup, in which the row `padding_idx` is a constant."""
     ids, skipped = saved.request.arrays.ids, saved.request.options.padding_idx
     rows = _scale(saved, _rows(tangent, ids))
     return rows if skipped is None else torch.where((ids != skipped)[..., None], rows, 0)
 
 
 def _scatter(saved: SavedCall, gradient: Tensor) -> Tensor:
+    """Return the vjp of the embedding lookup, which is the gradient of the embedding matrix."""
     ids, skipped = saved.request.arrays.ids, saved.request.options.padding_idx
     return _sum_rows(_scale(saved, gradient), ids, saved.layouts.source, skipped)
 
 
 def _slope(saved: SavedCall, like: Tensor) -> Tensor:
-    """The derivative of each column of the encoding with respect to its own angle."""
+    """Return the derivative of each column of the encoding with respect to its own angle."""
     request, problem = saved.request, saved.problem
     where = tokens.positions(problem, request, like.device)
     if (mask := tokens.of(problem, request, like.device).given("mask")) is not None:
@@ -84,6 +93,7 @@ def _slope(saved: SavedCall, like: Tensor) -> Tensor:
 
 
 def _masked(saved: SavedCall, values: Tensor) -> Tensor:
+    """Return the values with zeros for the tokens that get no encoding."""
     live = tokens.of(saved.problem, saved.request, values.device).live()
     return values if live is None else torch.where(live, values, 0)
 
@@ -93,7 +103,7 @@ def _encoding_vjp(saved: SavedCall, gradient: Tensor, wanted: Collection[str]) -
         return {}
     problem, device = saved.problem, gradient.device
     encoded = gradient.narrow(-1, problem.copied, problem.encoded).to(wide(gradient.dtype))
-    if "positions" in wanted:  # which are real, so there is no table
+    if "positions" in wanted:  # Only real positions have a gradient, and they index no table.
         slope, rates = _slope(saved, gradient), positions.rates(saved, device)
         return {"positions": positions.vjp(saved, encoded, slope, rates)}
     rows = tokens.positions(problem, saved.request, device)
@@ -107,11 +117,16 @@ def _encoding_jvp(saved: SavedCall, tangents: Arrays, zero: Tensor) -> Tensor | 
         return _masked(saved, tangents.table[rows.clamp(0, tangents.table.shape[0] - 1)])
     if tangents.positions is None:
         return None
-    moved = positions.moved(saved, tangents.positions, wide(zero.dtype))
+    moved = positions.spread_tangent(saved, tangents.positions, wide(zero.dtype))
     return _slope(saved, zero) * (moved @ positions.rates(saved, zero.device).to(moved.dtype))
 
 
 def _rule(source_vjp: _Linear, source_jvp: _Linear, source_keeps: tuple[str, ...] = ()) -> Rule:
+    """Return the rule of an operation, given the vjp and the jvp of its source.
+
+    `source_keeps` names any further inputs that those two read.
+    """
+
     def vjp(saved: SavedCall, gradient: Tensor, wanted: Collection[str]) -> dict[str, Tensor]:
         found = {"source": source_vjp(saved, gradient)} if "source" in wanted else {}
         if "factor" in wanted:
