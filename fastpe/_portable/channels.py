@@ -1,4 +1,4 @@
-"""A rotation's pairs as two arrays, and back."""
+"""Splitting a rotation's channels into the two members of each pair, and joining them again."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from ..encodings import Rotary
 
 
 def split(xp: ModuleType, x: Array, rotary: Rotary, problem: Problem) -> tuple[Array, Array]:
-    """The first channel of each pair, and the second."""
+    """Return the first channel of each rotated pair of x, and the second, as two arrays."""
     runs = rotations.runs(rotary, problem)
     if rotary.layout != "halves":
         ((first, end),) = runs
@@ -22,7 +22,8 @@ def split(xp: ModuleType, x: Array, rotary: Rotary, problem: Problem) -> tuple[A
 
 
 def join_columns(xp: ModuleType, arrays: list[Array]) -> Array:
-    # torch's other names for it cannot take a batch of gradients, and NumPy 1 has no `concat`.
+    """Concatenate the arrays along their last axis."""
+    # PyTorch's other names for `cat` cannot take a batch of gradients, and NumPy 1 has no `concat`.
     concat = xp.cat if hasattr(xp, "cat") else xp.concatenate
     return concat(arrays, axis=-1) if len(arrays) > 1 else arrays[0]
 
@@ -30,22 +31,22 @@ def join_columns(xp: ModuleType, arrays: list[Array]) -> Array:
 def join(
     xp: ModuleType, firsts: Array, seconds: Array, rest: Array, rotary: Rotary, problem: Problem
 ) -> Array:
-    """The inverse, with the other channels taken from `rest`."""
+    """Undo `split`. The channels that are not rotated are taken from `rest`."""
     start, end = problem.first, problem.first + problem.encoded
     if rotary.layout == "halves":
         pairs = [
             slice((a - start) // 2, (b - start) // 2) for a, b in rotations.runs(rotary, problem)
         ]
-        turned = [
+        rotated = [
             half[..., each] if len(pairs) > 1 else half
             for each in pairs
             for half in (firsts, seconds)
         ]
     else:
-        turned = [
+        rotated = [
             xp.reshape(xp.stack([firsts, seconds], axis=-1), (*firsts.shape[:-1], problem.encoded))
         ]
     before = [rest[..., :start]] if start else []
     return join_columns(
-        xp, [*before, *turned, *([rest[..., end:]] if end < rest.shape[-1] else [])]
+        xp, [*before, *rotated, *([rest[..., end:]] if end < rest.shape[-1] else [])]
     )

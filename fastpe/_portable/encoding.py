@@ -1,4 +1,8 @@
-"""The encoding of each token, with 1 on the axes that share it."""
+"""Computing each token's encoding in standard array operations.
+
+The encoding has size 1 on the axes along which tokens share it. For x of shape `(B, S, D)` with
+default positions, `of(tokens)` has shape `(1, S, D)`, and broadcasts against x.
+"""
 
 from __future__ import annotations
 
@@ -21,19 +25,27 @@ from . import phases
 from .phases import Digits
 from .space import Space, cast, name_of
 
-#: Up to this many coordinates are summed in turn, as a matrix product may run in a narrower type.
+#: Up to this many coordinates are handled one by one in elementwise operations, because a matrix
+#: product may run in a narrower type.
 _SUMMED_INPUTS = 16
 
 
 def rates_need_sizes(space: Space, request: Request) -> bool:
-    """If not, a traced program can leave a grid's sizes symbolic."""
+    """Return whether the rates depend on a grid's sizes, as they do when `extent` sets its step.
+
+    If they do not, a traced program can leave the sizes symbolic.
+    """
     grid = request.options.encoding
     stretched = isinstance(grid, Grid) and grid.extent is not None
     return stretched and request.arrays.positions is None and not space.plain_angles
 
 
 class Tokens(NamedTuple):
-    """Those of a request as `views.plain` has it."""
+    """The positions and the mask of a request's tokens, as arrays of one library.
+
+    The request must have been through `views.plain`, so that its channels are last. The arrays that
+    the methods return have an axis for each token axis, of size 1 where the tokens share a value.
+    """
 
     space: Space
     problem: Problem
@@ -41,29 +53,33 @@ class Tokens(NamedTuple):
 
     @property
     def compute(self) -> str:
+        """The name of the dtype in which the arithmetic is done."""
         return "float64" if self.problem.dtype == "float64" else "float32"
 
     def given(self, field: str) -> Array:
-        """Where the caller has it."""
+        """Return a per-token input, or None if it is absent. It is not moved to the device."""
         array = getattr(self.request.arrays, field)
         return None if array is None else shapes.spread(self.problem, field, array)
 
     def number(self) -> Array:
-        """Along the sequence, or through the grid."""
+        """Return each token's index along the sequence, or through the grid in row-major order."""
         return self._count(self.problem.counted)
 
     def _shape(self, axes: Sequence[int]) -> Shape:
         return tuple(n if k in axes else 1 for k, n in enumerate(self.problem.tokens))
 
     def _count(self, axes: Sequence[int], size: int | None = None) -> Array:
-        """Through those axes. Given their `size`, a traced program fails at any other."""
+        """Return indices that count through those token axes in row-major order.
+
+        If `size` gives the number of indices, a traced program fails on an input of any other size.
+        """
         shape = self._shape(axes)
         return self.space.xp.reshape(
             self.space.count(math.prod(shape) if size is None else size), shape
         )
 
     def live(self) -> Array:
-        """Which get an encoding, on a last axis of 1, or None for all."""
+        """Return which tokens get an encoding, with a last axis of 1, or None if all of them do."""
         mask = self.given("mask")
         live = None if mask is None else self.space.put(mask != 0)
         if prefix := getattr(self.request.options.encoding, "prefix", 0):
@@ -71,7 +87,7 @@ class Tokens(NamedTuple):
         return None if live is None else live[..., None]
 
     def coordinates(self) -> Array:
-        """Before any offset, on a last axis."""
+        """Return each token's coordinates on a last axis, before any offset is added."""
         given, grid = self.given("positions"), self.request.options.encoding
         if given is not None:
             return given if self.problem.coordinates else given[..., None]
@@ -89,16 +105,19 @@ class Tokens(NamedTuple):
             runs = [cell // math.prod(sizes[k + 1 :]) for k in range(len(sizes))]
             # ONNX's exporter has no remainder by a symbolic size.
             each = [run - run // n * n for run, n in zip(runs, sizes, strict=True)]
-        if grid.extent is not None and self.space.plain_angles:  # as shares of the extent
+        # With plain angles the rates hold the whole extent, so each coordinate becomes a fraction
+        # of its axis.
+        if grid.extent is not None and self.space.plain_angles:
             each = [cast(cell, "float64") / n for cell, n in zip(each, sizes, strict=True)]
         return xp.stack(each, axis=-1)
 
     @property
     def offset(self) -> int:
+        """The call's offset plus the encoding's start, which is added to every position."""
         return self.request.offset + lowering.start(self.request.options)
 
-    def moved(self, whole: Digits) -> Digits:
-        """On the device, with the offsets added."""
+    def with_offsets(self, whole: Digits) -> Digits:
+        """Return the positions `whole` on the device, with all offsets added and carried."""
         whole, offsets = (
             whole.map(self.space.put).plus(phases.of_number(self.offset)),
             self.given("offsets"),
@@ -108,37 +127,46 @@ class Tokens(NamedTuple):
         return whole.carried()
 
     def digits(self) -> Digits:
-        """Of integer positions, `moved`. Those that are known to be small need fewer products."""
+        """Return integer positions as `Digits` on the device, with all offsets added.
+
+        Positions that are known to be small get a single digit, which needs fewer products.
+        """
         arrays, count = self.request.arrays, math.prod(self._shape(self.problem.counted))
         counts_up = arrays.positions is None and arrays.offsets is None
         if counts_up and phases.fit_one_digit(self.offset, count):
             return Digits(self.coordinates() + self.offset)
-        return self.moved(phases.of_integers(self.coordinates()))
+        return self.with_offsets(phases.of_integers(self.coordinates()))
 
     def by_row(self, dtype: str) -> Array:
-        """The coordinates and each batch row's offset, for a device that has that type."""
+        """Return the coordinates plus each batch row's offset. The device must have that dtype."""
         total, offsets = self.space.put(cast(self.coordinates(), dtype)), self.given("offsets")
         return total if offsets is None else total + self.space.put(cast(offsets[..., None], dtype))
 
     def in_one_number(self, dtype: str) -> Array:
-        """`by_row`, with the offset that all share."""
+        """Return the positions plus all offsets, as one array of that dtype and not as digits."""
         total = self.by_row(dtype)
-        if dtype == "float64" and isinstance(self.offset, int):  # which a tracer might narrow
+        # A tracer might narrow a bare Python number, so the offset becomes a float64 array.
+        if dtype == "float64" and isinstance(self.offset, int):
             return (
                 total + self.space.put(np.array(self.offset, np.float64)) if self.offset else total
             )
         return total + self.offset
 
     def waves(self, kind: EncodingKind) -> Waves:
+        """Return the rate and the shift of each column, as NumPy arrays."""
         options, encoding = self.request.options, self.request.options.encoding
         if isinstance(encoding, Grid) and not rates_need_sizes(self.space, self.request):
             encoding = encoding._sized([1] * len(encoding.shape))
-        options = options._replace(encoding=parse(encoding._text))  # with no symbolic size
+        # Parsing the encoding's text gives a copy of it in which no size is symbolic.
+        options = options._replace(encoding=parse(encoding._text))
         return waves(lowering.recipe(options, self.problem, self.request.arrays, kind))
 
 
 def rows(space: Space, matrix: Array, where: Digits, dtype: str) -> Array:
-    """`where` is carried, and ends in an axis of 1. A row outside the matrix is NaN."""
+    """Return the rows of the matrix at the indices `where`, with NaN for an index outside it.
+
+    `where` must have been carried, and must end in an axis of size 1.
+    """
     low, middle, high = where.map(lambda each: each[..., 0])
     index = middle << 16 | low
     inside = (high == 0) & (index >= 0) & (index < matrix.shape[0])
@@ -147,20 +175,22 @@ def rows(space: Space, matrix: Array, where: Digits, dtype: str) -> Array:
 
 
 def looked_up(tokens: Tokens, table: Array) -> Array:
-    """Of a learned table, or of a rotation's cos or sin."""
+    """Return each token's row of a learned table, or of a rotation's cos or sin."""
     space, dtype = tokens.space, tokens.compute
-    if name_of(table) == "float64":  # which the device may lack
+    if name_of(table) == "float64":  # The device may lack float64, so it is cast before it moves.
         table = cast(table, dtype)
     if tokens.problem.axes.cos is not None:
         return space.real(table, dtype)
     if not space.plain_angles:
-        return rows(space, table, tokens.moved(phases.of_integers(tokens.coordinates())), dtype)
+        return rows(
+            space, table, tokens.with_offsets(phases.of_integers(tokens.coordinates())), dtype
+        )
     index, live = tokens.in_one_number("int64"), tokens.live()
     return cast(table[(index if live is None else index * live)[..., 0]], dtype)
 
 
 def _by_column(space: Space, array: Array, axes: np.ndarray | None) -> Array:
-    """From a last axis of coordinates to one of columns, each of which has one of them."""
+    """Map a last axis of coordinates to one of columns. Column k gets coordinate `axes[k]`."""
     if axes is None or array.shape[-1] == 1:
         return array
     if array.shape[-1] > _SUMMED_INPUTS:
@@ -172,6 +202,7 @@ def _by_column(space: Space, array: Array, axes: np.ndarray | None) -> Array:
 
 
 def _of_integers(tokens: Tokens) -> Array:
+    """Return the encoding of integer positions, whose phases are integers that wrap at one turn."""
     space, found = tokens.space, tokens.waves("integer")
     assert found.rates is not None
     axes = found.axes
@@ -188,11 +219,12 @@ def _of_integers(tokens: Tokens) -> Array:
 
 
 def _of_reals(tokens: Tokens) -> Array:
+    """Return the encoding of real positions, or of any positions if the space has plain angles."""
     space, found = tokens.space, tokens.waves("select")
     assert found.rates is not None
 
     def unmasked(values: Array) -> Array:
-        """A masked position may be NaN, which times a zero gradient would still be NaN."""
+        """Zero the masked positions. One may be NaN, which a zero gradient would not cancel."""
         live = tokens.live()
         return values if live is None else space.xp.where(live, values, 0.0)
 
@@ -203,7 +235,7 @@ def _of_reals(tokens: Tokens) -> Array:
     (whole, *finer), rest = phases.of_reals(tokens.coordinates(), levels)
     phase = space.put(phases.top_word(phases.fractions(found.shifts)))
     for level, each in enumerate(
-        [tokens.moved(whole), *(d.map(space.put).carried() for d in finer)]
+        [tokens.with_offsets(whole), *(d.map(space.put).carried() for d in finer)]
     ):
         columns = each.map(lambda digit: _by_column(space, digit, found.rows))
         phase = phase + phases.product(space, columns, phases.fractions(found.rates, level))
@@ -214,14 +246,17 @@ def _of_reals(tokens: Tokens) -> Array:
 
 
 def _of_turns(space: Space, turns: Array) -> Array:
-    """ONNX's runtimes have long had a float64 sine, but not a float64 cosine."""
+    """Return the cosine of float64 angles that are given in turns.
+
+    It is computed as a sine, since ONNX's runtimes have long had that in float64, but not a cosine.
+    """
     if not space.plain_angles:
         turns = turns - turns.round()
     return space.xp.sin((turns + 0.25) * space.put(np.array(math.tau)))
 
 
 def _of_points(tokens: Tokens) -> Array:
-    """Fourier features, whose angle has only the precision of the type that it is summed in."""
+    """Return Fourier features, whose angles are only as precise as the dtype they are summed in."""
     space, arrays, found = tokens.space, tokens.request.arrays, tokens.waves("select")
     assert found.rows is not None
     dtype = "float64" if space.plain_angles else tokens.compute
@@ -242,7 +277,10 @@ def _of_points(tokens: Tokens) -> Array:
 
 
 def of(tokens: Tokens) -> Array:
-    """For a rotation by positions, all its cosines and then all its sines."""
+    """Return the encoding of each token, with zeros for the tokens that get none.
+
+    For a rotation by positions, the columns are all its cosines and then all its sines.
+    """
     options, arrays, space = tokens.request.options, tokens.request.arrays, tokens.space
     real = arrays.positions is not None and not shapes.is_integer(name_of(arrays.positions))
     if arrays.table is not None:
@@ -258,10 +296,10 @@ def of(tokens: Tokens) -> Array:
 
 
 def scaled(space: Space, array: Array, factor: Array) -> Array:
-    """`factor` is a number, or a 0-d array on the device or the host."""
+    """Multiply by `factor`, which is a number, or a 0-d array on the device or the host."""
     if not hasattr(factor, "shape"):
         if factor == 1:
             return array
-        factor = np.array(factor, np.float64)  # a tracer would make a bare float a float32
+        factor = np.array(factor, np.float64)  # A tracer would make a bare float a float32.
     with np.errstate(over="ignore"):
         return array * space.real(factor, name_of(array))

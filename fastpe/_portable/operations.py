@@ -1,4 +1,4 @@
-"""How the encoding meets the source."""
+"""The portable backend's operations, which add the encoding, write it, or rotate by it."""
 
 from __future__ import annotations
 
@@ -20,6 +20,7 @@ def layouts(arrays: Arrays) -> Arrays:
 
 
 def problem_of(request: Request) -> Problem:
+    """Apply the shape rules to a request, whose arrays need only a shape and a dtype."""
     return shapes.check(request.options, layouts(request.arrays))
 
 
@@ -30,6 +31,7 @@ def check(request: Request) -> Problem:
 
 
 def _embedded(tokens: Tokens) -> Array:
+    """Return each id's row of the embedding matrix. The row `padding_idx` gets no gradient."""
     space, weight, ids = tokens.space, tokens.request.arrays.source, tokens.request.arrays.ids
     if space.plain_angles:
         return cast(weight[cast(ids, "int64")], tokens.compute)
@@ -79,7 +81,10 @@ def _rotate(tokens: Tokens) -> Array:
 
 
 def _empty(space: Space, problem: Problem, arrays: Arrays) -> Array:
-    """A result with no elements. It depends on each real input, whose gradient is then zeros."""
+    """Return a result with no elements.
+
+    It is made to depend on each floating-point input, so that their gradients are zeros.
+    """
     total = cast(space.count(1), problem.dtype)
     for each in arrays:
         if each is not None and name_of(each) in FLOATS:
@@ -92,7 +97,10 @@ _COMBINES = {plan.ADD: _add, plan.WRITE: _write, plan.ROTATE: _rotate}
 
 @np.errstate(invalid="ignore", over="ignore")
 def evaluate(space: Space, problem: Problem, request: Request) -> Array:
-    """For a checked request whose scaling has its length. The result may have any strides."""
+    """Return the result of a request, with any strides.
+
+    The request must have been checked, and a scaling that follows the length must have been fixed.
+    """
     request = views.plain(problem, request, sized=encoding.rates_need_sizes(space, request))
     if 0 in (problem.encoded, *problem.tokens):
         return _empty(space, problem, request.arrays)

@@ -1,4 +1,10 @@
-"""An array library and a device: the array API, and the little that it leaves open."""
+"""All that the portable backend needs of an array library and a device.
+
+The array API covers the arithmetic, but not how to move an array to the device or to stop a
+gradient. A `Space` adds those, so the same formulas serve every library. JAX's is
+
+    Space(jnp, jnp.asarray, partial(jnp.arange, dtype="int32"), jax.lax.stop_gradient)
+"""
 
 from __future__ import annotations
 
@@ -16,24 +22,26 @@ def name_of(array: Array) -> str:
 
 
 def cast(array: Array, dtype: str) -> Array:
-    """In the array's own library, wherever it is."""
+    """Convert an array to that dtype in its own library, without moving it."""
     if hasattr(array, "astype"):
         return array.astype(dtype)
     return array.to(getattr(sys.modules["torch"], dtype))
 
 
 class Space(NamedTuple):
-    #: Only what the array API standard shares with NumPy 1, torch, CuPy and JAX is used of it.
+    #: This is the library's module. Only the functions that the array API standard shares with
+    #: NumPy 1, torch, CuPy and JAX are used.
     xp: ModuleType
-    #: A NumPy array, or one of the library's from elsewhere, on the device.
+    #: This moves a NumPy array, or an array of the library that is elsewhere, to the device.
     put: Callable[[Array], Array]
-    #: `arange(n)` there, as int32.
+    #: This returns `arange(n)` on the device, as int32.
     count: Callable[[int], Array]
-    #: The same values, with no gradient.
+    #: This returns the same values with no gradient.
     detach: Callable[[Array], Array] = lambda array: array
-    #: Angles are plain float64 products, for runtimes whose integers cannot wrap or shift.
+    #: If this is set, angles are float64 products and not integer phases. That is for runtimes
+    #: whose integers cannot wrap or shift.
     plain_angles: bool = False
 
     def real(self, array: Array, dtype: str) -> Array:
-        """Narrowed before it moves, since the device may have no float64."""
+        """Cast an array and then move it to the device, which may have no float64 to cast from."""
         return self.put(cast(array, dtype))
