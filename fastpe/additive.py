@@ -177,7 +177,8 @@ def encode(
             out=out,
             backend=backend,
         )
-    # With no array of positions, it is the encoding appended to nothing.
+    # `positions` is a count, so no array of positions is needed: the result is the encoding
+    # appended to an array with that many rows and no columns.
     name, like = _result_of_encode(encoding, mask, dtype, out)
     count: Array = values.integer("positions", positions, 0) if counts else positions
     shape = (count, 0)
@@ -197,9 +198,12 @@ def _is_torch_dtype(dtype: object) -> bool:
 
 
 def _result_of_encode(
-    encoding: object, mask: Array, dtype: object, out: Array
+    encoding: object, mask: object, dtype: object, out: object
 ) -> tuple[str, Array]:
-    """Its dtype, and an array of the library that the arguments other than `positions` imply."""
+    """Return the name of `encode`'s dtype, and an array of the library that its result should have.
+
+    The array comes from the arguments other than `positions`, and is None if they imply no library.
+    """
     _, table = arguments.split_encoding(encoding)
     name = float_name(getattr(out, "dtype", "float32") if dtype is None else dtype)
     for each in (table, out, mask):
@@ -209,18 +213,21 @@ def _result_of_encode(
 
 
 def _encode(positions: Array, dtype: object, **given: Array) -> Request:
-    """Positions that belong to no library go into that of another argument."""
+    """Make the request for a call of `encode`.
+
+    Positions that belong to no library, such as a list, move to the library of another argument.
+    """
     encoding = given["encoding"]
     name, like = _result_of_encode(encoding, given["mask"], dtype, given["out"])
     free = (list, tuple, range, float, *[np.ndarray] * _is_torch_dtype(dtype))
     _, table = arguments.split_encoding(encoding)
     if like is not None and table is None and isinstance(positions, free):
         positions = np.asarray(positions)
-        if getattr(like, "is_mps", False) and positions.dtype == np.float64:  # which it lacks
+        if getattr(like, "is_mps", False) and positions.dtype == np.float64:  # MPS lacks it.
             positions = positions.astype(np.float32)
         if registry.is_tensor(like) and sys.modules["torch"].compiler.is_compiling():
             positions = sys.modules["torch"].as_tensor(positions, device=like.device)
-        elif not registry.is_jax(like):  # which would narrow them
+        elif not registry.is_jax(like):  # JAX would narrow them to 32 bits, so they stay NumPy's.
             positions = registry.compute(lambda _, __, given: given, like, positions)
     return arguments.encode(positions=positions, dtype=name, **given)
 

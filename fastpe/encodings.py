@@ -18,7 +18,7 @@ __all__ = ["Grid", "Rotary", "Sinusoidal"]
 
 @dataclass(frozen=True, eq=False)
 class Sinusoidal(Spec):
-    """Sines and cosines of `position + start` at a geometric ladder of frequencies.
+    """Sines and cosines of `position + start` at frequencies in a geometric series.
 
     For width d:
 
@@ -73,8 +73,10 @@ def _per_axis(name: str, given: object, count: int | None = None) -> tuple[objec
     return values.entries(name, given, "grid axis", count)
 
 
-def _numbers(name: str, given: object, count: int) -> float | tuple[float, ...]:
-    if isinstance(given, float) or not hasattr(given, "__len__"):  # torch 2.11 cannot ask a float
+def _one_or_per_axis(name: str, given: object, count: int) -> float | tuple[float, ...]:
+    """Check and return a finite number, or a tuple with one for each of `count` grid axes."""
+    # Floats are tested for first, because torch.compile in 2.11 cannot trace `hasattr` on one.
+    if isinstance(given, float) or not hasattr(given, "__len__"):
         return values.finite(name, given)
     return tuple(values.finite(name, each) for each in _per_axis(name, given, count))
 
@@ -97,7 +99,9 @@ class Grid(Spec):
     """
 
     shape: Sequence[int | None]
-    axis: Sinusoidal | Preset = "vaswani"  # becomes Sinusoidal(); torch.compile can trace a string
+    # The default becomes `Sinusoidal()`. It is given by name because torch.compile can trace a
+    # string.
+    axis: Sinusoidal | Preset = "vaswani"
     _: KW_ONLY
     order: Sequence[int] | None = None
     widths: Sequence[int] | None = None
@@ -115,8 +119,15 @@ class Grid(Spec):
                 raise ValueError(f"order is {order}, but must list each of 0..{count - 1} once")
         if widths is not None:
             widths = tuple(values.fixed("widths", n, 1) for n in _per_axis("widths", widths, count))
-        step, prefix = _numbers("step", self.step, count), values.fixed("prefix", self.prefix, 0)
-        more = {} if self.extent is None else {"extent": _numbers("extent", self.extent, count)}
+        step, prefix = (
+            _one_or_per_axis("step", self.step, count),
+            values.fixed("prefix", self.prefix, 0),
+        )
+        more = (
+            {}
+            if self.extent is None
+            else {"extent": _one_or_per_axis("extent", self.extent, count)}
+        )
         if more and step != 1:
             raise ValueError(f"extent sets the step of a grid of shape {shape}, so pass no step")
         known = tuple(n for n in shape if n is not None)
@@ -139,18 +150,22 @@ class Grid(Spec):
 
     @property
     def _steps(self) -> tuple[float, ...]:
-        """For each axis of a grid that has all its sizes."""
+        """The spacing of the coordinates along each axis. The grid must have all its sizes."""
         given: Any = self.step if self.extent is None else self.extent
         each = given if isinstance(given, tuple) else (given,) * len(self.shape)
         return each if self.extent is None else tuple(e / n for e, n in zip(each, self._sizes))  # noqa: B905
 
     def _sized(self, shape: Sequence[int]) -> Grid:
+        """Return this grid with another shape and no prefix."""
         how = {"order": self.order, "widths": self.widths, "step": self.step, "extent": self.extent}
         return Grid(shape, self.axis, **how)  # type: ignore[arg-type]
 
 
 def _rotated_width(dim: object, implied: dict[str, int]) -> int | None:
-    """`implied` has the width that each of the other fields stands for."""
+    """Return the number of rotated channels, or None if no field sets it.
+
+    `implied` has the width that each of the other fields stands for. All must agree with `dim`.
+    """
     widths = implied if dim is None else {"dim": values.fixed("dim", dim, 2)} | implied
     for name, width in widths.items():
         if width % 2:
@@ -171,20 +186,20 @@ def _even_widths(name: str, given: object) -> tuple[int, ...]:
     return widths
 
 
-#: The fields that a `Rotary`'s text and its repr have only where they differ from these.
+#: A `Rotary`'s text and its repr show these fields only where they differ from these defaults.
 _USUAL = {"frequencies": None, "axes": None, "blocks": None, "first": 0, "amplitude": 1.0}
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Rotary(Spec):
-    """Turns pair k of `dim` channels (default: all) by `position * base**(-2k/dim)`.
+    """Rotates pair k of `dim` channels (default: all) by `position * base**(-2k/dim)`.
 
     - Pairs are (k, k + dim/2) for `"halves"` and (2k, 2k + 1) for `"interleaved"`. With `blocks`,
       widths that add up to `dim`, `"halves"` pairs the channels inside each.
     - `scaling` is a mapping like a Hugging Face config's, with `rope_type` "linear", "dynamic",
       "llama3", "yarn", "longrope" or "proportional".
     - `frequencies`, in radians per position, replace `base` and `scaling`. 0 leaves a pair alone.
-    - `axes` gives each pair the index of the coordinate that turns it.
+    - `axes` gives each pair the index of the coordinate that rotates it.
     - `first` is the first rotated channel, counted from the end if negative, and `amplitude`
       multiplies the rotated channels.
 
@@ -263,7 +278,9 @@ class Rotary(Spec):
     def axial(
         cls, widths: Sequence[int], *, base: float = 10000.0, layout: ColumnLayout = "halves"
     ) -> Rotary:
-        """Axis i turns `widths[i] / 2` consecutive pairs, with a ladder of its own width.
+        """A rotation in which coordinate i rotates `widths[i] / 2` consecutive pairs.
+
+        Those pairs have the frequencies of a `Rotary` whose `dim` is `widths[i]`.
 
         >>> fastpe.Rotary.axial([2, 4], base=100).frequencies
         (1.0, 1.0, 0.1)
@@ -286,21 +303,25 @@ class Rotary(Spec):
         return cls(**reading.fields(mapping, layer_type))
 
     def at_length(self, length: int) -> Rotary:
-        """With dynamic NTK or longrope scaling fixed at a sequence length. Others are unchanged.
+        """Return a copy with dynamic NTK or longrope scaling fixed at a sequence length.
 
-        Those two otherwise take the length from each call's largest position. For dynamic NTK,
-        that waits for the GPU if the positions are there.
+        Those two otherwise take the length from each call's largest position. For dynamic NTK, that
+        waits for the GPU if the positions are there. Any other `Rotary` is returned unchanged.
         """
         trained = scalings.trained_length(self.scaling)
         if self.scaling is None or trained is None:
             return self
         length = max(values.integer("length", length), trained)
-        if self.scaling["rope_type"] == "longrope":  # which has only two states
+        if self.scaling["rope_type"] == "longrope":  # It has only a short and a long state.
             length = trained + 1 if length > trained else trained
         scaling = {key: self.scaling[key] for key in self.scaling} | {"length": length}
         return self._with(scaling, self.axes)
 
     def _with(self, scaling: Config | None, axes: Sequence[int] | None) -> Rotary:
-        """torch.compile cannot trace `dataclasses.replace` of one."""
+        """Return a copy with that scaling and those axes.
+
+        The copy is built field by field, because torch.compile cannot trace `dataclasses.replace`
+        here.
+        """
         last = self.blocks, self.first, self.amplitude
         return Rotary(self.base, self.layout, self.dim, scaling, self.frequencies, axes, *last)

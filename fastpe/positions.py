@@ -18,7 +18,8 @@ from ._call.shapes import is_integer
 __all__ = ["packed_positions", "padded_coordinates", "padded_positions"]
 
 
-def _checked(name: str, array: Array, allow_bool: bool) -> Array:
+def _checked_integers(name: str, array: Array, allow_bool: bool) -> Array:
+    """Return the input as an array, after checking that it holds integers, or bools if allowed."""
     if not is_tensor(array):
         array = library_of(array, name).readable(array)
     elif not sys.modules["torch"].compiler.is_compiling():
@@ -29,21 +30,26 @@ def _checked(name: str, array: Array, allow_bool: bool) -> Array:
     return array
 
 
-def _is_compiled_numpy(array: Array) -> bool:
-    """Dynamo holds NumPy's arrays as tensors, and cannot read their dtypes as NumPy's."""
+def _is_compiled_numpy(array: object) -> bool:
+    """Return whether this is a NumPy array or a list that torch.compile is tracing.
+
+    Dynamo holds NumPy's arrays as tensors and cannot read their dtypes as NumPy's, so the callers
+    convert them to tensors first.
+    """
     compiling = (
         "torch._dynamo" in sys.modules and sys.modules["torch"].compiler.is_dynamo_compiling()
     )
     return compiling and isinstance(array, (np.ndarray, list, tuple))
 
 
-def _whole(xp: ModuleType) -> object:
-    """int64, or for JAX the widest that it has enabled."""
+def _integer_dtype(xp: ModuleType) -> object:
+    """Return the library's int64, or for JAX the widest integer type that it has enabled."""
     return int if xp.__name__ == "jax.numpy" else xp.int64
 
 
 def _compute(function: Callable[..., Array], array: Array) -> Array:
-    if is_tensor(array):  # directly, so that torch.compile and torch.func see through it
+    # A tensor is passed on directly, so that torch.compile and torch.func can follow the function.
+    if is_tensor(array):
         return function(sys.modules["torch"], array)
     return compute(function, array)
 
@@ -59,10 +65,12 @@ def padded_positions(mask: Array) -> Array:
         return tracing.defer(padded_positions, mask=mask)
     if _is_compiled_numpy(mask):
         return padded_positions(sys.modules["torch"].from_numpy(np.asarray(mask))).numpy()
-    mask = _checked("mask", mask, allow_bool=True)
+    mask = _checked_integers("mask", mask, allow_bool=True)
     if mask.ndim == 0:
         raise ValueError("mask has shape (), but needs a last axis of tokens")
-    return _compute(lambda xp, m: ((m != 0).cumsum(-1, dtype=_whole(xp)) - 1) * (m != 0), mask)
+    return _compute(
+        lambda xp, m: ((m != 0).cumsum(-1, dtype=_integer_dtype(xp)) - 1) * (m != 0), mask
+    )
 
 
 def padded_coordinates(mask: Array, *, extent: float | None = 2 * math.pi) -> Array:
@@ -79,13 +87,13 @@ def padded_coordinates(mask: Array, *, extent: float | None = 2 * math.pi) -> Ar
     if _is_compiled_numpy(mask):
         mask = sys.modules["torch"].from_numpy(np.asarray(mask))
         return padded_coordinates(mask, extent=extent).numpy()
-    mask = _checked("mask", mask, allow_bool=True)
+    mask = _checked_integers("mask", mask, allow_bool=True)
     end = None if extent is None else values.finite("extent", extent)
     if mask.ndim < 2:
         raise ValueError(f"mask has shape {tuple(mask.shape)}, but needs a batch axis and a grid's")
 
     def along(xp: ModuleType, live: Array, axis: int) -> Array:
-        sums = live.cumsum(axis, dtype=_whole(xp) if end is None else xp.float32)
+        sums = live.cumsum(axis, dtype=_integer_dtype(xp) if end is None else xp.float32)
         last = sums[(slice(None),) * axis + (slice(-1, None),)]
         return sums if end is None else sums / (last + (last == 0)) * end
 
@@ -95,7 +103,7 @@ def padded_coordinates(mask: Array, *, extent: float | None = 2 * math.pi) -> Ar
 
 
 def _readable_now(array: Array) -> bool:
-    """Whether its values can be read without waiting for a GPU or breaking a trace."""
+    """Return whether the array can be read without waiting for a GPU or breaking a trace."""
     if not is_tensor(array):
         return isinstance(array, np.ndarray)
     if sys.modules["torch"].compiler.is_compiling():
@@ -117,7 +125,7 @@ def packed_positions(cu_seqlens: Array, total: int | None = None) -> Array:
     if _is_compiled_numpy(cu_seqlens):
         ends = sys.modules["torch"].from_numpy(np.asarray(cu_seqlens))
         return packed_positions(ends, total).numpy()
-    ends = _checked("cu_seqlens", cu_seqlens, allow_bool=False)
+    ends = _checked_integers("cu_seqlens", cu_seqlens, allow_bool=False)
     if ends.ndim != 1 or ends.shape[0] == 0:
         raise ValueError(f"cu_seqlens has shape {tuple(ends.shape)}, but needs (sequences + 1,)")
     if total is not None and not tracing.is_size(total):
@@ -134,7 +142,10 @@ def packed_positions(cu_seqlens: Array, total: int | None = None) -> Array:
         if is_tensor(ends):
             ends, tokens = ends.long().contiguous(), xp.arange(total, device=ends.device)
         else:
-            ends, tokens = ends.astype(_whole(xp)), xp.arange(total, dtype=_whole(xp))
+            ends, tokens = (
+                ends.astype(_integer_dtype(xp)),
+                xp.arange(total, dtype=_integer_dtype(xp)),
+            )
         return tokens - ends[xp.searchsorted(ends, tokens, side="right") - 1]
 
     return _compute(count, ends)

@@ -1,6 +1,6 @@
-"""The oracle: fastpe's functions as plain float64 NumPy, less `out=` and `backend=`.
+"""fastpe's functions in plain float64 NumPy, to test against. They take no `out=` or `backend=`.
 
-Results are float64 NumPy arrays whatever the input. Its angles are rounded to float64, an error of
+Results are float64 NumPy arrays whatever the input. The angles are rounded to float64, an error of
 about 1e-16 of the position, so at far positions the kernels are the more accurate of the two.
 
 >>> fastpe.reference.encode(2, 2).round(6)

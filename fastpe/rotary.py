@@ -25,7 +25,7 @@ def apply_rotary(
     out: ArrayLike | None = None,
     backend: Backend | None = None,
 ) -> Result:
-    """Queries or keys with each pair of channels turned by its position's angle.
+    """Queries or keys with each pair of channels rotated by its position's angle.
 
     `seq_axis` is -2 for `(B, H, S, D)`, 1 for `(B, S, H, D)` and 0 for packed `(T, H, D)`. x may be
     any view, such as a slice of a fused QKV tensor, and `out=x` rotates it in place.

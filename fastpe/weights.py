@@ -18,7 +18,10 @@ def _shape(in_dim: int, dim: int) -> tuple[int, int]:
 
 
 def _log(x: np.ndarray) -> np.ndarray:
-    """From IEEE's basic operations alone. A maths library's last bit varies between machines."""
+    """Return the natural logarithm, computed from IEEE's basic operations alone.
+
+    A maths library's last bit varies between machines, which would change the weights of a seed.
+    """
     mantissa, exponent = np.frexp(x)
     z = (mantissa - 1) / (mantissa + 1)
     series = np.zeros_like(z)
@@ -28,7 +31,10 @@ def _log(x: np.ndarray) -> np.ndarray:
 
 
 def _normals(count: int, seed: int) -> np.ndarray:
-    """Marsaglia's polar method on PCG64's raw bits. NumPy keeps those stable, but not `normal`."""
+    """Return standard normal samples, by Marsaglia's polar method on PCG64's raw bits.
+
+    NumPy keeps those bits the same across its releases, but not the results of its `normal`.
+    """
     bits, found = np.random.PCG64(seed), np.empty(0)
     while found.size < count:
         pairs = (bits.random_raw((count, 2)) >> np.uint64(11)) * 2.0**-52 - 1
@@ -40,7 +46,9 @@ def _normals(count: int, seed: int) -> np.ndarray:
 
 
 def gaussian_weights(in_dim: int, dim: int, sigma: float, *, seed: int) -> np.ndarray:
-    """`2 * pi * sigma * N(0, 1)`. A seed gives the same bits on every machine and release.
+    """Random weights, drawn from `2 * pi * sigma * N(0, 1)`.
+
+    A seed gives the same bits on every machine and release.
 
     >>> fastpe.gaussian_weights(3, 256, sigma=10.0, seed=0).shape
     (128, 3)
@@ -53,6 +61,7 @@ def gaussian_weights(in_dim: int, dim: int, sigma: float, *, seed: int) -> np.nd
 
 
 def _one_coordinate_each(frequencies: np.ndarray, in_dim: int) -> np.ndarray:
+    """Return a matrix of zeros whose row r has `frequencies[r]` on coordinate `r % in_dim`."""
     rows = np.arange(len(frequencies))
     weights = np.zeros((len(rows), in_dim))
     weights[rows, rows % in_dim] = frequencies
@@ -76,9 +85,9 @@ def power2_weights(in_dim: int, dim: int, *, offset: float = 0) -> np.ndarray:
 
 
 def positional_weights(in_dim: int, dim: int, *, base: float = 10000.0) -> np.ndarray:
-    """The Transformer's ladder for each coordinate's share of `dim`: `base**(-2k * in_dim / dim)`.
+    """The Transformer's frequencies, with `dim` shared equally among the coordinates.
 
-    Rows and k are as in `power2_weights`.
+    Row r has `base**(-2k * in_dim / dim)` on coordinate `r % in_dim`, with `k = r // in_dim`.
 
     >>> fastpe.positional_weights(1, 4)
     array([[1.  ],

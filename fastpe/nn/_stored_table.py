@@ -1,6 +1,4 @@
-"""Accepting the table that a hand-written module left in a checkpoint, if it is this encoding."""
-
-from __future__ import annotations
+"""Checking the table that a hand-written module left in a checkpoint against an encoding."""
 
 from typing import Any
 
@@ -11,7 +9,10 @@ from ..additive import encode
 
 
 def mismatch(stored: Tensor, encoding: Any) -> str | None:
-    """Why `stored`, of shape (S, D), (1, S, D) or (S, 1, D), is not the encoding; None if it is."""
+    """Return why `stored` is not a table of the encoding, or None if it is one.
+
+    A table has shape (S, D), (1, S, D) or (S, 1, D).
+    """
     shape = tuple(stored.shape)
     if not stored.is_floating_point() or not (
         len(shape) == 2 or (len(shape) == 3 and 1 in shape[:2])
@@ -24,7 +25,8 @@ def mismatch(stored: Tensor, encoding: Any) -> str | None:
         exact = torch.from_numpy(encode(len(table), shape[-1], encoding, dtype="float64"))
     except ValueError as error:
         return str(error)
-    # Tables are made with float32 angles, and some have been through a 16-bit type since.
+    # The tolerance allows for float32 angles, with which such tables are made, and for the rounding
+    # of a table that has been cast to a 16-bit type since.
     rounding = 0.0
     for dtype in (torch.float16, torch.bfloat16):
         if torch.equal(table.to(dtype).double(), table):

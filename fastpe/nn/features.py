@@ -19,6 +19,7 @@ __all__ = ["FourierEmbedding", "NerfEncoding", "RandomFourierFeatures"]
 
 
 def _widest(device: torch.device) -> torch.dtype:
+    """Return the most precise dtype that the device has."""
     return torch.float32 if device.type == "mps" else torch.float64
 
 
@@ -34,7 +35,7 @@ class FourierEmbedding(nn.Module):
     """
 
     weights: Tensor
-    #: What `reset_parameters` restores. A module pickled by release 0.1 has none.
+    #: `reset_parameters` restores these weights. A module pickled by release 0.1 has none.
     _initial: Tensor | None = None
 
     def __init__(
@@ -80,6 +81,7 @@ class FourierEmbedding(nn.Module):
             )
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        """Move or cast the module as PyTorch does, but keep `weights` from losing precision."""
         least = torch.float32 if isinstance(self.weights, nn.Parameter) else torch.float64
 
         def keeping_precision(tensor: Tensor) -> Tensor:
@@ -95,7 +97,7 @@ class FourierEmbedding(nn.Module):
         return self
 
     def forward(self, points: Tensor) -> Tensor:
-        """`(..., in_dim)` to `(..., out_dim)`."""
+        """Map points of shape `(..., in_dim)` to features of shape `(..., out_dim)`."""
         return fourier_features(
             points,
             self.weights,
@@ -146,10 +148,10 @@ class NerfEncoding(nn.Module):
         self.out_dim = self.in_dim * (2 * len(spec.levels) + spec.keeps_input)
 
     def reset_parameters(self) -> None:
-        """There is nothing to restore. Code that materialises a meta model calls this on all."""
+        """Do nothing. Code that materialises a meta model calls this on every module."""
 
     def forward(self, points: Tensor) -> Tensor:
-        """`(..., in_dim)` to `(..., out_dim)`."""
+        """Map points of shape `(..., in_dim)` to features of shape `(..., out_dim)`."""
         sizeless = not torch.compiler.is_compiling() and (
             internals.is_tracing() or tracing.is_proxy(points)
         )

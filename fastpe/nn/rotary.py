@@ -17,21 +17,29 @@ __all__ = ["RotaryEmbedding"]
 
 
 def _sequence_axis(name: str, array: Tensor, k: Tensor, seq_axis: int) -> int:
-    """That of the positions, coordinates, cos or sin which `apply_rotary` has accepted for k."""
+    """Return the sequence axis of `array`, which `apply_rotary` has already accepted for k.
+
+    `name` says whether it holds the positions, the coordinates, cos or sin.
+    """
     token_axes = array.ndim - (name != "positions")
     return seq_axis % k.ndim if token_axes == k.ndim - 1 else token_axes - 1
 
 
 def _greatest(positions: Tensor, axis: int) -> Tensor:
-    """Of those that are finite, which are all that count for a call's length."""
+    """Return the greatest finite position along the axis. No other counts for a call's length."""
     if positions.is_floating_point():
         least = torch.finfo(positions.dtype).min
         return positions.detach().nan_to_num(least, least).amax(axis, keepdim=True)
     return positions.long().amax(axis, keepdim=True).to(positions.dtype)
 
 
-def _rotate_ends(q: Tensor, k: Tensor, rotary: Rotary, seq_axis: int, **where: Any) -> Any:
-    """With q as the last of k's tokens. Pickled fx graphs name this function."""
+def _rotate_ends(
+    q: Tensor, k: Tensor, rotary: Rotary, seq_axis: int, **where: Any
+) -> tuple[Tensor, Tensor]:
+    """Rotate q and k, giving q the positions of k's last tokens.
+
+    Pickled fx graphs refer to this function by its name, so that must not change.
+    """
     if tracing.is_proxy(q, k):
         return tracing.defer(_rotate_ends, q=q, k=k, rotary=rotary, seq_axis=seq_axis, **where)
     length = q.shape[seq_axis]
@@ -47,7 +55,8 @@ def _rotate_ends(q: Tensor, k: Tensor, rotary: Rotary, seq_axis: int, **where: A
 
     offset = where.pop("offset")
     given: dict[str, Any] = {name: adopt(each) for name, each in where.items() if each is not None}
-    # A matrix of cos or sin has a row for each position, and anything else an entry for each token.
+    # A matrix of cos or sin has a row for each position. Any other input has an entry for each
+    # token, and must be cut down to q's tokens.
     per_token = [name for name in given if name not in ("cos", "sin") or given[name].ndim > 2]
     # Under a scaling that follows the length, q must get the length that k got. So q takes along
     # one spare token, at k's greatest position.
@@ -80,7 +89,7 @@ class RotaryEmbedding(nn.Module):
     True
     """
 
-    align = "start"  # for a pickle that has none
+    align = "start"  # A module pickled before `align` existed gets this default.
 
     def __init__(
         self,

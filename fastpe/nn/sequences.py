@@ -13,7 +13,7 @@ from .._spec import Spec
 from ..additive import _ADD, _EMBED
 from ..encodings import Grid, Sinusoidal
 from ._stored_table import mismatch
-from .rotary import RotaryEmbedding as RotaryEmbedding  # released pickles look for it here
+from .rotary import RotaryEmbedding as RotaryEmbedding  # Released pickles look for it here.
 
 __all__ = [
     "LearnedPositionalEncoding",
@@ -22,7 +22,8 @@ __all__ = [
 ]
 
 
-def _described(encoding: Sinusoidal | Grid | Preset | None) -> Spec:
+def _spec_of(encoding: Sinusoidal | Grid | Preset | None) -> Spec:
+    """Return the `Spec` of an encoding or a preset's name, and refuse a learned table."""
     spec, table = arguments.split_encoding(encoding)
     if table is not None:
         raise TypeError("encoding is an array: for a table, use LearnedPositionalEncoding")
@@ -34,7 +35,11 @@ def _embed(
     ids: Tensor, weight: Tensor, encoding: object, offset: object, positions: object, mask: object,
     scale: object, seq_axis: int, out: None, backend: None, padding_idx: int | None,
 ) -> Tensor:  # fmt: skip
-    """`fastpe.embed` with a `padding_idx`. Pickled fx graphs call this with these arguments."""
+    """Run `fastpe.embed` with a `padding_idx`.
+
+    Pickled fx graphs call this function by its name and with these arguments, so neither may
+    change.
+    """
     result: Tensor = dispatcher()(
         _EMBED,
         ids=ids,
@@ -53,7 +58,9 @@ def _embed(
 
 
 class _Additive(nn.Module):
-    channel_axis = -1  # for a pickle that has none
+    """The base of the modules that add an encoding to their input and then apply dropout."""
+
+    channel_axis = -1  # A module pickled before `channel_axis` existed gets this default.
 
     def __init__(
         self, scale: float, dropout: float, batch_first: bool, channel_axis: int = -1
@@ -70,7 +77,8 @@ class _Additive(nn.Module):
     def _drop(self, result: Tensor) -> Tensor:
         return self.dropout(result) if self.training and self.dropout.p else result
 
-    # The older ONNX exporter passes every default by position, and makes an input of each int.
+    # The older ONNX exporter passes every default by position, and makes a graph input of each int.
+    # So no argument here is keyword-only, and `offset` defaults to None in place of 0.
     def forward(
         self,
         x: Tensor,
@@ -78,7 +86,7 @@ class _Additive(nn.Module):
         positions: Tensor | None = None,
         mask: Tensor | None = None,
     ) -> Tensor:
-        """`dropout(scale * x + PE)`. The keywords are those of `fastpe.add_positional`."""
+        """Return `dropout(scale * x + PE)`. The keywords are those of `fastpe.add_positional`."""
         result = dispatcher()(
             _ADD,
             x=x,
@@ -117,7 +125,7 @@ class PositionalEncoding(_Additive):
         channel_axis: int = -1,
     ) -> None:
         super().__init__(scale, dropout, batch_first, channel_axis)
-        self.encoding = _described(encoding)
+        self.encoding = _spec_of(encoding)
 
     def _load_from_state_dict(self, state_dict: dict[str, Tensor], prefix: str, *rest: Any) -> None:
         stored, errors = state_dict.pop(prefix + "pe", None), rest[-1]
@@ -201,7 +209,7 @@ class PositionalEmbedding(_Additive):
         if max_length is not None and encoding is not None:
             raise ValueError("max_length asks for a learned table, so encoding must be None")
         self.padding_idx = None if padding_idx is None else int(padding_idx) % rows
-        self.encoding = _described(encoding) if max_length is None else None
+        self.encoding = _spec_of(encoding) if max_length is None else None
         self.weight = nn.Parameter(torch.empty(rows, dim, device=device, dtype=dtype))
         self.position_weight: nn.Parameter | None = None
         if max_length is not None:
