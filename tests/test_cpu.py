@@ -119,7 +119,7 @@ def test_prefetching_the_result_changes_no_bit(monkeypatch, call):
 @pytest.mark.parametrize("batch", [1, 2, 3, 4, 9, 300])
 @pytest.mark.parametrize("length", [31, 97, 130, 161])
 @pytest.mark.parametrize("seq_axis", [0, 1])
-def test_rows_side_by_side_have_the_bits_of_each_alone(eager, batch, length, seq_axis):
+def test_unrolled_rows_have_the_bits_of_each_alone(eager, batch, length, seq_axis):
     rng = np.random.default_rng(0)
     weight, ids = rng.random((50, 56), "f4"), rng.integers(50, size=(batch, length))
     alone = np.stack([fastpe.embed(ids[:, [k]], weight, offset=k - 9) for k in range(length)], 1)
@@ -131,7 +131,7 @@ def test_rows_side_by_side_have_the_bits_of_each_alone(eager, batch, length, seq
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 @pytest.mark.parametrize("shape", [(23, 32, 75), (9, 6, 75), (6, 32, 11), (4, 16, 4099)])
 @pytest.mark.parametrize("row_by_row", [False, True])
-def test_channels_first_rows_side_by_side(eager, monkeypatch, dtype, shape, row_by_row):
+def test_channels_first_unrolled_rows(eager, monkeypatch, dtype, shape, row_by_row):
     """Whole groups and a remainder, rows that align unlike, runs below a vector, and long ones."""
     x = np.random.default_rng(0).uniform(-1, 1, shape).astype(dtype)
     expected = fastpe.add_positional(x.swapaxes(1, 2).copy()).swapaxes(1, 2)

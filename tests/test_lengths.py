@@ -1,6 +1,5 @@
 """Dynamic NTK scaling and longrope: one call has one length, however it is made or decided."""
 
-import jax.numpy as jnp
 import numpy as np
 import pytest
 import torch
@@ -92,6 +91,8 @@ def test_the_gradient_of_the_shorter_alone(tensor_backend, shorter):
 
 
 def test_jax_lists_and_the_reference_have_one_length():
+    import jax.numpy as jnp  # `make gpu-check` imports this file, and may lack JAX.
+
     exact = _by_the_papers(K, DYNAMIC, 100, np.arange(100))[:, :, :10]
     for function, put in (
         (fastpe.apply_rotary_qk, jnp.asarray),

@@ -38,7 +38,7 @@ def split_encoding(encoding: object) -> tuple[Spec, Array]:
     if encoding is None or isinstance(encoding, (str, Sinusoidal)):
         return _sinusoidal("encoding", encoding), None
     if isinstance(encoding, Rotary):
-        raise TypeError("encoding is a Rotary, which turns channels: pass it to apply_rotary")
+        raise TypeError("encoding is a Rotary, which rotates channels: pass it to apply_rotary")
     if not isinstance(encoding, (list, tuple)) and not hasattr(encoding, "shape"):
         raise TypeError(
             "encoding must be None, a preset's name, a Sinusoidal, a Grid or a 2-D array, "
@@ -71,7 +71,8 @@ def _offset(offset: object) -> _Fields:
 
 def _factor(name: str, value: object) -> _Fields:
     """Returns the field for a scale or an amplitude, which may be a number or a 0-d array."""
-    if hasattr(value, "shape") and not isinstance(value, np.generic):
+    # torch.compile cannot ask a symbolic number for an attribute, so numbers are ruled out first.
+    if not isinstance(value, (int, float, np.generic)) and hasattr(value, "shape"):
         return {"factor": value}
     return {name: values.real(name, value)}
 

@@ -12,7 +12,7 @@ from ..encodings import Grid, Rotary, Sinusoidal
 from . import scalings
 from .request import Problem, Request
 from .shapes import spread
-from .views import plain
+from .views import normalized
 
 
 def _columns(angles: np.ndarray, layout: str, cos_first: bool) -> np.ndarray:
@@ -193,4 +193,4 @@ def evaluate(problem: Problem, request: Request) -> np.ndarray:
     """Returns the float64 result of a checked request whose arrays are NumPy arrays."""
     formula = request.options.operation.formula
     assert formula is not None, "a gradient runs where its data is, whatever backend was asked for"
-    return np.moveaxis(formula(problem, plain(problem, request)), -1, problem.channel_axis)
+    return np.moveaxis(formula(problem, normalized(problem, request)), -1, problem.channel_axis)

@@ -39,9 +39,9 @@ def _per_token(given: Arrays, name: str, pairs: int) -> bool:
     )
     if not (cos[0] > 0 if len(cos) == 2 else fits) or cos[-1] != pairs:
         raise ValueError(
-            f"cos has shape {cos}, but to turn {pairs} pairs of {name} of shape {shape} it needs "
+            f"cos has shape {cos}, but to rotate {pairs} pairs of {name} of shape {shape} it needs "
             f"(positions, {pairs}), or {(*shape[:-1], pairs)} with 1 on any shared axes. Pass one "
-            "column a pair, and Rotary(dim=...) to turn only some channels"
+            "column a pair, and Rotary(dim=...) to rotate only some channels"
         )
     if len(cos) > 2 and (given.positions is not None or given.offsets is not None):
         raise ValueError(

@@ -126,7 +126,7 @@ def is_extended(scaling: Config | None) -> bool:
     return scaling is not None and trained is not None and scaling.get("length", 0) > trained
 
 
-def is_stretched(scaling: Config | None) -> bool:
+def is_dynamic_and_extended(scaling: Config | None) -> bool:
     """Whether the scaling is dynamic NTK, fixed at a length beyond its trained one.
 
     There, every length has rates of its own.

@@ -1,8 +1,8 @@
 """Brings a request into the one standard arrangement that the shape rules and formulas expect.
 
 A caller may put the channels on any axis, pass a learned table with leading axes of size 1, or
-leave a grid's sizes open. So that no rule has to handle those cases, `plain` moves the channels
-last, reduces the table to two axes and gives the grid its sizes. No data is copied. With
+leave a grid's sizes open. So that no rule has to handle those cases, `normalized` moves the
+channels last, reduces the table to two axes and gives the grid its sizes. No data is copied. With
 `channel_axis=1`, for example:
 
     last(x, 1)       # x of shape (2, 512, 16) is viewed as (2, 16, 512)
@@ -58,15 +58,15 @@ def _swapped(array: Array, k: int) -> Array:
     return (array.transpose if hasattr(array, "movedim") else array.swapaxes)(k, k + 1)
 
 
-def last(array: Array, axis: int) -> Array:
+def move_channels_last(array: Array, axis: int) -> Array:
     """Returns a view of the array with `axis` moved to the end."""
     for k in range(axis, array.ndim - 1) if axis != -1 else ():
         array = _swapped(array, k)
     return array
 
 
-def back(array: Array, axis: int) -> Array:
-    """Returns a view of the array with its last axis moved to `axis`, which undoes `last`."""
+def move_channels_back(array: Array, axis: int) -> Array:
+    """Returns a view of the array with its last axis moved to `axis`."""
     for k in range(array.ndim - 1, axis, -1) if axis != -1 else ():
         array = _swapped(array, k - 1)
     return array
@@ -93,16 +93,17 @@ def arrays(problem: Problem, given: Arrays) -> Arrays:
     They may be a call's inputs or their tangents, so any of them may be None.
     """
     if given.source is not None:
-        given = given._replace(source=last(given.source, problem.channel_axis))
+        given = given._replace(source=move_channels_last(given.source, problem.channel_axis))
     if _has_spare_axes(given.table):
         given = given._replace(table=given.table.reshape(given.table.shape[-2:]))
     return given
 
 
-def plain(problem: Problem, request: Request, sized: bool = True) -> Request:
+def normalized(problem: Problem, request: Request, sized: bool = True) -> Request:
     """Returns the request in the standard arrangement, without its `out`.
 
-    Applying `back` to the result of the new request gives the result of the original one.
+    Applying `move_channels_back` to the result of the new request gives the result of the original
+    one.
     """
     options = options_for(problem, request.options, sized)
     return Request(options, arrays(problem, request.arrays), request.offset)

@@ -111,7 +111,7 @@ def rotary(theta: float, scaling: Config | None, width: int) -> list[Decimal]:
     """Returns the rate of each pair of a rotation, in turns per position, after any scaling."""
     base, pairs, scaling = Decimal(theta), width // 2, scaling or {"rope_type": "default"}
     kind, factor = scaling["rope_type"], Decimal(scaling.get("factor", 1))
-    if scalings.is_stretched(scaling):
+    if scalings.is_dynamic_and_extended(scaling):
         fixed_point = _dynamic_ntk_rates(theta, scaling, pairs, scaling["length"])
         return [Decimal(each) / 2**_BITS for each in fixed_point]
     if kind == "ntk_alpha" and pairs > 1:
@@ -129,7 +129,7 @@ def rotary(theta: float, scaling: Config | None, width: int) -> list[Decimal]:
     slowed: list[Decimal | int] = [1] * pairs
     if kind == "llama3":
         low, high = Decimal(scaling["low_freq_factor"]), Decimal(scaling["high_freq_factor"])
-        length = scaling["original_max_position_embeddings"]
+        length = scaling[scalings.ORIGINAL]
         slowed = [1 - _ramp(rate * length, low, high) for rate in rates]
     if kind == "yarn":
         low, high = _yarn_band(scaling, base, width)
@@ -145,7 +145,7 @@ def _ramp(value: Decimal, low: Decimal, high: Decimal) -> Decimal:
 
 def _yarn_band(scaling: Config, base: Decimal, width: int) -> tuple[Decimal, Decimal]:
     """Returns the pair indices that make beta_fast and beta_slow turns over the original length."""
-    length = scaling["original_max_position_embeddings"]
+    length = scaling[scalings.ORIGINAL]
     low, high = (
         width * (length / (Decimal(scaling[key]) * turn())).ln() / (2 * base.ln())
         for key in ("beta_fast", "beta_slow")

@@ -169,7 +169,7 @@ def plan(
         prefixed=prefix > 0,
         amplified=table is not None and (amplitude(options) != 1 or amplified_on_device),
         copies=copied > 0,
-        transient_rates=scalings.is_stretched(rotary.scaling if rotary else None),
+        transient_rates=scalings.is_dynamic_and_extended(rotary.scaling if rotary else None),
         **dtypes,
     )
 

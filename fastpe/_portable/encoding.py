@@ -43,8 +43,9 @@ def rates_need_sizes(space: Space, request: Request) -> bool:
 class Tokens(NamedTuple):
     """The positions and the mask of a request's tokens, as arrays of one library.
 
-    The request must have been through `views.plain`, so that its channels are last. The arrays that
-    the methods return have an axis for each token axis, of size 1 where the tokens share a value.
+    The request must have been through `views.normalized`, so that its channels are last. The arrays
+    that the methods return have an axis for each token axis, of size 1 where the tokens share a
+    value.
     """
 
     space: Space

@@ -101,8 +101,8 @@ def evaluate(space: Space, problem: Problem, request: Request) -> Array:
 
     The request must have been checked, and a scaling that follows the length must have been fixed.
     """
-    request = views.plain(problem, request, sized=encoding.rates_need_sizes(space, request))
+    request = views.normalized(problem, request, sized=encoding.rates_need_sizes(space, request))
     if 0 in (problem.encoded, *problem.tokens):
         return _empty(space, problem, request.arrays)
     result = _COMBINES[request.options.operation.combine](Tokens(space, problem, request))
-    return views.back(result, problem.channel_axis)
+    return views.move_channels_back(result, problem.channel_axis)

@@ -73,7 +73,7 @@ def builtin(name: str, state: object = None) -> Callable[..., Array]:
     return _cpu().builtin.function(name, state)
 
 
-def is_local(request: Request) -> bool:
+def runs_on_its_device(request: Request) -> bool:
     """Whether the request runs in a kernel on the device that already holds its data.
 
     The request's arrays must be `ArrayProxy`s.

@@ -120,6 +120,6 @@ def check_indices(tape: Tape, problem: Problem, request: Request) -> None:
     On a GPU nothing is checked, because reading the values would make the host wait.
     """
     if request.like().layout.device is None:
-        natively = backends.is_local(request) and len(problem.tokens) <= MAX_RANK
+        natively = backends.runs_on_its_device(request) and len(problem.tokens) <= MAX_RANK
         if not (natively and _surely_inside(tape, problem, request)):
             tape.call(indices.check, problem, request)

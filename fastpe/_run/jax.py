@@ -91,7 +91,9 @@ def evaluate(request: Request) -> jax.Array:
             )
         request = lengths.at_its_length(problem, request)
         request = request.having(extra_length=0)
-        stepwise |= scalings.is_stretched(getattr(request.options.encoding, "scaling", None))
+        stepwise |= scalings.is_dynamic_and_extended(
+            getattr(request.options.encoding, "scaling", None)
+        )
     if stepwise:
         return operations.evaluate(_SPACE, problem, request)
     return _run_jitted(request, problem.dtype)

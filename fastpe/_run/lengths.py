@@ -82,7 +82,10 @@ def decide(tape: Tape, problem: Problem, request: Request) -> Decision:
     rotary, positions = request.options.encoding, request.arrays.positions
     assert isinstance(rotary, Rotary) and rotary.scaling is not None
     trained = scalings.trained_length(rotary.scaling) or 0
-    dynamic, in_a_kernel = rotary.scaling["rope_type"] == "dynamic", backends.is_local(request)
+    dynamic, in_a_kernel = (
+        rotary.scaling["rope_type"] == "dynamic",
+        backends.runs_on_its_device(request),
+    )
 
     where = [each for each in (positions, request.arrays.offsets) if each is not None]
     on_gpu = in_a_kernel and any(each.layout.device is not None for each in where)

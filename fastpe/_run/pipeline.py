@@ -162,7 +162,7 @@ def run(tape: Tape, asked: Request | Pair) -> TracedObject:
         decision = lengths.decide(tape, *work[0][:2])  # A call has one length, also for q and k.
         work = [(p, r.having(encoding=decision.rotary), made) for p, r, made in work]
 
-    if not backends.is_local(first):
+    if not backends.runs_on_its_device(first):
         for problem, request, made in work:
             _run_with_transfer(tape, problem, request, made["out"])
     elif work:

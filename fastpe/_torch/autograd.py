@@ -103,7 +103,7 @@ def _saved_call(ctx: Context, arrays: tuple[Tensor | None, ...]) -> SavedCall:
     problem = shapes.check(request.options, layouts)
     layouts = views.layouts(layouts, problem.channel_axis)
     plain = problem._replace(shape=views.channels_last(problem.shape, problem.channel_axis))
-    return SavedCall(views.plain(problem, request), plain, layouts, run)
+    return SavedCall(views.normalized(problem, request), plain, layouts, run)
 
 
 def _backward(ctx: Context, gradient: Tensor | None) -> tuple[Tensor | None, ...]:
@@ -113,9 +113,13 @@ def _backward(ctx: Context, gradient: Tensor | None) -> tuple[Tensor | None, ...
         vjp = derivatives.rule(saved.request.options.operation).vjp
         with torch.autocast("cuda" if gradient.is_cuda else "cpu", enabled=False):
             axis = saved.problem.channel_axis
-            found = vjp(saved, views.last(gradient, axis), _wanted_fields(ctx.needs_input_grad))
+            found = vjp(
+                saved,
+                views.move_channels_last(gradient, axis),
+                _wanted_fields(ctx.needs_input_grad),
+            )
         if "source" in found:
-            found["source"] = views.back(found["source"], axis)
+            found["source"] = views.move_channels_back(found["source"], axis)
         if "table" in found:
             found["table"] = found["table"].reshape(Arrays(*ctx.call[1]).table[0])
     # The settings get no gradient. Autograd casts each of the others to its input's dtype.
@@ -134,7 +138,7 @@ def _jvp(ctx: Context, _settings: None, *given: Tensor | None) -> Tensor:
     with internals.forward_mode(True), torch.autocast("cuda" if on_gpu else "cpu", enabled=False):
         saved = _saved_call(ctx, primals)
         tangent = derivatives.jvp(saved, views.arrays(saved.problem, tangents))
-        return views.back(tangent, saved.problem.channel_axis).contiguous()
+        return views.move_channels_back(tangent, saved.problem.channel_axis).contiguous()
 
 
 class _Replayed(torch.autograd.Function):

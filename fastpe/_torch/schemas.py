@@ -87,17 +87,14 @@ def with_varying_factors(request: Request) -> Request:
     A float argument would be compiled in as a constant. For a CUDA kernel the tensor is made on the
     GPU, where a CUDA graph can compute it anew at each replay.
     """
-    for name, number in (
-        ("scale", request.options.scale),
-        ("amplitude", request.options.amplitude),
-    ):
-        if not is_symbolic(number):
-            continue
-        factor, like = None, request.like()
-        if number != 1:  # Under dynamic=True even the default is symbolic.
-            device = like.device if like.is_cuda else "cpu"  # Other devices may lack float64.
-            factor = torch.ones((), dtype=torch.float64, device=device) * number
-        return request.having(**{name: 1.0}, factor=factor)
+    like = request.like()
+    for name in ("scale", "amplitude"):
+        if is_symbolic(number := getattr(request.options, name)):
+            request = request.having(**{name: 1.0})
+            if number != 1:  # Under dynamic=True even the default is symbolic.
+                device = like.device if like.is_cuda else "cpu"  # Other devices may lack float64.
+                factor = torch.ones((), dtype=torch.float64, device=device) * number
+                request = request.having(factor=factor)
     return request
 
 

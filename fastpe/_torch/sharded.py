@@ -99,6 +99,8 @@ def evaluate(request: Request, run: Callable[[Request], Tensor]) -> Tensor:
 
     An ordinary tensor among the inputs is taken to be whole, and the same on every rank.
     """
+    if not any(isinstance(each, DTensor) for each in request.arrays):  # as for one of q and k
+        return run(request)
     return tokens.with_channels_last(request, lambda each: _evaluate(each, run))
 
 

@@ -63,13 +63,13 @@ def check_together(queries: Tensor, keys: Tensor) -> None:
 
 
 def with_channels_last(request: Request, run: Callable[[Request], Tensor]) -> Tensor:
-    """Call `run` on the request as `views.plain` normalises it, and move the channels back."""
+    """Call `run` on the request as `views.normalized` normalises it, and move the channels back."""
     problem = problem_of(request)
-    result = run(views.plain(problem, request))
+    result = run(views.normalized(problem, request))
     return (
         result
         if problem.channel_axis == -1
-        else views.back(result, problem.channel_axis).contiguous()
+        else views.move_channels_back(result, problem.channel_axis).contiguous()
     )
 
 
@@ -85,11 +85,6 @@ def positions(problem: Problem, request: Request, device: torch.device) -> Tenso
     dtype = "float64" if given is not None and given.is_floating_point() else "int64"
     found: Tensor = of(problem, request, device).by_row(dtype) + request.offset
     return found if problem.coordinates else found[..., 0]
-
-
-def rows(problem: Problem, request: Request, table: Tensor) -> Tensor:
-    """Return each token's row of `table`, which is a rotation's cos or sin, or a tangent of one."""
-    return table if problem.axes.cos else table[positions(problem, request, table.device)]
 
 
 class WaveTensors(NamedTuple):

@@ -267,3 +267,12 @@ def test_compile_as_the_first_use_in_either_import_order(order):
         print(compiled(torch.zeros(1, 2)).tolist())
     """
     assert run_python(script) == "[[0.0, 1.0]]"
+
+
+def test_a_scale_that_is_a_tensor_under_dynamic_shapes():
+    def function(x, scale):
+        return fastpe.fourier_features(fastpe.add_positional(x, scale=scale), x[0], amplitude=scale)
+
+    compiled = torch.compile(function, fullgraph=True, dynamic=True, backend="aot_eager")
+    x, scale = torch.rand(2, 3, 4), torch.tensor(0.3)
+    assert_close(compiled(x, scale), function(x, 0.3))

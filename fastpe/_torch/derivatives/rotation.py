@@ -11,7 +11,7 @@ from ..._call.request import Arrays
 from ..._portable import channels
 from ...encodings import Rotary
 from .. import tokens
-from . import positions
+from . import lookups, positions
 from .saved import Rule, SavedCall, wide
 
 
@@ -48,8 +48,7 @@ def _to_rows(saved: SavedCall, each_token: Tensor) -> Tensor:
     if saved.problem.axes.cos is not None:
         return each_token.sum_to_size(shape)
     rows = tokens.positions(saved.problem, saved.request, each_token.device)
-    summed = each_token.sum_to_size(*rows.shape, shape[-1]).reshape(-1, shape[-1])
-    return summed.new_zeros(shape).index_add(0, rows.reshape(-1).clamp(0, shape[0] - 1), summed)
+    return lookups.sum_rows(each_token.sum_to_size(*rows.shape, shape[-1]), rows, saved.layouts.cos)
 
 
 def _vjp(saved: SavedCall, gradient: Tensor, wanted: Collection[str]) -> dict[str, Tensor]:
@@ -84,7 +83,10 @@ def _jvp(saved: SavedCall, tangents: Arrays, zero: Tensor) -> Iterator[Tensor]:
     for field, factor in zip(("cos", "sin"), _factors(saved), strict=True):
         if (tangent := getattr(tangents, field)) is not None:
             a, b = _pairs(saved, saved.request.arrays.source)
-            change = tokens.rows(saved.problem, saved.request, tangent).to(a.dtype) * factor
+            if saved.problem.axes.cos is None:
+                rows = tokens.positions(saved.problem, saved.request, tangent.device)
+                tangent = lookups.rows(tangent, rows)
+            change = tangent.to(a.dtype) * factor
             yield (
                 joined(a * change, b * change)
                 if field == "cos"

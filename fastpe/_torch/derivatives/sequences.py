@@ -14,10 +14,10 @@ from torch import Tensor
 from ..._arrays.dtypes import short_name
 from ..._arrays.torch import fresh
 from ..._call.operations import ENCODE
-from ..._call.request import Arrays, Layout, Request
+from ..._call.request import Arrays, Request
 from .. import tokens
 from ..state import holds_values
-from . import positions
+from . import lookups, positions
 from .saved import Rule, SavedCall, is_final, wide
 
 _Linear = Callable[[SavedCall, Tensor], Tensor]
@@ -38,41 +38,23 @@ def _scale(saved: SavedCall, tensor: Tensor) -> Tensor:
     return tensor * scale
 
 
-def _sum_rows(values: Tensor, rows: Tensor, like: Layout, skipped: int | None = None) -> Tensor:
-    """Return the gradient of a matrix of layout `like`, given `values`, that of `matrix[rows]`.
-
-    A row outside the matrix, which gave NaN, adds nothing. The row `skipped` gets no gradient.
-    """
-    count, width = like.shape
-    values, rows = values.reshape(-1, width), rows.reshape(-1).long()
-    if not values.is_cpu:
-        values = torch.where(((rows >= 0) & (rows < count))[:, None], values, 0)
-    rows = rows.clamp(0, count - 1)
-    skipped = -1 if skipped is None else skipped
-    return torch.ops.aten.embedding_dense_backward(values, rows, count, skipped, False)
-
-
-def _rows(matrix: Tensor, ids: Tensor) -> Tensor:
-    return matrix[ids.long().clamp(0, matrix.shape[0] - 1)]
-
-
 def _unscaled(saved: SavedCall) -> Tensor:
     """Return the rows that the scale multiplies, which are the result's derivative by the scale."""
     source, ids = saved.request.arrays.source, saved.request.arrays.ids
-    return (source if ids is None else _rows(source, ids)).to(wide(source.dtype))
+    return (source if ids is None else lookups.rows(source, ids)).to(wide(source.dtype))
 
 
 def _look_up(saved: SavedCall, tangent: Tensor) -> Tensor:
     """Return the jvp of the embedding lookup, in which the row `padding_idx` is a constant."""
     ids, skipped = saved.request.arrays.ids, saved.request.options.padding_idx
-    rows = _scale(saved, _rows(tangent, ids))
+    rows = _scale(saved, lookups.rows(tangent, ids))
     return rows if skipped is None else torch.where((ids != skipped)[..., None], rows, 0)
 
 
 def _scatter(saved: SavedCall, gradient: Tensor) -> Tensor:
     """Return the vjp of the embedding lookup, which is the gradient of the embedding matrix."""
     ids, skipped = saved.request.arrays.ids, saved.request.options.padding_idx
-    return _sum_rows(_scale(saved, gradient), ids, saved.layouts.source, skipped)
+    return lookups.sum_rows(_scale(saved, gradient), ids, saved.layouts.source, skipped)
 
 
 def _slope(saved: SavedCall, like: Tensor) -> Tensor:
@@ -108,13 +90,13 @@ def _encoding_vjp(saved: SavedCall, gradient: Tensor, wanted: Collection[str]) -
         return {"positions": positions.vjp(saved, encoded, slope, rates)}
     rows = tokens.positions(problem, saved.request, device)
     each_row = _masked(saved, encoded).sum_to_size(*rows.shape, problem.encoded)
-    return {"table": _sum_rows(each_row, rows, saved.layouts.table)}
+    return {"table": lookups.sum_rows(each_row, rows, saved.layouts.table)}
 
 
 def _encoding_jvp(saved: SavedCall, tangents: Arrays, zero: Tensor) -> Tensor | None:
     if tangents.table is not None:
         rows = tokens.positions(saved.problem, saved.request, zero.device)
-        return _masked(saved, tangents.table[rows.clamp(0, tangents.table.shape[0] - 1)])
+        return _masked(saved, lookups.rows(tangents.table, rows))
     if tangents.positions is None:
         return None
     moved = positions.spread_tangent(saved, tangents.positions, wide(zero.dtype))
