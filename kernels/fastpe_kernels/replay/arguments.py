@@ -1,4 +1,16 @@
-"""Native code that reads a call's arguments into a key and the input registers."""
+"""Native code that reads a call's arguments into a key and the input registers.
+
+A replay must find its recording and its inputs without running any Python. The *key* holds what a
+recording is specific to: types, ranks, dtypes, devices and constants. The *registers* hold what may
+differ from call to call: ints, floats, and each array's address, shape and strides. For
+`f(x, offset=7)`, where x is a float32 NumPy array of shape (2, 8), they are:
+
+    key       = (the bytes of [ndarray, 2, 0, int], ("offset",), dtype("float32"))
+    registers = [0, x, x's address, 2, 8, 32, 4, 7]
+
+The two words after an array's type in the key are its *tags*, which `read_array` explains. In these
+routines, every Python object and every buffer is an int that holds its address.
+"""
 
 from __future__ import annotations
 
@@ -11,7 +23,8 @@ from ..cpu.routines import routine
 from .layouts import DLTensor, NumPyArray
 from .program import ARRAY_WORDS, LARGEST, MAX_ARGUMENTS, MAX_RANK, REGISTERS, Kind, Reader
 
-#: In place of a rank or a key: there is no way to replay this call, or an exception is set.
+#: These are returned in place of a rank or a key. `UNREADABLE` means that the call cannot be
+#: replayed, and `RAISED` that a Python exception is set.
 UNREADABLE, RAISED = -1, -2
 
 _KIND, _EXPORT, _DESCRIBE = map(Reader._fields.index, ("kind", "export", "describe"))
@@ -41,6 +54,10 @@ _DL_DATA, _DL_SKIP, _DL_DEVICE, _DL_RANK, _DL_BITS, _DL_SHAPE, _DL_STRIDES = _of
 
 @routine
 def _fill(into: int, address: int, rank: int, shape: int, strides: int, unit: int) -> int:
+    """Writes an array's address, shape and strides at `into`, and returns its rank or UNREADABLE.
+
+    Each stride is multiplied by `unit`, to give bytes.
+    """
     if rank > MAX_RANK or (rank and not strides):
         return UNREADABLE
     py.put(into, 0, address)
@@ -52,16 +69,20 @@ def _fill(into: int, address: int, rank: int, shape: int, strides: int, unit: in
 
 @routine
 def reader_of(readers: int, argument: int) -> tuple[int, int]:
-    """Its type, and that type's `Reader` or 0."""
+    """Returns the argument's type, and the `Reader` for that type or 0 if it has none."""
     its_type = py.type_of(argument)
-    py.release(its_type)  # the argument holds it
+    py.release(its_type)  # The argument keeps its type alive.
     return its_type, py.dict_item(readers, its_type)
 
 
 @routine
 def read_array(reader: int, array: int, into: int, tags: int) -> int:
-    """Returns its rank. Two `tags` tell that from another, and so its dtype and device, but for
-    NumPy's dtype, which is an object."""
+    """Writes an array's address, shape and strides at `into`, and returns its rank.
+
+    It also writes two words at `tags`, which go in the key. They differ between arrays of different
+    ranks, dtypes or devices. The exception is NumPy's dtype, an object that `read_all` adds to the
+    key itself. On failure the result is `UNREADABLE` or `RAISED`.
+    """
     kind = py.int_value(py.tuple_item(reader, _KIND))
     if kind == _NUMPY:
         rank = half_word(array + _RANK)
@@ -73,10 +94,12 @@ def read_array(reader: int, array: int, into: int, tags: int) -> int:
     if kind == _DLPACK:
         tensor = tensor_memory()
         if export(py.int_value(py.tuple_item(reader, _EXPORT)), array, tensor):
-            py.clear_error()  # from C++, about a tensor with no memory: never a signal handler's
+            # The error comes from C++, and is about a tensor with no memory. It is safe to drop,
+            # because it can never be one that a signal handler raised.
+            py.clear_error()
             return UNREADABLE
-        py.put(tags, 0, word(tensor + _DL_RANK))  # with the dtype
-        py.put(tags, 1, word(tensor + _DL_DEVICE))  # with its number
+        py.put(tags, 0, word(tensor + _DL_RANK))  # This word holds the dtype too.
+        py.put(tags, 1, word(tensor + _DL_DEVICE))  # This holds the device's type and number.
         address, rank = (
             word(tensor + _DL_DATA) + word(tensor + _DL_SKIP),
             half_word(tensor + _DL_RANK),
@@ -102,10 +125,10 @@ def read_array(reader: int, array: int, into: int, tags: int) -> int:
 def read_all(
     readers: int, arguments: int, count: int, names: int, registers: int
 ) -> tuple[int, int]:
-    """A new key, and the number of registers filled.
+    """Reads every argument, and returns a new key and the number of registers filled.
 
     The key is a tuple: the bytes of the types and the arrays' tags, then the keywords' `names`,
-    then the constants.
+    then the constants. On failure, `UNREADABLE` or `RAISED` is returned in its place.
     """
     tags, objects, overflow = tag_memory(), object_memory(), one_word()
     tagged, constants, filled = 0, 2, 1

@@ -1,4 +1,16 @@
-"""A tape to a program: constants folded, repeats and unused values dropped, guards first."""
+"""Turns a tape into a program that the interpreter can run.
+
+A tape holds all that Python did, in the order in which it did it. The assembler folds constants,
+drops repeated and unused values, and moves guards to the front, so that a program that does not
+apply to a call fails early. For example, with traced inputs n and width:
+
+    recorded                        assembled
+    t0 = bytearray(n * width)       guard width == 8
+    guard n * width < 100           guard (n * 8) < 100
+    guard width == 8                t0 = bytearray((n * 8))
+
+Here n * 8 is computed only once. `program.py` describes the format.
+"""
 
 from __future__ import annotations
 
@@ -9,11 +21,12 @@ from .tape import Node, Tape, Traced, TracedObject, TracedReal, bits_of
 
 _GUARDS = (Op.EQUAL, Op.LESS, Op.EQUAL_REAL, Op.LESS_REAL)
 
-_Operand = tuple[int, int]  # a register and a constant
+#: An instruction's operand is a register and a constant, which are added.
+_Operand = tuple[int, int]
 
 
 def word_of(value: object) -> int:
-    """What a register holds for a number."""
+    """Returns the word that a register holds for an int or a float."""
     if isinstance(value, float):
         return bits_of(value)
     assert isinstance(value, int)
@@ -29,17 +42,19 @@ class _Assembler:
         #: Registers that a guard has shown to equal a constant, or another register.
         self.equal: dict[int, _Operand] = {}
         self.emitted: dict[tuple[object, ...], int] = {}
-        self.asks = {id(step): True for step in tape.steps if step.op not in _GUARDS}
+        #: By the id of a node, whether its value is known only after some call has been made.
+        self.needs_call = {id(step): True for step in tape.steps if step.op not in _GUARDS}
         self.fits = True
 
     def depends_on_a_call(self, node: object) -> bool:
         if not isinstance(node, Node):
             return False
-        if id(node) not in self.asks:
-            self.asks[id(node)] = any(map(self.depends_on_a_call, node.operands))
-        return self.asks[id(node)]
+        if id(node) not in self.needs_call:
+            self.needs_call[id(node)] = any(map(self.depends_on_a_call, node.operands))
+        return self.needs_call[id(node)]
 
     def emit(self, op: Op, operands: list[_Operand], results: int = 1) -> int:
+        """Appends an instruction, and returns the first register of its results."""
         register, self.registers = self.registers, self.registers + results
         self.fits &= len(operands) <= MAX_OPERANDS and self.registers + ARRAY_WORDS <= REGISTERS
         self.words += (op, register, len(operands))
@@ -53,7 +68,7 @@ class _Assembler:
         return self.emitted[key]
 
     def operand(self, node: object) -> _Operand:
-        """Emits whatever has yet to be computed for it."""
+        """Returns the operand that holds a node's value, after emitting any code that it needs."""
         if not isinstance(node, Node):
             return 0, word_of(node)
         found = self.operands.get(id(node))
@@ -72,6 +87,7 @@ class _Assembler:
         return found
 
     def step(self, node: Node) -> None:
+        """Emits a call, a read or a guard, leaving out any guard that can no longer fail."""
         assert node.op is not None
         operands = [self.operand(each) for each in node.operands]
         if node.op is Op.CALL:
@@ -89,6 +105,7 @@ class _Assembler:
 
 
 def _fixes_an_input(step: Node) -> bool:
+    """Returns whether the step is a guard that an input equals a constant."""
     if step.op is not Op.EQUAL or not step.value:
         return False
     left, right, _ = step.operands
@@ -96,7 +113,7 @@ def _fixes_an_input(step: Node) -> bool:
 
 
 def assemble(tape: Tape, result: TracedObject) -> Recording | None:
-    """None if it is too large for the interpreter."""
+    """Returns the tape's recording, or None if it is too large for the interpreter."""
     assembler = _Assembler(tape)
     # A program that does not apply should say so soon, and before it has called anything.
     order = sorted(
@@ -112,7 +129,7 @@ def assemble(tape: Tape, result: TracedObject) -> Recording | None:
 
 
 def packed_inputs(tape: Tape) -> bytes:
-    """As native code should have read them."""
+    """Returns the tape's inputs as native code should have read them, to check that it did."""
     words = [
         word_of(node.value) if isinstance(node, Traced | TracedReal) else id(node.value)
         for node in tape.inputs

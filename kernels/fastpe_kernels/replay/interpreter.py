@@ -1,10 +1,14 @@
-"""The built-in function that every call goes through.
+"""The built-in function that every call goes through, which replays recordings natively.
 
-key, inputs = read(arguments)
-for recording in find(key):
-    if its guards hold for the inputs:
-        return what it computes, allocates and launches
-return miss(key, inputs, arguments, names)
+It is compiled, so that a call that fits a recording skips the Python that checks and plans it:
+
+    key, inputs = read(arguments)
+    for recording in find(key):
+        if its guards hold for the inputs:
+            return what it computes, allocates and launches
+    return miss(key, inputs, arguments, names)
+
+In these routines, every Python object and every buffer is an int that holds its address.
 """
 
 from __future__ import annotations
@@ -36,7 +40,7 @@ def _operand(registers: int, instruction: int, k: int) -> int:
 
 
 @routine
-def _answer(op: int, left: int, right: int) -> bool:
+def _compare(op: int, left: int, right: int) -> bool:
     if op == Op.EQUAL:
         return left == right
     if op == Op.LESS:
@@ -71,7 +75,7 @@ def _compute(op: int, left: int, right: int) -> int:
 
 @routine
 def _make(op: int, operands: int, count: int) -> int:
-    """A new object, or 0 with an exception set."""
+    """Runs an instruction that makes an object, and returns that, or 0 with an exception set."""
     if op == Op.CALL:
         return py.vectorcall(py.get(operands, 0), operands + 8, count - 1, 0)
     if op == Op.BOX:
@@ -83,7 +87,7 @@ def _make(op: int, operands: int, count: int) -> int:
 
 @routine
 def _play(readers: int, instruction: int, registers: int) -> int:
-    """The result, `_DOES_NOT_APPLY`, or 0 with an exception set."""
+    """Runs one program, and returns its result, `_DOES_NOT_APPLY`, or 0 with an exception set."""
     operands, owned, made, result = operand_memory(), owned_memory(), 0, _DOES_NOT_APPLY
     while True:
         op, target, count = py.get(instruction, 0), py.get(instruction, 1), py.get(instruction, 2)
@@ -91,7 +95,7 @@ def _play(readers: int, instruction: int, registers: int) -> int:
             left, right = _operand(registers, instruction, 0), _operand(registers, instruction, 1)
             if op >= Op.ADD.value:
                 py.put(registers, target, _compute(op, left, right))
-            elif _answer(op, left, right) != _operand(registers, instruction, 2):
+            elif _compare(op, left, right) != _operand(registers, instruction, 2):
                 break
         elif op >= Op.BOX.value:
             for k in range(count):
@@ -130,6 +134,7 @@ def _play(readers: int, instruction: int, registers: int) -> int:
 
 @routine
 def _play_any(player: int, key: int, registers: int) -> int:
+    """Tries the key's recordings in order until one applies, and returns what `_play` does."""
     argument = few_words()
     py.put(argument, 0, key)
     recordings = py.vectorcall(py.tuple_item(player, _FIND), argument, 1, 0)

@@ -1,4 +1,4 @@
-"""The structures that native code reads an array from, and checks that they are as it thinks."""
+"""The C structures that native code reads arrays from, and checks that they are as declared."""
 
 from __future__ import annotations
 
@@ -34,7 +34,7 @@ class DLTensor(ctypes.Structure):
         ("bits", ctypes.c_uint8),
         ("lanes", ctypes.c_uint16),
         ("shape", ctypes.c_void_p),
-        ("strides", ctypes.c_void_p),  # in elements
+        ("strides", ctypes.c_void_p),  # These count elements, not bytes.
         ("byte_offset", ctypes.c_uint64),
     )
 
@@ -60,7 +60,10 @@ _capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c
 
 @functools.cache
 def numpy_reader() -> Reader | None:
-    """None if this NumPy, or this Python's object header, is laid out in another way."""
+    """Returns the reader for NumPy arrays, after checking `NumPyArray` against a real array.
+
+    It returns None if this NumPy, or this Python's object header, is laid out in another way.
+    """
     probe = np.empty((3, 5, 7), np.float32)[1:, ::2]
     if np.ndarray.__basicsize__ < ctypes.sizeof(NumPyArray):
         return None
@@ -73,9 +76,10 @@ def numpy_reader() -> Reader | None:
     return Reader(Kind.NUMPY) if same else None
 
 
-@functools.cache  # which keeps each reader alive while native code on another thread borrows it
+# The cache keeps each reader alive while native code on another thread borrows it.
+@functools.cache
 def dlpack_reader(array_type: type) -> Reader | None:
-    """None unless the type offers version 1 of DLPack's C exchange API."""
+    """Returns a reader if the type offers version 1 of DLPack's C exchange API, and else None."""
     capsule = getattr(array_type, "__dlpack_c_exchange_api__", None)
     try:
         api = _ExchangeApi.from_address(_capsule_pointer(capsule, b"dlpack_exchange_api"))

@@ -42,7 +42,7 @@ _LONGEST = 60
 
 
 def _instructions(program: bytes) -> Iterator[tuple[Op, int, list[tuple[int, int]]]]:
-    """Each one's operation, the register of its result, and its operands."""
+    """Yields each instruction's operation, the register of its result, and its operands."""
     words = memoryview(program).cast("q").tolist()
     while words:
         op, target, count = words[:HEADER_WORDS]
@@ -56,7 +56,7 @@ def _name_of(value: object) -> str:
 
 
 def listing(recording: Recording, inputs: Sequence[str]) -> str:
-    """`inputs` has a name for each input register, such as "x.shape[0]"."""
+    """Returns the recording as text. `inputs` names each input register, such as "x.shape[0]"."""
     objects = {id(each): _name_of(each) for each in recording.kept}
     registers, lines, named = dict(enumerate(inputs, 1)), [], 0
     for op, target, operands in _instructions(recording.program):

@@ -17,19 +17,20 @@ REGISTERS = 2048
 MAX_OPERANDS = 256
 MAX_ARGUMENTS = 48
 MAX_RANK = 64
-#: An array's address, shape and strides.
+#: The most words that an array's address, shape and strides can take.
 ARRAY_WORDS = 1 + 2 * MAX_RANK
 #: A larger int is not replayed, so that the sum of a few cannot wrap around.
 LARGEST = 1 << 60
 
 
 class Op(enum.IntEnum):
-    # Guards. The third operand is the answer recorded; with any other, the program does not apply.
+    # These are guards. The third operand is the answer that was recorded. If the comparison gives
+    # another, the program does not apply.
     EQUAL = enum.auto()
     LESS = enum.auto()
     EQUAL_REAL = enum.auto()
     LESS_REAL = enum.auto()
-    # Numbers from numbers.
+    # These compute a number from numbers.
     ADD = enum.auto()
     SUBTRACT = enum.auto()
     MULTIPLY = enum.auto()
@@ -42,12 +43,13 @@ class Op(enum.IntEnum):
     RECIPROCAL = enum.auto()
     TO_REAL = enum.auto()
     TO_FLOAT32 = enum.auto()
-    # Numbers from objects. `READ` fills consecutive registers, as an array argument does.
+    # These take an object. All but `RETURN` read numbers from it, and `READ` fills consecutive
+    # registers, as an array argument does.
     UNBOX = enum.auto()
     UNBOX_ITEM = enum.auto()
     READ = enum.auto()
     RETURN = enum.auto()
-    # New objects.
+    # These make a new object.
     BOX = enum.auto()
     BOX_REAL = enum.auto()
     TUPLE = enum.auto()
@@ -58,30 +60,33 @@ class Op(enum.IntEnum):
 class Kind(enum.IntEnum):
     """How arguments of some type are read."""
 
-    #: Part of the key, by its hash and equality.
+    #: The argument is part of the key, and is compared by its hash and equality.
     CONSTANT = enum.auto()
-    #: One input.
+    #: An int or a float takes one input register.
     INTEGER = enum.auto()
     REAL = enum.auto()
-    #: Arrays, whose dtype, device and rank are part of the key. The inputs are the object, its
-    #: address, its shape and its strides in bytes.
+    #: The rest are arrays, whose dtype, device and rank are part of the key. An array's inputs are
+    #: the object, its address, its shape and its strides in bytes.
     NUMPY = enum.auto()
     DLPACK = enum.auto()
     DESCRIBED = enum.auto()
 
 
 class Reader(NamedTuple):
+    """What native code needs in order to read the arguments of one type."""
+
     kind: Kind
     #: For `DLPACK`: the address of the library's `dltensor_from_py_object_no_sync`.
     export: int = 0
-    #: For `DESCRIBED`: packs a number that stands for the dtype and device, the rank, the address,
-    #: the shape and the strides. It gives None for an array that cannot be replayed.
+    #: For `DESCRIBED`: a function that returns these words as bytes: a number that stands for the
+    #: dtype and device, then the rank, the address, the shape and the strides. It returns None for
+    #: an array that cannot be replayed.
     describe: Callable[[object], bytes | None] | None = None
 
 
 class Recording(NamedTuple):
     program: bytes
-    #: The objects whose addresses are in it.
+    #: The objects whose addresses are in the program, which must live as long as it does.
     kept: tuple[object, ...]
 
 
@@ -89,9 +94,9 @@ class Player(NamedTuple):
     """The state of the built-in function in `interpreter.py`."""
 
     readers: dict[type, Reader]
-    #: From a key to its recordings, or None.
+    #: Returns the recordings for a key, or None if there are none.
     find: Callable[[object], tuple[Recording, ...] | None]
     #: `miss(key, packed inputs, arguments, names)` runs a call that no recording fits. The key is
-    #: None if some argument could not be read. The last arguments are keywords with those names,
-    #: which are None if there are no keywords.
+    #: None if some argument could not be read. The last of the arguments were passed as keywords,
+    #: with those `names`. If there were no keywords, `names` is None.
     miss: Callable[..., object]

@@ -1,9 +1,20 @@
 """Ints that remember how they were computed, so that ordinary Python can be recorded.
 
+Checking and planning a call in Python takes far longer than a small kernel does. So it is done
+once, on `Traced` sizes, and later calls replay what it did.
+
 Code that runs on `Traced` sizes behaves as on plain ones. Each piece of arithmetic also goes on the
 tape, and so does each comparison with its answer, as a *guard*. The tape is then true of every
-other call that gives the same answers. Where Python needs the number itself, as `range` does, the
-guard is that it is this very number.
+other call that gives the same answers:
+
+    tape = Tape()
+    n = Traced(tape, 5)
+    tape.inputs.append(n)
+    if n * 4 < 100:                  # This adds the guard that n * 4 < 100.
+        tape.call(bytearray, n * 4)  # This makes 20 bytes now, and 28 in a replay with n = 7.
+
+Where Python needs the number itself, as `range` does, the guard is that it is this very number.
+`assembler.py` makes a program of a finished tape.
 """
 
 from __future__ import annotations
@@ -22,7 +33,8 @@ class Node:
     """A value on a tape: an input, or the result of `op` on other nodes and on constants."""
 
     __slots__ = ("op", "operands", "tape", "value")
-    __hash__ = None  # type: ignore[assignment]  # so that none can end up in a cache's key
+    # A node cannot be hashed, so that none can end up in a cache's key.
+    __hash__ = None  # type: ignore[assignment]
 
     def __init__(
         self, tape: Tape, value: Any, op: Op | None = None, operands: Sequence[object] = ()
@@ -30,34 +42,36 @@ class Node:
         self.tape, self.value, self.op, self.operands = tape, value, op, operands
 
     def __repr__(self) -> str:
-        return repr(self.value)  # for messages, which end a recording anyway
+        # This adds no guard. It is meant for error messages, and an error ends a recording anyway.
+        return repr(self.value)
 
 
 class TracedObject(Node):
-    """An object."""
+    """A Python object on a tape, such as an array argument or the result of a call."""
 
     __slots__ = ()
 
 
 class Packed(NamedTuple):
-    """As an argument of `Tape.call`: the bytes of these words."""
+    """An argument of `Tape.call` that the function receives as the bytes of these int64 words."""
 
     words: list[Traced | int]
 
 
 def value_of(word: object) -> Any:
-    """What it is in this call, with no guard."""
+    """Returns a node's value in the current call without adding a guard, or a constant as it is."""
     return word.value if isinstance(word, Node) else word
 
 
 def bits_of(real: float) -> int:
-    """What a register holds for a float."""
+    """Returns the bits of a float as a signed word, which is how a register holds it."""
     return int.from_bytes(struct.pack("<d", real), "little", signed=True)
 
 
 def _arithmetic(
     op: Op, compute: Callable[[int, int], int], swap: bool = False
 ) -> Callable[[Traced, Traced | int], Any]:
+    """Makes an operator of `Traced`. It folds trivial cases such as n + 0 and n * 1."""
     neutral = {Op.ADD: 0, Op.OR: 0, Op.SUBTRACT: 0, Op.MULTIPLY: 1, Op.DIVIDE: 1}.get(op)
 
     def method(self: Traced, other: Traced | int) -> Traced | int:
@@ -76,7 +90,7 @@ def _arithmetic(
 
 
 class Traced(Node):
-    """An int."""
+    """An int whose arithmetic and comparisons go on its tape."""
 
     __slots__ = ()
 
@@ -100,12 +114,12 @@ class Traced(Node):
         return self.greatest(-self)
 
     def reciprocal(self) -> Traced:
-        """(2**64 - 1) // self, as a signed word."""
+        """Returns (2**64 - 1) // self as a signed word. See `plan.reciprocal`."""
         value = -1 if self.value == 1 else (2**64 - 1) // self.value
         return Traced(self.tape, value, Op.RECIPROCAL, (self, 0))
 
     def real(self) -> TracedReal:
-        """`float(self)`, which does not tie the recording to this value."""
+        """Returns `float(self)` without tying the recording to this value."""
         return TracedReal(self.tape, float(self.value), Op.TO_REAL, (self, 0))
 
     def __eq__(self, other: object) -> bool:
@@ -150,26 +164,28 @@ class TracedReal(Node):
         return self.tape.guard(Op.LESS_REAL, float(other), self)
 
     def bits(self, dtype: str) -> Traced:
+        """Returns the bits of this number in float32 or float64, as a traced word."""
         with np.errstate(over="ignore"):
             value = int.from_bytes(np.array(self.value, dtype).tobytes(), "little", signed=True)
         return Traced(self.tape, value, Op.ADD if dtype == "float64" else Op.TO_FLOAT32, (self, 0))
 
 
-def least(a: Any, b: Any) -> Any:
-    """`min`, with no guard on which is less."""
+def least(a: int, b: int) -> int:
+    """Returns `min(a, b)` without adding a guard on which of them is less."""
     return (
         a.least(b) if isinstance(a, Traced) else b.least(a) if isinstance(b, Traced) else min(a, b)
     )
 
 
-def greatest(a: Any, b: Any) -> Any:
+def greatest(a: int, b: int) -> int:
+    """Returns `max(a, b)` without adding a guard on which of them is greater."""
     if isinstance(a, Traced):
         return a.greatest(b)
     return b.greatest(a) if isinstance(b, Traced) else max(a, b)
 
 
 class Tape:
-    """Runs a call's steps now, and notes them.
+    """Runs a call's steps now, and notes them so that they can be replayed.
 
     A constant among a node's operands is an int, a float, or an object as a `TracedObject` with
     no `op`.
@@ -185,6 +201,7 @@ class Tape:
         self._committed = False
 
     def guard(self, op: Op, left: object, right: object) -> bool:
+        """Returns the answer to a comparison, and notes that a replay must get the same one."""
         assert not self._committed, "a replay could not turn back here: it has had an effect"
         compare = operator.eq if op in (Op.EQUAL, Op.EQUAL_REAL) else operator.lt
         answer = bool(compare(value_of(left), value_of(right)))
@@ -192,15 +209,21 @@ class Tape:
         return answer
 
     def keep(self, owner: object) -> None:
-        """Hold an object for as long as the recording, which has addresses in it."""
+        """Keeps an object alive as long as the recording, which holds addresses of its memory."""
         self.kept.append(owner)
 
     def erase(self) -> None:
-        """Nodes refer to their tape, so without this the arrays would wait for the collector."""
+        """Drops the nodes, so that the call's arrays are freed without the garbage collector.
+
+        Nodes refer to their tape, so until then they form a cycle with it.
+        """
         self.inputs, self.steps, self.read_into = [], [], {}
 
     def _object(self, value: object) -> TracedObject:
-        """With each node in it, at any depth of tuples, replaced by its value."""
+        """Returns a node for a Python object that a replay can build again.
+
+        Each node inside the value, at any depth of tuples, is replaced by what it stands for.
+        """
         if isinstance(value, TracedObject):
             return value
         if isinstance(value, Node):
@@ -219,11 +242,14 @@ class Tape:
         return TracedObject(self, tuple.__new__(type(value), made.value), Op.CALL, operands)
 
     def together(self, *results: TracedObject) -> TracedObject:
-        """Their tuple."""
+        """Returns a node for the tuple of these results."""
         return self._object(results)
 
     def call(self, function: Callable[..., object], *arguments: object) -> TracedObject:
-        """Call it now and at each replay. It must do no harm if a later guard then fails."""
+        """Calls the function now and at each replay.
+
+        The call must do no harm if a later guard fails, since the replay is then abandoned.
+        """
         operands = [self._object(each) for each in (function, *arguments)]
         result = TracedObject(
             self, function(*(each.value for each in operands[1:])), Op.CALL, operands
@@ -232,27 +258,30 @@ class Tape:
         return result
 
     def effect(self, function: Callable[..., object], *arguments: object) -> TracedObject:
-        """A `call` that must happen only once, so that no guard may follow it."""
+        """Makes a `call` that must happen only once, such as a launch. No guard may follow it."""
         self._committed = True
         return self.call(function, *arguments)
 
     def ask(self, function: Callable[..., object], *arguments: object) -> Any:
-        """A `call` for an int or a bool."""
+        """Calls a function that returns an int or a bool, and returns that as a `Traced`."""
         answer = self.call(function, *arguments)
         return Traced(self, int(answer.value), Op.UNBOX, (answer,))
 
     def ask_real(self, function: Callable[..., float], *arguments: object) -> Any:
-        """A `call` for a float."""
+        """Calls a function that returns a float, and returns that as a `TracedReal`."""
         answer = self.call(function, *arguments)
         return TracedReal(self, answer.value, Op.UNBOX, (self.call(bits_of, answer),))
 
     def ask_each(self, function: Callable[..., object], *arguments: object) -> list[Any]:
-        """A `call` for a tuple of ints."""
+        """Calls a function that returns a tuple of ints, and returns a `Traced` for each."""
         answer = self.call(function, *arguments)
         return [Traced(self, n, Op.UNBOX_ITEM, (answer, k)) for k, n in enumerate(answer.value)]
 
     def expect(self, wanted: int, function: Callable[..., object], *arguments: object) -> None:
-        """Replay only when `ask` would give this, which the caller knows that it does now."""
+        """Makes each replay call the function, and go on only if it returns `wanted`.
+
+        The function is not called now, because the caller already knows that it would return that.
+        """
         answer = TracedObject(
             self, wanted, Op.CALL, [self._object(x) for x in (function, *arguments)]
         )
@@ -260,7 +289,10 @@ class Tape:
         self.guard(Op.EQUAL, Traced(self, int(wanted), Op.UNBOX, (answer,)), int(wanted))
 
     def read(self, array: TracedObject, words: Sequence[int]) -> list[Any]:
-        """The address, shape and strides of an array that a call made, given what they are now."""
+        """Returns the traced address, shape and strides of an array that a `call` made.
+
+        `words` are their values now. A replay reads them from its own array.
+        """
         step = Node(self, None, Op.READ, (array,))
         self.steps.append(step)
         self.read_into[id(step)] = [Traced(self, word, Op.READ, (step,)) for word in words]
