@@ -8,40 +8,45 @@ from ..plan import Addresses, Axis, Cursor, Row, Tables, Variant, Word
 
 
 class KernelConfig(NamedTuple):
-    #: The alignment that all rows have: 16 for whole vectors, 0 for single elements at any stride,
-    #: 1 where even those are misaligned.
+    """The choices that are compiled into a CUDA kernel and depend on the call's layout."""
+
+    #: The alignment that all rows have. With 16, a thread moves whole 16-byte vectors. With 0, it
+    #: moves single elements at any stride. With 1, even those elements are misaligned.
     align: int
-    #: The thread loops along a shared axis, so it computes its encoding once.
+    #: Whether a thread loops along a shared axis, so that it computes its encoding only once.
     reuses: bool
-    #: How many digits are axes of the grid, with 32-bit steps: 3, or 2 where x counts the pieces
-    #: of a long row. With 0, they are divided out of one 64-bit number, which fits any layout.
+    #: A *lean* kernel reads the digits of its `ThreadMap` from the grid's own axes and takes 32-bit
+    #: steps, so that it need not divide. This is the number of such digits: 3, or 2 where the
+    #: grid's x counts the pieces of a long row. With 0, the digits are divided out of one 64-bit
+    #: thread number, which fits any layout.
     lean: int = 0
-    #: Each thread has one row, and so no loop.
+    #: Whether each thread has only one row, and so needs no loop.
     single: bool = False
-    #: The grid's axis along which a second task's blocks follow the first's, if it takes `Both`.
+    #: If the kernel takes `Both`, the grid's axis ("x", "y" or "z") along which the second plan's
+    #: blocks follow the first's.
     joined: str = ""
-    #: For `lengthwise.py` and `permuted.py`: the adjacent tokens that one access moves.
+    #: For `lengthwise.py` and `permuted.py`, the number of adjacent tokens that one access moves.
     tokens: int = 0
-    #: For `permuted.py`: "source" or "out", whichever has adjacent tokens and not columns.
+    #: For `permuted.py`, the array in which tokens and not columns are adjacent: "source" or "out".
     transposed: str = ""
 
 
-#: In `permuted.py`, the threads that lie side by side along a row: 128 bytes of it.
+#: In `permuted.py`, this many threads lie side by side along a row, and cover 128 bytes of it.
 THREADS_ALONG_ROW = 8
 
 
 def copy_lanes(variant: Variant, config: KernelConfig) -> int:
-    """Elements in one access."""
+    """Returns the number of elements that one load or store moves."""
     return 16 // variant.itemsize if config.align == 16 else 1
 
 
 def lanes(variant: Variant, config: KernelConfig) -> int:
-    """Columns of the encoding that one thread owns."""
+    """Returns the number of columns of the encoding that one thread owns."""
     return max(1, copy_lanes(variant, config) // (2 if variant.pairing == "pairs" else 1))
 
 
 def unroll(variant: Variant) -> int:
-    """Rows whose loads a thread issues before their stores: 64 bytes in flight."""
+    """Returns how many rows a thread loads before it stores any, which puts 64 bytes in flight."""
     return 2 if variant.pairing == "halves" else 4
 
 
@@ -51,28 +56,36 @@ class Digit(NamedTuple):
     base: Word
     reciprocal: Word
     step: Cursor
-    rows: Word  # rows along the loop, if this is the digit that counts runs of them
+    #: How many rows along the loop axis a unit of this digit skips. It is 0 for all digits but the
+    #: one that counts runs of those rows.
+    rows: Word
 
 
 class ThreadMap(NamedTuple):
-    """The thread's number counts columns fastest, then each digit in turn.
+    """How a thread's number maps to its columns and rows. `assignment.py` has an example.
 
-    The digits follow the output's order in memory, so that the threads in flight cover a few long
-    runs of it. A kernel is passed only the words that it reads.
+    The number is read in mixed radix: it counts columns fastest, and then each digit in order. The
+    digits follow the output's order in memory, so that the threads in flight cover a few long runs
+    of it. A kernel is passed only the words that it reads.
     """
 
+    #: The number of threads that have work.
     total: Word
-    columns: Word  # threads per row
+    #: The number of threads for each row.
+    columns: Word
     columns_reciprocal: Word
-    encoded: Word  # of those, the ones with an encoding; the others copy
-    rows: Word  # per thread
-    loop: Axis  # that those rows lie along
+    #: How many of a row's threads have an encoding. The others only copy.
+    encoded: Word
+    #: The most rows that one thread takes.
+    rows: Word
+    #: The axis that a thread's rows lie along.
+    loop: Axis
     first: Digit
     second: Digit
     third: Digit
     last: Digit
-    #: For `KernelConfig.tokens`, the step from one token to the next. `columns` then counts
-    #: their runs.
+    #: If `KernelConfig.tokens` is set, this is the step from one token to the next, and `columns`
+    #: counts runs of tokens.
     line: Cursor = Cursor()
 
 
@@ -93,9 +106,9 @@ class Arguments(NamedTuple):
 
 
 class Both(NamedTuple):
-    """Two tasks in one launch, such as a rotation of queries and one of keys."""
+    """The arguments of two plans in one launch, such as a rotation of queries and one of keys."""
 
     first: Arguments
     second: Arguments
-    #: The first of the second's blocks, along `KernelConfig.joined`.
+    #: The index at which the second plan's blocks start, along the axis `KernelConfig.joined`.
     split: Word

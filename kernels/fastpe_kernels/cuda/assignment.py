@@ -1,4 +1,16 @@
-"""Which columns of which rows a thread owns."""
+"""Works out, on the GPU, which columns of which rows a thread owns.
+
+A thread knows only its own index and its block's. It reads them as a number in mixed radix, whose
+digits `grid.py` chose and put in a `ThreadMap`. Suppose that x has shape (8, 1024, 512), a row
+takes 128 threads, and each thread takes 4 rows along the batch. Then thread 131,717 is
+
+    131,717 = 5 + 128 * (5 + 1024 * 1)
+
+so it has slot 5 of its row (columns 20 to 23), position 5, and run 1 of the batch (rows 4 to 7).
+
+`_by_division` divides those digits out, which works for any layout. In a *lean* kernel each digit
+is an axis of the grid, so `_by_axes` only has to read them.
+"""
 
 from __future__ import annotations
 
@@ -18,19 +30,20 @@ def _narrow(word: Value) -> Value:
 
 
 def advance_narrowly(at: Cursor, step: Cursor, count: Value) -> Cursor:
-    """`advance`, for a step and a count that fit 32 bits."""
+    """Does what `advance` does in fewer instructions, for a step and a count that fit 32 bits."""
     moves = zip(map(_narrow, step), at, strict=True)
     return Cursor(*(multiply_add(_narrow(count), stride, start) for stride, start in moves))
 
 
 def _select(second: Value, ours: Word, theirs: Word) -> Word:
+    """Returns `theirs` if `second` is true and otherwise `ours`, word by word through a record."""
     if isinstance(ours, tuple):
         return type(ours)(*(_select(second, *each) for each in zip(ours, theirs, strict=True)))
     return where(second, theirs, ours)
 
 
 def own_arguments(given: Arguments | Both, config: KernelConfig) -> tuple[Arguments, Blocks]:
-    """The arguments of this block's task, and the block's place among that task's."""
+    """Returns the arguments of this block's plan, and the block's index within that plan's grid."""
     blocks = [special(f"ctaid.{axis}") for axis in "xyz"]
     if isinstance(given, Arguments):
         return given, tuple(blocks)
@@ -50,7 +63,7 @@ def _by_axes(a: Arguments, blocks: Blocks, config: KernelConfig) -> Assignment:
     at, left = origin(a.addresses), _narrow(threads.loop.size)
     for digit, value in zip((threads.first, threads.second, threads.third), values, strict=False):
         at, left = advance_narrowly(at, digit.step, value), left - value * _narrow(digit.rows)
-        if config.joined:  # the grid fits the larger task
+        if config.joined:  # The grid is sized for the larger plan, so it may overhang this one.
             inside &= value.below(_narrow(digit.base))
     return inside, slot.to("int64", signed=False), at, left
 
@@ -73,7 +86,7 @@ def _by_division(machine: Machine, a: Arguments, blocks: Blocks) -> Assignment:
 def assign(
     machine: Machine, a: Arguments, blocks: Blocks, variant: Variant, config: KernelConfig
 ) -> Assignment:
-    """Whether the thread has work, its place in a row, its first token, and how many it takes."""
+    """Returns whether the thread has work, its slot in a row, its first token and its row count."""
     inside, slot, at, left = (
         _by_axes(a, blocks, config) if config.lean else _by_division(machine, a, blocks)
     )

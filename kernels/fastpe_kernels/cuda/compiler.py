@@ -1,4 +1,8 @@
-"""Kernels to machine code, with no driver. A cache hit imports no compiler."""
+"""Compiles kernels to machine code without using the driver.
+
+Numba makes PTX of a kernel, and nvJitLink makes a cubin of that. Both are kept in the disk cache,
+and a hit there imports no compiler.
+"""
 
 from __future__ import annotations
 
@@ -19,7 +23,7 @@ from ..plan import Variant, unflatten
 from .arguments import Arguments, Both, KernelConfig
 
 INSTALL = 'install fastpe with its "cuda13" or "cuda12" extra, to match the NVIDIA driver'
-#: What turns our source into a cubin, as pip names it.
+#: The pip packages that turn our source into a cubin. Their versions are part of the cache's key.
 _TOOLS = (
     "numba", "numba-cuda", "cuda-core", "cuda-bindings", "nvidia-nvvm", "nvidia-nvjitlink",
     "nvidia-cuda-nvcc-cu12", "nvidia-nvjitlink-cu12", "llvmlite",
@@ -36,7 +40,7 @@ class Image(NamedTuple):
 
     @property
     def words(self) -> tuple[int, ...]:
-        """Which words of `Arguments` it takes."""
+        """The indices of the words of `Arguments`, or of `Both`, that the kernel takes."""
         return tuple(map(int, re.findall(r"\.param \.u64 \w+_param_(\d+)", self.ptx)))
 
 
@@ -46,7 +50,7 @@ def installed() -> bool:
 
 @contextlib.contextmanager
 def _row_stack() -> Iterator[None]:
-    """numba-cuda refers to `np.row_stack` as it starts, and NumPy 2.5 has dropped that name."""
+    """Supplies `np.row_stack`, which numba-cuda refers to as it starts and NumPy 2.5 dropped."""
     missing = "row_stack" not in vars(np)
     if missing:
         vars(np)["row_stack"] = lambda arrays: np.vstack(arrays)
@@ -58,7 +62,11 @@ def _row_stack() -> Iterator[None]:
 
 
 def _without_unread_parameters(ptx: str) -> str:
-    """Most kernels read about a fifth of their words, and a small launch waits for each line."""
+    """Returns the PTX without the declarations of parameters that it never reads.
+
+    Most kernels read about a fifth of their words, and a small launch waits for each cache line of
+    its parameters.
+    """
     read = sorted(set(re.findall(r"\[(\w+_param_(\d+))\b", ptx)), key=lambda found: int(found[1]))
     declared = ",\n".join(f"\t.param .u64 {name}" for name, _ in read)
     return re.sub(r"(\.entry \w+\()[^)]*", lambda found: f"{found[1]}\n{declared}\n", ptx)
@@ -95,7 +103,8 @@ def _compile(variant: Variant, config: KernelConfig, architecture: int) -> bytes
             function = module.build(variant, config, gpu)
             signature = (numba.typeof(unflatten(Both if config.joined else Arguments, np.int64)),)
             ptx, _ = cuda.compile_ptx(function, signature, cc=divmod(architecture, 10))
-        # Numba's name for it spells out every argument, in 600 characters that profilers show.
+        # Numba's name for the kernel spells out every argument, in 600 characters that profilers
+        # would show.
         ptx = ptx.rstrip("\0").replace(Image(ptx, b"").entry, function.__name__)
         ptx = _without_unread_parameters(ptx)
         program = Program(ptx, "ptx", ProgramOptions(arch=f"sm_{architecture}"))
@@ -109,7 +118,10 @@ def _compile(variant: Variant, config: KernelConfig, architecture: int) -> bytes
 
 @loading.once
 def toolkit() -> tuple[object, ...]:
-    """Tells one compiler from another without loading it: pip's, conda's or the system's."""
+    """Returns a key that identifies the installed compiler, without loading it.
+
+    The compiler may be pip's, conda's or the system's.
+    """
     from importlib import metadata
 
     found: list[object] = [
@@ -118,14 +130,18 @@ def toolkit() -> tuple[object, ...]:
     homes = [os.environ.get(name) for name in ("CUDA_HOME", "CUDA_PATH", "CONDA_PREFIX")]
     for home in filter(None, [*homes, sys.prefix, "/usr/local/cuda"]):
         for library in sorted(Path(home).glob("nvvm/*/*nvvm*")):
-            with contextlib.suppress(OSError):  # a broken link
+            with contextlib.suppress(OSError):  # The library may be a broken link.
                 found.append((str(library.resolve()), library.stat().st_size))
     return tuple(found)
 
 
 @loading.once
 def image(variant: Variant, config: KernelConfig, architecture: int, driver_major: int) -> Image:
-    """A cubin loads on any driver of its toolkit's major release, so both are part of the key."""
+    """Returns the compiled kernel, from the disk cache if it is there.
+
+    A cubin loads on any driver of its toolkit's major release, so both the toolkit and the driver's
+    major version are part of the key.
+    """
     key = (variant, config, architecture, driver_major, toolkit())
     stored = store.fetch("cuda", key, lambda: _compile(variant, config, architecture))
     ptx, _, cubin = stored.partition(b"\0")

@@ -13,7 +13,7 @@ from .arguments import Arguments
 
 
 def resolve(machine: Machine, variant: Variant, a: Arguments) -> Arguments:
-    """The arguments as the host would have passed them, had it known those values."""
+    """Returns the arguments as the host would have passed them, had it known those values."""
     if variant.factor:
         value = machine.read(a.addresses.factor, variant.factor, variant.compute)
         word = value.view(f"int{8 * ITEMSIZE[variant.compute]}").to("int64")

@@ -8,7 +8,8 @@ import functools
 import os
 import threading
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from types import ModuleType
+from typing import Any, NamedTuple, SupportsInt
 
 import numpy as np
 
@@ -16,8 +17,11 @@ from .. import loading, memo
 from ..errors import BackendError
 from .compiler import INSTALL, Image
 
-LEGACY_STREAM = 1  # the default stream, named so that no build option can change its meaning
-PER_THREAD_STREAM = 2  # one handle for another stream in each thread
+#: The default stream. It is named by this handle, and not by 0, so that no build option can change
+#: its meaning.
+LEGACY_STREAM = 1
+#: This one handle stands for a different stream in each thread.
+PER_THREAD_STREAM = 2
 _OLDEST_DRIVER = 12000
 _PARAMETER_BUFFER, _PARAMETER_SIZE = 1, 2  # keys of cuLaunchKernel's `extra`
 _FORKED = (
@@ -32,8 +36,8 @@ _REMEDIES = {
 }
 _REMEDIES["CUDA_ERROR_NO_BINARY_FOR_GPU"] = _REMEDIES["CUDA_ERROR_INVALID_IMAGE"]
 _started_in: int | None = None
-#: Of each device: its primary context, and that context's `incarnation`.
-_contexts: dict[int, tuple[Any, int]] = {}
+#: For each device, its primary context and that context's `incarnation`.
+_contexts: dict[int, tuple[SupportsInt, int]] = {}
 
 
 class Device(NamedTuple):
@@ -45,6 +49,7 @@ class Device(NamedTuple):
 
 
 def _check(result: tuple[Any, ...]) -> Any:
+    """Returns the value in a driver call's result, or raises `BackendError` if the call failed."""
     status, *values = result
     if status:
         name = getattr(status, "name", str(status))
@@ -54,7 +59,7 @@ def _check(result: tuple[Any, ...]) -> Any:
 
 
 @loading.once
-def _start() -> Any:
+def _start() -> ModuleType:
     global _started_in
     try:
         from cuda.bindings import driver
@@ -74,7 +79,7 @@ def _start() -> Any:
     return driver
 
 
-def _api() -> Any:
+def _api() -> ModuleType:
     if _started_in not in (None, os.getpid()):
         raise BackendError(_FORKED)
     return _start()
@@ -110,13 +115,15 @@ def device_of(address: int) -> int:
 
 
 def incarnation(device: int) -> int:
-    """A number that changes when the device is reset, as by `numba.cuda.close()`.
+    """Returns a number that changes when the device is reset, as by `numba.cuda.close()`.
 
     A reset destroys our modules, streams and memory, so noticing one also forgets all of those.
     """
     api = _api()
     handle = _check(api.cuDeviceGet(device))
-    context = _check(api.cuDevicePrimaryCtxRetain(handle))  # a destroyed one must not be asked
+    # The context is retained afresh, since the one that we hold must not be queried if a reset has
+    # destroyed it.
+    context = _check(api.cuDevicePrimaryCtxRetain(handle))
     number = int(_check(api.cuCtxGetId(context)))
     _, known = _contexts.get(device, (None, None))
     if number == known:
@@ -130,15 +137,15 @@ def incarnation(device: int) -> int:
     return number
 
 
-def _context(device: int) -> Any:
-    """The primary context, which CuPy, PyTorch and Numba all use."""
+def _context(device: int) -> SupportsInt:
+    """Returns the device's primary context, which CuPy, PyTorch and Numba all use."""
     if device not in _contexts:
         incarnation(device)
     return _contexts[device][0]
 
 
 @contextlib.contextmanager
-def _on(device: int) -> Iterator[Any]:
+def _on(device: int) -> Iterator[ModuleType]:
     """Make a device current, and let this thread allocate while a graph is being captured."""
     api = _api()
     _check(api.cuCtxPushCurrent(_context(device)))
@@ -152,8 +159,8 @@ def _on(device: int) -> Iterator[Any]:
 
 
 @functools.cache
-def _copy_stream(device: int) -> Any:
-    """A stream of our own: waiting for it does not wait for any of the caller's work."""
+def _copy_stream(device: int) -> object:
+    """Returns a stream of our own, so that waiting for it waits for none of the caller's work."""
     with _on(device) as api:
         return _check(api.cuStreamCreate(int(api.CUstream_flags.CU_STREAM_NON_BLOCKING)))
 
@@ -164,20 +171,23 @@ def allocate(device: int, size: int) -> int:
 
 
 def free(device: int, address: int, made_in: int) -> None:
-    """For memory that no kernel is still using. `made_in` is the incarnation that allocated it."""
+    """Frees memory that no kernel is still using, unless a reset has already destroyed it.
+
+    `made_in` is the incarnation that allocated it.
+    """
     if incarnation(device) == made_in:
         with _on(device) as api:
             _check(api.cuMemFree(address))
 
 
 def wait(device: int, stream: int) -> None:
-    """For one stream. Waiting for the whole device is an error while any stream is captured."""
+    """Waits for one stream. Waiting for the whole device is an error while any is captured."""
     with _on(device) as api:
         _check(api.cuStreamSynchronize(stream or LEGACY_STREAM))
 
 
 def upload(device: int, address: int, host: np.ndarray, stream: int | None = None) -> None:
-    """Complete on return, so that a launch on any stream sees the data."""
+    """Copies to the device and waits for the copy, so that a launch on any stream sees the data."""
     with _on(device) as api:
         on = _copy_stream(device) if stream is None else stream or LEGACY_STREAM
         _check(api.cuMemcpyHtoDAsync(address, host.ctypes.data, host.nbytes, on))
@@ -192,19 +202,26 @@ def download(device: int, address: int, host: np.ndarray, stream: int) -> None:
 
 
 def capturing(stream: int) -> bool:
-    """The legacy stream cannot be captured, and asking about it can break another's capture."""
+    """Returns whether the stream is being captured in a CUDA graph.
+
+    The driver is not asked about the legacy stream, which cannot be captured: asking about it can
+    break another stream's capture.
+    """
     return stream > LEGACY_STREAM and bool(_check(_start().cuStreamIsCapturing(stream)))
 
 
 @functools.cache
-def _function(device: int, image: Image) -> Any:
+def _function(device: int, image: Image) -> object:
     with _on(device) as api:
         module = _check(api.cuModuleLoadData(image.cubin))
         return _check(api.cuModuleGetFunction(module, image.entry.encode()))
 
 
 def launcher(device: int, image: Image) -> Callable[..., None]:
-    """`launch(packed words, stream, the grid's x, y and z, a block's x and y)`."""
+    """Loads a kernel, and returns a function that launches it.
+
+    That function takes the packed words, the stream, the grid's x, y and z, and a block's x and y.
+    """
     size = 8 * len(image.words)
     api, function, context = _api(), _function(device, image), _context(device)
     wanted, current, launch_kernel = int(context), api.cuCtxGetCurrent, api.cuLaunchKernel
@@ -220,7 +237,7 @@ def launcher(device: int, image: Image) -> Callable[..., None]:
         if switch:
             _check(_api().cuCtxPushCurrent(context))
         try:
-            with lock:  # the driver copies the buffer during the call, with the GIL released
+            with lock:  # The driver copies the buffer during the call, with the GIL released.
                 buffer.raw = arguments
                 on = stream or LEGACY_STREAM
                 result = launch_kernel(function, *shape, 1, 0, on, 0, address)

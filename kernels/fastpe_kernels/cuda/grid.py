@@ -1,4 +1,16 @@
-"""How a plan's rows and columns are dealt out to a GPU's threads."""
+"""Chooses a launch configuration: how a plan's rows and columns are shared among threads.
+
+A thread owns 16 bytes of a row, and takes a few rows along one *loop axis*. More rows spread the
+cost of its frequencies and its encoding, but leave fewer threads to fill the GPU. For example, an
+add to a float32 array of shape (8, 1024, 512) is launched like this:
+
+    block = 128 threads        # They cover one row of 512 columns.
+    grid = (1024, 2, 1)        # x is the position, and y is a run of 4 rows along the batch.
+
+The loop axis is the batch, so each thread computes its encoding once and uses it four times. This
+grid is *lean*: its axes are the plan's own, so a thread finds its rows without dividing. A layout
+that does not allow that gets a flat grid. `assignment.py` is the kernel's side of both.
+"""
 
 from __future__ import annotations
 
@@ -12,18 +24,20 @@ from .arguments import Digit, KernelConfig, ThreadMap
 from .driver import Device
 
 BLOCK_THREADS = 128
-#: Rows per thread, when memory limits it and when arithmetic does. `bench/sweep.py` times others.
+#: A thread takes `ROWS` rows when memory limits its speed, and `BUSY_ROWS` when arithmetic does.
+#: `bench/sweep.py` times other values.
 ROWS = 4
 BUSY_ROWS = 8
 #: A thread takes fewer rows where the grid would otherwise have fewer threads than this per SM.
 RESIDENT_THREADS = 1024
 
 _WARP = 32
-_MOST_BLOCKS = 2**16 - 1  # along y and z. x has 2**31 - 1.
+#: The most blocks that a grid may have along y or z. Along x it may have 2**31 - 1.
+_MOST_BLOCKS = 2**16 - 1
 
 
 class Dimensions(NamedTuple):
-    """Blocks in the grid, then threads in a block."""
+    """The number of blocks along each axis of the grid, and the width and height of a block."""
 
     x: Word
     y: Word
@@ -33,7 +47,11 @@ class Dimensions(NamedTuple):
 
 
 def _loop_axis(plan: Plan) -> Axis:
-    """A shared axis if one is long enough to be worth it, else the one with the nearest rows."""
+    """Returns the axis that each thread's rows lie along.
+
+    That is a shared axis if one is long enough to be worth it, and otherwise the axis whose rows
+    are nearest to each other in memory.
+    """
     enough = [axis for axis in plan.axes if axis.size >= arguments.unroll(plan.variant)]
     shared = [axis for axis in enough if axis.shared and plan.dense]
     if not enough:
@@ -41,21 +59,22 @@ def _loop_axis(plan: Plan) -> Axis:
     return min(shared or enough, key=lambda axis: abs(axis.step.source or axis.step.out))
 
 
-def _rows(plan: Plan, config: KernelConfig, threads: Word, multiprocessors: int) -> int:
-    """For each thread, given how many threads one row each would take."""
+def _rows(plan: Plan, config: KernelConfig, threads: int, multiprocessors: int) -> int:
+    """Returns how many rows each thread takes, given the number of `threads` at one row each."""
     variant, group = plan.variant, arguments.unroll(plan.variant)
     rows = BUSY_ROWS if not variant.combine.reads_source and not config.reuses else ROWS
     if config.align != 16 or variant.encoding == "weights" or variant.coordinates > 1:
-        rows *= 4  # more set-up for each byte moved
+        rows *= 4  # These kernels have more set-up for each byte that they move.
     if config.reuses and config.align == 16:
         rows = group
     while rows > 1 and threads < rows * multiprocessors * RESIDENT_THREADS:
         rows //= 2
-    return 1 if rows == 1 else max(rows, group)  # part of a group would load row by row
+    # Less than a whole unrolled group would be loaded row by row, so it is rounded up to one.
+    return 1 if rows == 1 else max(rows, group)
 
 
 def _lean_shape(threads: ThreadMap) -> tuple[int, Dimensions] | None:
-    """`KernelConfig.lean` and its grid, if the layout allows one."""
+    """Returns the value of `KernelConfig.lean` and its grid, or None if the layout allows none."""
     pieces = -(-threads.columns // BLOCK_THREADS)
     count = 3 if pieces == 1 else 2
     digits = [threads.first, threads.second, threads.third, threads.last]
@@ -67,7 +86,8 @@ def _lean_shape(threads: ThreadMap) -> tuple[int, Dimensions] | None:
         return None
     width = -(-threads.columns // pieces)
     height = BLOCK_THREADS // width
-    if width * height % _WARP:  # a larger block leaves a smaller share of its last warp idle
+    if width * height % _WARP:
+        # The last warp has idle lanes, and they are a smaller share of a larger block.
         height = 2 * BLOCK_THREADS // width
     height = least(height, digits[0].base)
     blocks = [-(-digits[0].base // height), digits[1].base]
@@ -87,27 +107,32 @@ def _thread_map(plan: Plan, config: KernelConfig, loop: Axis, device: Device) ->
         rows = columns = encoded = 1
     else:
         rows = _rows(plan, config, columns * around * loop.size, device.multiprocessors)
-    # In the output's order, this much passes between two uses of a table's row. The cache of a
-    # large GPU is two halves, and each may hold its own copy of a line.
+    # In the output's order, a run of rows is read and written between two uses of a table's row. If
+    # that would evict the row, the threads go along the loop axis first. Only half of the cache
+    # counts: a large GPU's is in two halves, and each may hold its own copy of a line.
     evicts = (
         variant.reads_rows
         and config.reuses
         and 2 * rows * abs(loop.step.out) > device.cache_bytes // 2
     )
-    return _mapped(columns, encoded, rows, loop, others, loop_first=evicts)
+    return _with_digits(columns, encoded, rows, loop, others, loop_first=evicts)
 
 
-def _mapped(
-    columns: Word,
-    encoded: Word,
+def _with_digits(
+    columns: int,
+    encoded: int,
     rows: int,
     loop: Axis,
     others: list[Axis],
     loop_first: bool = False,
 ) -> ThreadMap:
+    """Returns the thread map whose digits are the `others` and the runs of `rows` along `loop`.
+
+    The digits follow the output's order in memory, unless `loop_first` puts those runs first.
+    """
     runs = Axis(-(-loop.size // rows), Cursor(*(step * rows for step in loop.step)))
 
-    def rank(axis: Axis) -> tuple[bool, Word]:
+    def rank(axis: Axis) -> tuple[bool, int]:
         return axis.size == 1, 0 if loop_first and axis is runs else abs(axis.step.out)
 
     digits = [
@@ -122,17 +147,22 @@ def _mapped(
 
 
 class LaunchConfig(NamedTuple):
+    """The kernel to compile, the thread map of each plan, and the grid to launch."""
+
     config: KernelConfig
     threads: list[ThreadMap]
     shape: Dimensions
-    #: `Both.split`.
+    #: If there are two plans, the index at which the second one's blocks start. See `Both.split`.
     split: Word = 0
 
 
-def _side_by_side(
+def _join_grids(
     config: KernelConfig, threads: list[ThreadMap], shapes: list[Dimensions]
 ) -> LaunchConfig:
-    """The grids meet along the axis where they differ, so that few blocks are idle."""
+    """Returns one launch for the grids of one or two plans.
+
+    Two grids are joined along the axis where they differ, so that few blocks are idle.
+    """
     if len(shapes) == 1:
         return LaunchConfig(config, threads, *shapes)
     first, second = shapes
@@ -147,10 +177,12 @@ def _side_by_side(
 
 
 def launch_config(plans: list[Plan], align: int, device: Device) -> LaunchConfig:
-    """For one plan, or two of one variant."""
+    """Returns the launch configuration for one plan, or for two that have the same variant."""
     variant, loops = plans[0].variant, list(map(_loop_axis, plans))
     reuses = loops[0].shared and loops[0].size > 1 and not variant.combine.reduces
-    if reuses:  # a single head of keys goes the way of its queries
+    if reuses:
+        # Both plans run one kernel, so both must loop along a shared axis, even if the keys have
+        # only a single head.
         loops = [loop if loop.shared else p.axes[-1] for p, loop in zip(plans, loops, strict=True)]
     config = KernelConfig(align, reuses)
     threads = [_thread_map(p, config, loop, device) for p, loop in zip(plans, loops, strict=True)]
@@ -160,19 +192,23 @@ def launch_config(plans: list[Plan], align: int, device: Device) -> LaunchConfig
         if len(leans) == len(plans):
             single = all(each.rows == 1 for each in threads)
             config = KernelConfig(align, reuses and not single, leans[0][0], single)
-            return _side_by_side(config, threads, [shape for _, shape in leans])
+            return _join_grids(config, threads, [shape for _, shape in leans])
     shapes = [
         Dimensions(-(-each.total // BLOCK_THREADS), 1, 1, BLOCK_THREADS, 1) for each in threads
     ]
-    return _side_by_side(config, threads, shapes)
+    return _join_grids(config, threads, shapes)
 
 
 def lengthwise_launch_config(plan: Plan, config: KernelConfig) -> LaunchConfig:
-    """A thread takes `config.tokens` of one column, or of a vector of them, through a few rows."""
+    """Returns the launch configuration for the kernels of `lengthwise.py` and `permuted.py`.
+
+    A thread takes `config.tokens` adjacent tokens of one column, or of a vector of columns, through
+    a few rows of the batch.
+    """
     (own_outer, line, shared_outer, shared), row = plan.axes, plan.row
     along_row = arguments.THREADS_ALONG_ROW if config.transposed else 1
     slots = (row.width + row.copied) // arguments.lanes(plan.variant, config)
     others = [Axis(-(-slots // along_row), Cursor(column=along_row)), own_outer, shared_outer]
-    threads = _mapped(line.size // config.tokens * along_row, 0, BUSY_ROWS, shared, others)
+    threads = _with_digits(line.size // config.tokens * along_row, 0, BUSY_ROWS, shared, others)
     shape = Dimensions(-(-threads.total // BLOCK_THREADS), 1, 1, BLOCK_THREADS, 1)
     return LaunchConfig(config, [threads._replace(line=line.step)], shape)

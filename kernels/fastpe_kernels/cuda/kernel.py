@@ -5,7 +5,7 @@
     for each group of 4 rows, and then for each row left over:
         x = load(rows of the group)                              # all in flight together
         pe = cos(2 pi (position(row) * rates + shifts))          # once, if they share a position
-        store(rows of the group, scale * x + pe)                 # or pe alone, or x turned by pe
+        store(rows of the group, scale * x + pe)                 # or pe alone, or x rotated by pe
 
 `build` makes that loop for one `Variant`. The steps that it calls are in `rows.py`, and their
 arithmetic is in `parts/`, which the CPU shares. Odd widths, strides and alignments take the same
@@ -27,13 +27,14 @@ def build(variant: Variant, config: KernelConfig, gpu: primitives.Gpu) -> Part:
     lanes, copy_lanes = arguments.lanes(variant, config), arguments.copy_lanes(variant, config)
     group, copies, steps = arguments.unroll(variant), variant.copies, RowSteps(gpu, variant, config)
 
-    # With no loop around it, the compiler cannot lift a shared encoding above the loads of x.
+    # A thread with exactly one group returns after it, so the group is not in a loop. Otherwise the
+    # compiler would lift a shared encoding out of the loop, and so above the loads of x.
     single, one_group = config.single, config.reuses and config.align == 16
 
     choose_arguments = gpu.part(lambda given: assignment.own_arguments(given, config))
     assign = gpu.part(lambda a, blocks: assignment.assign(gpu, a, blocks, variant, config))
     resolve = gpu.part(lambda a: deferred.resolve(gpu, variant, a))
-    load_frequencies, enter = gpu.part(steps.hold), gpu.part(steps.enter)
+    load_frequencies, enter = gpu.part(steps.load_registers), gpu.part(steps.enter)
     combine_group, combine_row = steps.combiner(group), steps.combiner(1)
     copy_group, copy_row = steps.copier(group), steps.copier(1)
 
@@ -46,7 +47,7 @@ def build(variant: Variant, config: KernelConfig, gpu: primitives.Gpu) -> Part:
         if single:
             rows_left = int32(1)
 
-        if copies:  # the last threads of a row move the columns that pass through unchanged
+        if copies:  # The last threads of a row move the columns that pass through unchanged.
             if slot >= a.threads.encoded:
                 column = (slot - a.threads.encoded) * copy_lanes
                 while rows_left >= group:

@@ -1,19 +1,20 @@
-"""A plan to a CUDA launch: the kernel's form, its grid and its arguments."""
+"""Prepares a plan's CUDA launch: the kernel's configuration, its grid and its arguments."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 
 from ..launch import Launch
-from ..plan import ITEMSIZE, Addresses, Axis, Cursor, Plan, Tables, Word
+from ..plan import ITEMSIZE, Addresses, Axis, Cursor, Plan, Tables
 from . import compiler, constants, driver, grid
 from .arguments import Alternative, Arguments, KernelConfig
 
-#: The architectures that run float64 at half the rate of float32. The others have 1/32 or 1/64.
+#: These architectures run float64 at half the rate of float32. The others run it at 1/32 or 1/64.
 FAST_FLOAT64 = (80, 90, 100)
 
 
-def _multiples(words: list[Word], power_of_two: int) -> bool:
+def _multiples(words: list[int], power_of_two: int) -> bool:
+    """Returns whether every word is a multiple of that number, adding only one guard to a tape."""
     bits = 0
     for word in words:
         bits |= word
@@ -21,7 +22,10 @@ def _multiples(words: list[Word], power_of_two: int) -> bool:
 
 
 def _alignment(plan: Plan) -> int:
-    """`KernelConfig.align`."""
+    """Returns the alignment that the plan's addresses and strides allow, for `KernelConfig.align`.
+
+    That is 16 if rows can move as 16-byte vectors, 1 if some element is misaligned, and else 0.
+    """
     variant, addresses, row = plan.variant, plan.addresses, plan.row
     starts = {name: [address] for name, address in addresses._asdict().items()}
     for name in Cursor._fields:
@@ -49,7 +53,10 @@ def _alignment(plan: Plan) -> int:
 
 
 def _adjacent_tokens(plan: Plan) -> int:
-    """`KernelConfig.tokens`: as many as every run's start and length allow, up to 16 bytes."""
+    """Returns how many adjacent tokens one access can move, for `KernelConfig.tokens`.
+
+    That is as many as the start and the length of every run allow, up to 16 bytes.
+    """
     (own_outer, line, *shared), row, size = plan.axes, plan.row, plan.variant.itemsize
     starts = [line.size * size, plan.addresses.out, row.out_step]
     starts += [plan.addresses.source, row.source_step] * plan.reads_source
@@ -59,7 +66,7 @@ def _adjacent_tokens(plan: Plan) -> int:
 
 
 def _laid_out_as(name: str, plan: Plan) -> Plan:
-    """As if the source and out both lay where that one of them does."""
+    """Returns the plan as if both the source and out had the layout of the one that is named."""
 
     def moved(axis: Axis) -> Axis:
         step = getattr(axis.step, name)
@@ -75,7 +82,10 @@ def _laid_out_as(name: str, plan: Plan) -> Plan:
 
 
 def _along_tokens(plan: Plan) -> KernelConfig | None:
-    """For aligned data whose columns are not all adjacent, a form that has vectors anyway."""
+    """Returns the configuration of a kernel whose vectors lie along the tokens, if one applies.
+
+    That lets aligned data move in vectors although its columns are not all adjacent.
+    """
     if plan.lengthwise:
         return KernelConfig(0, reuses=True, tokens=_adjacent_tokens(plan))
     if not plan.variant.combine.adds:
@@ -83,16 +93,20 @@ def _along_tokens(plan: Plan) -> KernelConfig | None:
     for transposed, straight in (("source", "out"), ("out", "source")):
         along = _laid_out_as(transposed, plan)
         if along.lengthwise and _alignment(_laid_out_as(straight, plan)) == 16:
-            tokens = min(_adjacent_tokens(along), 4)  # more would not fit the registers
+            tokens = min(_adjacent_tokens(along), 4)  # More would not fit in the registers.
             config = KernelConfig(16, reuses=True, tokens=tokens, transposed=transposed)
             return config if tokens > 1 else None
     return None
 
 
-def _arithmetic(plan: Plan, architecture: int) -> Plan:
-    """The choices that change bits, which therefore must not depend on sizes or strides."""
+def _choose_arithmetic(plan: Plan, architecture: int) -> Plan:
+    """Returns the plan with twins and split rates chosen for this architecture.
+
+    These choices change the result's bits, so they must not depend on token counts or strides.
+    """
     variant, twins = plan.variant, plan.waves and plan.waves.twins
-    # A thread takes 16 bytes of each half, which shorter halves would not give it.
+    # Twins in halves need a width that is a multiple of 16, so that a thread can take 16 bytes of
+    # each half.
     if twins and (variant.rotates or twins.pairing == "pairs" or plan.row.width % 16 == 0):
         plan = plan.twinned()
     split = (
@@ -105,7 +119,8 @@ def _arithmetic(plan: Plan, architecture: int) -> Plan:
     return plan._replace(variant=plan.variant._replace(split=split))
 
 
-def _lay_out(plan: Plan, device: int) -> tuple[Tables, Alternative, constants.Constant | None]:
+def _upload_waves(plan: Plan, device: int) -> tuple[Tables, Alternative, constants.Constant | None]:
+    """Puts the plan's waves on the device, and returns their addresses and the owning constant."""
     if plan.waves is None:
         return Tables(), Alternative(), None
     arrays, switch = plan.waves.arrays(plan.variant.compute), plan.switch
@@ -121,17 +136,20 @@ def _lay_out(plan: Plan, device: int) -> tuple[Tables, Alternative, constants.Co
 
 
 def prepare(plans: Sequence[Plan], device: int, stream: object) -> Launch:
-    about = driver.describe(device)
-    plans = [_arithmetic(each, about.architecture) for each in plans]
-    tables, alternatives, uploaded = zip(*(_lay_out(each, device) for each in plans), strict=True)
+    """Returns the launch of one plan, or two of one variant, compiling its kernel if need be."""
+    properties = driver.describe(device)
+    plans = [_choose_arithmetic(each, properties.architecture) for each in plans]
+    tables, alternatives, uploaded = zip(
+        *(_upload_waves(each, device) for each in plans), strict=True
+    )
     aligns = set(map(_alignment, plans))
     if aligns == {0} and not plans[0].dense and (along := _along_tokens(plans[0])):
         chosen = grid.lengthwise_launch_config(plans[0], along)
     else:
-        chosen = grid.launch_config(plans, 1 if 1 in aligns else min(aligns), about)
+        chosen = grid.launch_config(plans, 1 if 1 in aligns else min(aligns), properties)
     config, threads, shape, split = chosen
     image = compiler.image(
-        plans[0].variant, config, about.architecture, about.driver_version // 1000
+        plans[0].variant, config, properties.architecture, properties.driver_version // 1000
     )
     start = driver.launcher(device, image)
     used = list({id(each): each for each in uploaded if each is not None}.values())

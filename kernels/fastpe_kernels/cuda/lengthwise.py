@@ -1,9 +1,11 @@
 """The CUDA kernel for channels-first data, whose vectors lie along the positions.
 
-tokens, column = the 16 bytes of one channel that this thread owns, and its twin's
-pe = the encoding of each of those tokens in that column     # once for the batch
-for each group of batch rows, and then for each one left over:
-    store(the rows' tokens, scale * load(the same of x) + pe)
+The usual kernel would move such data one element at a time, since its columns are not adjacent.
+
+    tokens, column = the 16 bytes of one channel that this thread owns, and those of its twin
+    pe = the encoding of each of those tokens in that column     # once for the batch
+    for each group of batch rows, and then for each one left over:
+        store(the rows' tokens, scale * load(the same of x) + pe)
 """
 
 from __future__ import annotations
@@ -22,7 +24,7 @@ from .arguments import Arguments, KernelConfig
 
 def build(variant: Variant, config: KernelConfig, gpu: primitives.Gpu) -> Part:
     tokens, encoder = TokenReader(gpu, variant), Encoder(gpu, variant, 1)
-    how, group, copies = (
+    combine, group, copies = (
         Combine(gpu, variant, 1, config.tokens),
         arguments.unroll(variant),
         variant.copies,
@@ -44,21 +46,23 @@ def build(variant: Variant, config: KernelConfig, gpu: primitives.Gpu) -> Part:
         return tuple(map(vector, zip(*by_token, strict=True)))
 
     def combiner(count: int) -> Part:
-        def combine(a: Arguments, at: Cursor, encoding: tuple[Value, ...]) -> Cursor:
+        def combine_rows(a: Arguments, at: Cursor, encoding: tuple[Value, ...]) -> Cursor:
             *cursors, following = (
                 advance(at, a.threads.loop.step.of_data(), k) for k in range(count + 1)
             )
-            rows = [how.rows(a, each) for each in cursors]
-            for each, x in zip(rows, [how.fetch(a, each, at.column) for each in rows], strict=True):
-                how.finish(a, each, at.column, x, encoding)
+            rows = [combine.rows(a, each) for each in cursors]
+            for each, x in zip(
+                rows, [combine.fetch(a, each, at.column) for each in rows], strict=True
+            ):
+                combine.finish(a, each, at.column, x, encoding)
             return following
 
-        return gpu.part(combine)
+        return gpu.part(combine_rows)
 
     @gpu.part
     def copy(a: Arguments, at: Cursor) -> Cursor:
-        rows, column = how.rows(a, at), at.column - a.row.width
-        how.finish_copy(a, rows, column, how.fetch_copy(a, rows, column))
+        rows, column = combine.rows(a, at), at.column - a.row.width
+        combine.finish_copy(a, rows, column, combine.fetch_copy(a, rows, column))
         return advance(at, a.threads.loop.step.of_data(), 1)
 
     combine_group, combine_row = combiner(group), combiner(1)

@@ -6,8 +6,8 @@
         x = load(the block, in vectors along the axis that is adjacent in x)
         store(the block, scale * x + pe, in vectors along the axis that is adjacent in out)
 
-The block turns in registers. A warp's blocks lie 8 along the columns by 4 along the tokens, so
-that its loads and its stores both use whole sectors, with no shared memory.
+The block is transposed in registers. A warp's blocks lie 8 along the columns by 4 along the tokens,
+so that its loads and its stores both use whole sectors, with no shared memory.
 """
 
 from __future__ import annotations
@@ -23,7 +23,7 @@ from ..plan import Cursor, Variant
 from . import arguments, assignment, deferred, primitives
 from .arguments import THREADS_ALONG_ROW, Arguments, KernelConfig
 
-#: For each token, a vector for each run of its columns.
+#: A thread's block of values. For each token, it has a vector for each run of columns.
 _Block = Sequence[Sequence[Value]]
 
 
@@ -34,7 +34,7 @@ def _transposed(rows: Sequence[Value]) -> list[Value]:
 def build(variant: Variant, config: KernelConfig, gpu: primitives.Gpu) -> Part:
     lanes, dtype, size = arguments.lanes(variant, config), variant.dtype, variant.itemsize
     tokens, encoder = TokenReader(gpu, variant), Encoder(gpu, variant, lanes)
-    how = Combine(gpu, variant, lanes)
+    combine = Combine(gpu, variant, lanes)
 
     def each_token(a: Arguments, at: Cursor) -> list[Cursor]:
         return [advance(at, a.threads.line, constant(k, "int64")) for k in range(config.tokens)]
@@ -57,15 +57,15 @@ def build(variant: Variant, config: KernelConfig, gpu: primitives.Gpu) -> Part:
 
     def load(a: Arguments, rows: list[Rows], column: Value) -> _Block:
         if config.transposed != "source":
-            return [how.fetch(a, each, column) for each in rows]
+            return [combine.fetch(a, each, column) for each in rows]
         runs = []
-        for first, count in how.runs(a, rows[0], column):
+        for first, count in combine.runs(a, rows[0], column):
             starts = (rows[0].source + (first + k) * a.row.source_step for k in range(count))
             runs.append(_transposed([gpu.fetch(each, dtype, config.tokens) for each in starts]))
         return list(zip(*runs, strict=True))
 
     def store(a: Arguments, rows: list[Rows], column: Value, block: _Block) -> None:
-        runs = zip(how.runs(a, rows[0], column), zip(*block, strict=True), strict=True)
+        runs = zip(combine.runs(a, rows[0], column), zip(*block, strict=True), strict=True)
         for (first, _), by_token in runs:
             if config.transposed == "out":
                 for k, values in enumerate(_transposed(by_token)):
@@ -75,9 +75,11 @@ def build(variant: Variant, config: KernelConfig, gpu: primitives.Gpu) -> Part:
                     gpu.write(each.out + first * size, values, dtype)
 
     @gpu.part
-    def combine(a: Arguments, at: Cursor, encoding: _Block) -> Cursor:
-        rows = [how.rows(a, each) for each in each_token(a, at)]
-        store(a, rows, at.column, list(map(how.results, rows, load(a, rows, at.column), encoding)))
+    def combine_block(a: Arguments, at: Cursor, encoding: _Block) -> Cursor:
+        rows = [combine.rows(a, each) for each in each_token(a, at)]
+        store(
+            a, rows, at.column, list(map(combine.results, rows, load(a, rows, at.column), encoding))
+        )
         return advance(at, a.threads.loop.step.of_data(), 1)
 
     resolve = gpu.part(lambda a: deferred.resolve(gpu, variant, a))
@@ -88,6 +90,6 @@ def build(variant: Variant, config: KernelConfig, gpu: primitives.Gpu) -> Part:
             a = resolve(a)
             encoding = encode(a, row)
             for _ in range(count):
-                row = combine(a, row, encoding)
+                row = combine_block(a, row, encoding)
 
     return fastpe_permuted

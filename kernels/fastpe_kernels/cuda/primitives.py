@@ -11,11 +11,12 @@ from ..dsl.machine import Machine, Part
 from ..dsl.values import Value, builder, call, constant, llvm_type, vector
 from ..plan import ITEMSIZE
 
-_GLOBAL = 1  # NVVM's address space
+_GLOBAL = 1  # This is NVVM's address space for global memory.
 _REGISTERS = {"int16": "h", "int32": "r", "int64": "l", "float32": "f", "float64": "d"}
 
 
 def _ptx(text: str, result: str, *operands: Value) -> Value:
+    """Emits one instruction of inline PTX, and returns its result, whose dtype is `result`."""
     constraints = ",".join(["=" + _REGISTERS[result], *(_REGISTERS[v.dtype] for v in operands)])
     signature = ir.FunctionType(llvm_type(result), [v.raw.type for v in operands])
     return Value(builder().asm(signature, text, constraints, [v.raw for v in operands], False))
@@ -47,7 +48,9 @@ class Gpu(Machine):
         shape = llvm_type("int32", size // 4) if words else llvm_type(dtype, lanes)
         align = size if self.aligned else 1
         loaded = Value(builder().load(_pointer(address, shape), align=align))
-        if words:  # NVVM would halve the load if it saw that they hold 16-bit values
+        if words:
+            # These moves hide the words' use. NVVM would halve the load if it saw that they hold
+            # 16-bit values.
             loaded = vector([_ptx("mov.b32 $0, $1;", "int32", word) for word in loaded.each()])
         return loaded.view(dtype)
 
@@ -101,10 +104,10 @@ class Gpu(Machine):
 
 
 def multiply_add(a: Value, b: Value, word: Value) -> Value:
-    """Two int32 times each other, plus an int64, as one instruction. NVVM makes five of it."""
+    """Returns `a * b + word` for two int32 and an int64, in one instruction. NVVM uses five."""
     return _ptx("mad.wide.s32 $0, $1, $2, $3;", "int64", a, b, word)
 
 
 def special(name: str) -> Value:
-    """A register such as "tid.x"."""
+    """Reads one of PTX's special registers, such as "tid.x"."""
     return Value(call(f"llvm.nvvm.read.ptx.sreg.{name}", llvm_type("int32")))

@@ -11,7 +11,8 @@ from ..plan import Cursor, Variant
 from . import arguments, assignment, deferred, primitives
 from .arguments import Arguments, KernelConfig
 
-Sums = tuple[Value, ...]  # one for each coordinate
+#: A point's running sums, one for each of its coordinates.
+Sums = tuple[Value, ...]
 
 
 def build(variant: Variant, config: KernelConfig, gpu: primitives.Gpu) -> Part:
@@ -25,7 +26,8 @@ def build(variant: Variant, config: KernelConfig, gpu: primitives.Gpu) -> Part:
 
     @gpu.part
     def pull(a: Arguments, rows: Rows, token: Token, column: Value, sums: Sums) -> Sums:
-        # Lane by lane, so that the order of the sum does not depend on the gradient's alignment.
+        # The terms are added lane by lane, so that the order of the sum does not depend on the
+        # gradient's alignment.
         for lane, gradient in enumerate(combine.fetch(a, rows, column)[0].each()):
             columns = encoder.columns(a, column + lane)
             [[slope]] = encoder.values(a, columns, token)

@@ -20,7 +20,7 @@ class Registers(NamedTuple):
 
     columns: Columns
     block: Block | None
-    #: If every row has the same.
+    #: The token, if all of the thread's rows have the same encoding, and otherwise None.
     token: Token | None
 
 
@@ -31,14 +31,17 @@ class RowSteps:
         self.tokens, self.encoder = TokenReader(gpu, variant), Encoder(gpu, variant, self.lanes)
         self.combine = Combine(gpu, variant, self.lanes)
 
-    def _known(self, a: Arguments) -> Arguments:
-        """A lean form's coordinates are adjacent, which makes their offsets constants."""
+    def _with_constant_step(self, a: Arguments) -> Arguments:
+        """Returns the arguments with a constant `coordinate_step`, if the kernel is lean.
+
+        A lean kernel is chosen only for adjacent coordinates, so their offsets can be compiled in.
+        """
         if not (self.config.lean and self.variant.positions):
             return a
         return a._replace(row=a.row._replace(coordinate_step=ITEMSIZE[self.variant.positions]))
 
     def _cursors(self, a: Arguments, at: Cursor, count: int) -> list[Cursor]:
-        """Those of `count` rows, and of the one that follows."""
+        """Returns the cursors of `count` rows, and then that of the row that follows them."""
         move = advance_narrowly if self.config.lean else advance
         later = (move(at, a.threads.loop.step, constant(k + 1, "int64")) for k in range(count))
         return [at, *(needed(each, self.variant) for each in later)]
@@ -48,22 +51,24 @@ class RowSteps:
         first = column * (2 if self.variant.pairing == "pairs" else 1)
         return needed(self.combine.moved(a, at, first), self.variant)
 
-    def hold(self, a: Arguments, at: Cursor, column: Value) -> Registers:
-        a, block = self._known(a), self.tokens.block_of(a, column)
+    def load_registers(self, a: Arguments, at: Cursor, column: Value) -> Registers:
+        a, block = self._with_constant_step(a), self.tokens.block_of(a, column)
         token = self.tokens.locate(a, at, block) if self.config.reuses else None
         return Registers(self.encoder.columns(a, column), block, token)
 
     def combiner(self, count: int) -> Part:
-        def combine_rows(a: Arguments, at: Cursor, held: Registers) -> Cursor:
-            a, combine, column = self._known(a), self.combine, constant(0, "int64")
+        """Returns a part that combines `count` rows and returns the cursor of the next one."""
+
+        def combine_rows(a: Arguments, at: Cursor, registers: Registers) -> Cursor:
+            a, combine, column = self._with_constant_step(a), self.combine, constant(0, "int64")
             *cursors, following = self._cursors(a, at, count)
-            rows = [combine.rows(a, each, held.block) for each in cursors]
+            rows = [combine.rows(a, each, registers.block) for each in cursors]
             fetched = [combine.fetch(a, each, column) for each in rows]
-            if held.token is None:
-                tokens = [self.tokens.locate(a, each, held.block) for each in cursors]
-                encodings = self.encoder.values(a, held.columns, *tokens)
+            if registers.token is None:
+                tokens = [self.tokens.locate(a, each, registers.block) for each in cursors]
+                encodings = self.encoder.values(a, registers.columns, *tokens)
             else:
-                encodings = self.encoder.values(a, held.columns, held.token) * count
+                encodings = self.encoder.values(a, registers.columns, registers.token) * count
             for each, x, encoding in zip(rows, fetched, encodings, strict=True):
                 combine.finish(a, each, column, x, encoding)
             return following
@@ -71,6 +76,7 @@ class RowSteps:
         return self.gpu.part(combine_rows)
 
     def copier(self, count: int) -> Part:
+        """Returns a part that copies unencoded columns of `count` rows, and moves past them."""
         copy = Combine(self.gpu, self.variant, arguments.copy_lanes(self.variant, self.config))
 
         def copy_rows(a: Arguments, at: Cursor, column: Value) -> Cursor:
