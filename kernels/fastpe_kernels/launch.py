@@ -1,4 +1,9 @@
-"""Launching a plan of any rank on a backend whose kernel takes four axes."""
+"""Launches a plan of any rank on a backend whose kernel takes four axes.
+
+A kernel loops over two own axes, along which the encoding changes, and two shared axes, along which
+it does not. A plan with fewer is padded with axes of size 1. If it has more, the smallest are
+walked in Python: own axes of sizes 3, 64 and 64 take three launches of 64 by 64.
+"""
 
 from __future__ import annotations
 
@@ -11,16 +16,20 @@ from .replay.tape import Packed, Tape
 
 
 class Launch(NamedTuple):
-    """A backend's answer: `run(the packed words, *more)`. The words begin with a `Addresses`."""
+    """A launch that a backend has prepared. It is started as `run(packed words, *more)`.
+
+    The words begin with an `Addresses`, which is moved along any axes that Python walks.
+    """
 
     run: Callable[..., object]
     words: tuple[object, ...]
     more: tuple[object, ...] = ()
-    #: Which of the words are packed, if not all.
+    #: The indices of the words that the kernel takes, or None if it takes them all.
     used: Sequence[int] | None = None
 
 
 def _with_four_axes(plan: Plan) -> Plan:
+    """Returns the plan with two own and two shared axes. Any others move to `Plan.outer`."""
     kept: list[Axis] = []
     outer: list[Axis] = []
     for shared in (False, True):
@@ -38,6 +47,7 @@ def _run_each(
     packed: bytes,
     *more: object,
 ) -> None:
+    """Runs the kernel once for each index of the outer axes, with the addresses moved there."""
     words = memoryview(packed).cast("q")
     addresses = Addresses(*words[: len(Addresses._fields)])
     for index in itertools.product(*(range(axis.size) for axis in outer)):
@@ -51,11 +61,15 @@ def _run_each(
 
 
 def launch(tape: Tape, plans: Sequence[Plan], backend: Callable[[Sequence[Plan]], Launch]) -> None:
-    """Two plans share a launch if they have one variant and at most four axes each."""
+    """Has the backend prepare the plans, and runs them as effects on the tape.
+
+    Two plans share one launch if they have the same variant and neither has outer axes.
+    """
     plans = list(map(_with_four_axes, plans))
     joined = all(each.variant == plans[0].variant and not each.outer for each in plans)
     groups = [plans] if joined else [[each] for each in plans]
-    # All are prepared before any is run, since no guard may follow an effect.
+    # Every launch is prepared before any is run. Preparing adds guards to the tape, and no guard
+    # may follow an effect.
     for group, (run, record, more, used) in zip(groups, list(map(backend, groups)), strict=True):
         words = list(flatten(record))
         used = used or range(len(words))

@@ -3,6 +3,11 @@
 A signal handler can raise between any two bytecodes of the main thread, and Numba does not survive
 that in the middle of its import or of a compile. So the work runs on another thread. The main one
 only waits, and if that is interrupted the work still finishes, for the next call to find.
+
+    @once
+    def compiled(variant): ...  # This runs once for each variant, away from the main thread.
+
+The main thread does the work itself only if no other thread can be started.
 """
 
 from __future__ import annotations
@@ -20,9 +25,10 @@ from typing import TypeVar, cast
 _Function = TypeVar("_Function", bound=Callable[..., object])
 _NUMBA_DEVICES = "numba.cuda.cudadrv.devices"
 
-#: Held during the work. A child forked then would inherit the import system's locks, and LLVM's,
-#: with no thread to release them, so a fork waits for it. It must wait before `logging` takes the
-#: lock that the compiler needs too, so its hook is registered after that one.
+#: This lock is held during the work. A child forked then would inherit the import system's locks,
+#: and LLVM's, with no thread to release them, so a fork waits for this lock. The fork must wait
+#: before `logging` takes its own lock, which the compiler needs too. That is why `logging` is
+#: imported first: of the hooks that run before a fork, the last registered runs first.
 LOCK = threading.RLock()
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(
@@ -32,15 +38,17 @@ if hasattr(os, "register_at_fork"):
 
 @atexit.register
 def _finish() -> None:
-    """LLVM must not be running as the process destroys it."""
+    """Waits for any work in progress, since LLVM must not run while the process destroys it."""
     with LOCK:
         pass
 
 
 def _away_from_signals(work: Callable[[], None]) -> None:
+    """Runs `work` on a thread where no signal handler runs, and waits for it to finish."""
     if threading.get_ident() != threading.main_thread().ident:
         return work()
-    # A bare thread and lock: `threading.Thread` has Python steps that an interrupt can break.
+    # This uses a bare thread and lock, because `threading.Thread` has Python steps that an
+    # interrupt can break.
     done, raised = _thread.allocate_lock(), list[BaseException]()
 
     def run() -> None:
@@ -55,24 +63,27 @@ def _away_from_signals(work: Callable[[], None]) -> None:
     try:
         _thread.start_new_thread(run, ())
     except RuntimeError as error:
-        if "new thread" not in str(error):  # it is a signal handler's
+        if "new thread" not in str(error):  # A signal handler raised this error.
             raise
-        return work()  # Python is exiting, or the system has no thread to give
+        return work()  # Python is exiting, or the system has no thread to give.
     done.acquire()
     if raised:
         raise raised.pop()
 
 
 def _keep_numbas_main_thread() -> None:
-    """Numba takes the thread that imports its CUDA devices for the main one, and on any other
-    thread `numba.cuda.close()` silently leaves the GPU as it is."""
+    """Tells Numba which thread is the main one, after our worker has imported its CUDA devices.
+
+    Numba takes the thread that imports them for the main one, and on any other thread
+    `numba.cuda.close()` silently leaves the GPU as it is.
+    """
     runtime = getattr(sys.modules.get(_NUMBA_DEVICES), "_runtime", None)
     if runtime is not None:
         runtime._mainthread = threading.main_thread()
 
 
 def once(function: _Function) -> _Function:
-    """As `functools.cache`, for such work."""
+    """Caches a function as `functools.cache` does, but runs it under `LOCK`, away from signals."""
     results: dict[Hashable, object] = {}
 
     def work(*arguments: Hashable) -> None:

@@ -1,7 +1,11 @@
 """In-memory caches that share one budget of bytes.
 
-Recordings hold the tables that waves became, so evicting from one cache alone would free nothing.
-When the budget is spent all are emptied together. A hit is a plain `dict.get`, as every call makes.
+A recording keeps alive the tables that were made from its waves, so evicting from one cache alone
+would free nothing. When the budget is spent, all caches are therefore emptied together. A cache is
+a plain dict, because every call makes a lookup and `dict.get` is the fastest:
+
+    tables = cache()
+    found = tables.get(key) or remember(tables, key, make(), nbytes)
 """
 
 from __future__ import annotations
@@ -10,7 +14,8 @@ from collections.abc import Hashable
 from typing import Any, TypeVar
 
 BUDGET = 64 << 20
-_ENTRY_BYTES = 8 << 10  # a key and the small objects that hang from an entry, rounded up
+#: Each entry is charged this much more, which covers its key and the small objects that it holds.
+_ENTRY_BYTES = 8 << 10
 
 _T = TypeVar("_T")
 _Key = TypeVar("_Key", bound=Hashable)
@@ -19,15 +24,18 @@ _spent = 0
 
 
 def cache() -> dict[Any, Any]:
+    """Returns a new dict, which `forget` will empty along with all the others."""
     _caches.append({})
     return _caches[-1]
 
 
 def fits(nbytes: int) -> bool:
+    """Returns whether an entry of this size can be added without emptying the caches."""
     return _spent + nbytes + _ENTRY_BYTES <= BUDGET
 
 
 def remember(where: dict[_Key, _T], key: _Key, value: _T, nbytes: int = 0) -> _T:
+    """Stores and returns the value, after emptying every cache if the budget has no room for it."""
     global _spent
     if not fits(nbytes):
         forget()

@@ -1,7 +1,18 @@
-"""The description of one call, which both backends take.
+"""The plan: a description of one call in plain numbers, which both backends take.
 
-A call is a set of tokens, each a row of columns. For every token the kernel forms an *encoding*
-and *combines* it with the token's source row into its output row. Strides are in bytes.
+Kernels should not have to know about array libraries, shapes or options. So to them a call is a set
+of tokens, each a row of columns. For every token the kernel forms an *encoding* and *combines* it
+with the token's source row into its output row. Strides are in bytes. For example, adding a
+sinusoidal encoding to a float32 array of shape (2, 16, 512) has this plan:
+
+    Variant(combine=add, encoding='integer', dtype='float32')
+    Row(width=512, out_step=4, source_step=4, ...)
+    Axis(size=2, step=Cursor(out=32768, source=32768))
+    Axis(size=16, step=Cursor(out=2048, source=2048, index=1))
+
+The `Variant` is compiled into the kernel, and the rest is passed to it as data. A step along the
+first axis moves only `out` and `source`, so its tokens have the same encoding: that axis is
+*shared*. A step along the second also advances the position, which makes it an *own* axis.
 """
 
 from __future__ import annotations
@@ -18,7 +29,8 @@ import numpy as np
 
 from .replay.tape import Traced, TracedReal
 
-#: An int64: a plain one, a `Traced` one while a call is recorded, or a `Value` in a part.
+#: A word is an int64. It is a plain int, a `Traced` one while a call is recorded, or a `Value`
+#: while a kernel is compiled. `unflatten` finds the words of a record by this annotation.
 Word = Any
 
 EncodingKind = Literal["integer", "real", "weights", "select", "adjacent", "table", "given"]
@@ -31,9 +43,10 @@ ITEMSIZE = {"bool": 1, "bfloat16": 2} | {
 
 
 class Combination(NamedTuple):
-    """What a kernel does with a token's encoding. Other code asks these properties, never the name.
+    """What a kernel does with a token's encoding.
 
-    The arithmetic of each is in `parts/combine.py`.
+    Other code tests these properties, and never the name. The arithmetic of each combination is in
+    `parts/combine.py`.
     """
 
     name: str
@@ -63,38 +76,46 @@ class Combination(NamedTuple):
 ADD = Combination("add", adds=True)
 WRITE = Combination("write", reads_source=False)
 ROTATE = Combination("rotate", pairing="halves")
-#: The gradient of points. The source is the gradient of their features.
+#: Computes the gradient of points (a vjp). Its source is the gradient of their features.
 PULLBACK = Combination("pullback", reduces=True)
 
 
 class Twins(NamedTuple):
-    """Columns that come in twos: the cosine and the sine of one phase."""
+    """The layout of columns that come in pairs, the cosine and the sine of one phase."""
 
-    #: The second of each two follows the first, or lies half of the columns after it.
+    #: With "pairs", the second twin directly follows the first. With "halves", it lies half of the
+    #: columns after it.
     pairing: Pairing
     sine_first: bool
 
 
 class Variant(NamedTuple):
-    """The choices that are compiled in. Each operand is named by its dtype, or None if absent."""
+    """The choices that are compiled into a kernel.
+
+    The field for an optional array, such as `mask`, holds its dtype, or None if the call has none.
+    """
 
     combine: Combination
-    #: "integer": waves of an integer position. "real": waves of real coordinates. "weights": the
-    #: same with rates from `Addresses.weights`.
-    #: "select": each column is a wave of one real coordinate,
-    #: of which there may be any number. "adjacent": the same, taking them in order. "table": the
-    #: position's row of `Addresses.table`. "given": the token's own row of it. For a rotation those
-    #: hold the cosines, and `Addresses.sines` the sines.
+    #: Where a token's encoding comes from:
+    #: - "integer": waves of an integer position.
+    #: - "real": waves of real coordinates.
+    #: - "weights": waves of real coordinates, with rates from `Addresses.weights`.
+    #: - "select": each column is a wave of one real coordinate, of which there may be any number.
+    #: - "adjacent": as "select", where column c takes coordinate c.
+    #: - "table": the row of `Addresses.table` that the token's position indexes.
+    #: - "given": the token's own row of `Addresses.table`.
+    #: For a rotation, the table holds the cosines and `Addresses.sines` holds the sines.
     encoding: EncodingKind
     dtype: str
     coordinates: int = 1
-    #: The columns form several blocks: each with a position of its own, or paired within itself.
+    #: Whether the columns form several `Block`s. Each block either has a position of its own, or
+    #: pairs its columns within itself.
     grid: bool = False
-    #: The first `Row.prefix` tokens get no encoding.
+    #: Whether the first `Row.prefix` tokens get no encoding.
     prefixed: bool = False
-    #: `Row.amplitude` is not 1.
+    #: Whether the encoding is multiplied by `Row.amplitude`, which is skipped when that is 1.
     amplified: bool = False
-    #: Some source columns go to the output unchanged.
+    #: Whether some source columns go to the output unchanged.
     copies: bool = False
     table: str | None = None
     sines: str | None = None
@@ -104,19 +125,23 @@ class Variant(NamedTuple):
     mask: str | None = None
     offsets: str | None = None
     phase: str | None = None
-    #: On a GPU, a 0-d array in place of `Row.scale`, or of `Row.amplitude` if there is no source.
+    #: The dtype of a 0-d array on the GPU whose value replaces `Row.scale` in an add, and
+    #: `Row.amplitude` otherwise.
     factor: str | None = None
     #: On a GPU, whether the plan has a `Switch`.
     switched: bool = False
-    #: Set by `Plan.twinned`.
+    #: If the kernel computes each sine and its cosine from one phase, this says where the two go.
+    #: `Plan.twinned` sets it.
     twins: Twins | None = None
-    #: Real phases are summed without float64, from rates split into two float32.
+    #: Whether real phases are summed without float64, from rates that are split into two float32.
+    #: That is for GPUs whose float64 is slow.
     split: bool = False
-    #: The rates serve too few calls to be worth a table made from them.
+    #: Whether the rates serve too few calls to be worth making a table of steps from them.
     transient_rates: bool = False
 
     @property
     def reads_rows(self) -> bool:
+        """Whether the encoding is read from a table, and not computed from waves."""
         return self.encoding in ("table", "given")
 
     @property
@@ -126,6 +151,7 @@ class Variant(NamedTuple):
 
     @property
     def compute(self) -> str:
+        """The dtype that the kernel does its arithmetic in."""
         return "float64" if self.dtype == "float64" else "float32"
 
     @property
@@ -143,12 +169,15 @@ class Variant(NamedTuple):
 
     @property
     def span(self) -> int:
-        """Columns of the output for each one that `Row.width` counts."""
+        """The number of output columns for each one that `Row.width` counts."""
         return 2 if self.pairing else 1
 
 
 class Addresses(NamedTuple):
-    """What changes between two runs of a plan: the offset and the operands' addresses."""
+    """What changes between two runs of a plan: the position offset and the arrays' addresses.
+
+    `index` and `column` are not addresses. They are where those fields of a `Cursor` start.
+    """
 
     offset: Word = 0
     out: Word = 0
@@ -167,7 +196,7 @@ class Addresses(NamedTuple):
 
 
 class Cursor(NamedTuple):
-    """Where one token lies in each operand, or the step from one token to the next.
+    """Where one token lies in each array, or the step from one token to the next.
 
     `index` is not an address: it counts along the sequence, or row-major through a grid.
     """
@@ -181,10 +210,11 @@ class Cursor(NamedTuple):
     index: Word = 0
     table: Word = 0
     sines: Word = 0
-    column: Word = 0  # for a kernel whose vectors lie along the tokens
+    #: The column at hand, for a kernel whose vectors lie along the tokens.
+    column: Word = 0
 
     def of_data(self) -> Cursor:
-        """With 0 for all that the encoding depends on."""
+        """Returns a copy with 0 in every field that the encoding depends on."""
         return Cursor(self.out, self.source, self.ids)
 
 
@@ -201,12 +231,17 @@ class Axis(NamedTuple):
 class Row(NamedTuple):
     """The layout of one token's columns."""
 
-    width: Word = 0  # encoded columns, over `Variant.span`
-    encoded_from: Word = 0  # output column of the first of them
-    copied: Word = 0  # the columns before those, and then any after them
+    #: The number of encoded columns, divided by `Variant.span`.
+    width: Word = 0
+    #: The output column at which the encoded columns start.
+    encoded_from: Word = 0
+    #: The number of columns that are copied unchanged. Those before the encoded columns are counted
+    #: first, and then any after them.
+    copied: Word = 0
     out_step: Word = 0
     source_step: Word = 0
-    source_rows: Word = 0  # of the matrix that `ids` index
+    #: The number of rows in the embedding matrix that `ids` index.
+    source_rows: Word = 0
     source_row_step: Word = 0
     table_rows: Word = 0
     table_row_step: Word = 0
@@ -218,17 +253,22 @@ class Row(NamedTuple):
     weights_step: Word = 0
     phase_step: Word = 0
     prefix: Word = 0
-    # These two are bit patterns: see `number`.
-    scale: Word = 0  # on the source, or on a rotation's given sines
+    #: The factor on the source, or on a rotation's given sines, as the bits that `number` returns.
+    scale: Word = 0
+    #: The factor on the encoding, also as bits.
     amplitude: Word = 0
 
-    def columns(self, variant: Variant) -> Word:
-        """All that are written."""
+    def columns(self, variant: Variant) -> int:
+        """Returns the number of columns that are written, both encoded and copied."""
         return self.width * variant.span + self.copied
 
 
 class Block(NamedTuple):
-    """A run of columns. A grid's encodes one axis, whose position is `index // stride % size`."""
+    """The columns from `first` up to, but not including, `last`.
+
+    In a grid, each block encodes one axis, along which a token's position is
+    `index // stride % size`. The reciprocals let a kernel compute that without dividing.
+    """
 
     first: Word
     last: Word
@@ -246,20 +286,24 @@ class Waves:
     Layout, cropping and zero columns are all in these numbers, so no kernel knows of them.
     """
 
-    #: uint64 fractions of a turn for integer positions, else float64 turns.
+    #: For integer positions these are uint64 fractions of a turn. Otherwise they are float64 turns.
     shifts: np.ndarray
-    #: uint64 (columns,), or float64 (coordinates, columns). None when the call supplies them.
+    #: The turns per unit of position, as uint64 of shape (columns,) or float64 of shape
+    #: (coordinates, columns). This is None when the call supplies the rates.
     rates: np.ndarray | None = None
-    #: int32: each column's row of the weights, its coordinate, or its grid block.
+    #: For each column, an int32 that names its row of the weights, its coordinate or its block.
     rows: np.ndarray | None = None
     blocks: tuple[Block, ...] = ()
     twins: Twins | None = None
-    #: int32: which of several integer coordinates is each column's position.
+    #: For each column, an int32 that says which of several integer coordinates is its position.
     axes: np.ndarray | None = None
 
     @functools.cached_property
     def cosines(self) -> Waves:
-        """Of each two twins, the one that is a quarter turn ahead."""
+        """The waves of the cosine columns alone, from whose phases a kernel also gets the sines.
+
+        Of two twins, the cosine is the one that is a quarter turn ahead.
+        """
         assert self.twins is not None
         first, half = int(self.twins.sine_first), len(self.shifts) // 2
         paired = self.twins.pairing == "pairs"
@@ -271,7 +315,7 @@ class Waves:
         return Waves(self.shifts[kept], rates, rows, tuple(blocks), axes=axes)
 
     def arrays(self, compute: str) -> dict[str, np.ndarray]:
-        """What a kernel that computes in that type reads, by the names of `Tables`."""
+        """Returns the arrays for a kernel that computes in that dtype, named as in `Tables`."""
         shifts = self.shifts
         if shifts.dtype == np.uint64 and compute == "float32":
             shifts = (shifts >> np.uint64(32)).astype(np.uint32)
@@ -288,12 +332,13 @@ class Tables(NamedTuple):
     rates: Word = 0
     rows: Word = 0
     blocks: Word = 0
+    #: The CPU's table of steps, which is made from the rates.
     steps: Word = 0
     axes: Word = 0
 
 
 class KernelArguments(Protocol):
-    """What the shared parts read of either backend's block of words. They name it `a`."""
+    """The fields that the shared parts read from either backend's arguments, named `a` there."""
 
     @property
     def addresses(self) -> Addresses: ...
@@ -308,7 +353,7 @@ class Target(enum.Enum):
 
     FRESH = enum.auto()
     IN_PLACE = enum.auto()
-    #: The caller's `out`, apart from every input.
+    #: The result goes to the caller's `out`, which overlaps no input.
     APART = enum.auto()
 
 
@@ -321,22 +366,25 @@ class Switch(NamedTuple):
 
     #: The address of one bool.
     flag: Word
-    #: In the form of those of `Waves.cosines`.
+    #: The other rates, laid out as the rates of `Waves.cosines` are.
     rates: np.ndarray
     amplitude: Word
 
 
 class Plan(NamedTuple):
+    """Everything that a backend needs to run one call."""
+
     variant: Variant
     addresses: Addresses
     row: Row
-    #: Outermost first. A backend is given four: two own axes, then two shared ones.
+    #: The axes of the tokens, outermost first. A backend is always given four: two own axes, then
+    #: two shared ones.
     axes: tuple[Axis, ...]
     waves: Waves | None
     target: Target = Target.FRESH
-    #: Axes beyond those four, which take one launch for each index.
+    #: Any axes beyond those four. The kernel is launched once for each of their indices.
     outer: tuple[Axis, ...] = ()
-    #: The address of this call's own rates, in place of those of `waves.cosines`.
+    #: If not None, the address of this call's own rates, which replace those of `waves.cosines`.
     rates: Word = None
     switch: Switch | None = None
 
@@ -348,7 +396,10 @@ class Plan(NamedTuple):
         return total
 
     def twinned(self) -> Plan:
-        """With one phase for each sine and its cosine, if the columns are such twins."""
+        """Returns a plan that computes one phase for each sine and its cosine.
+
+        If the columns are not such twins, or if they are summed, the plan is returned as it is.
+        """
         if self.waves is None or self.waves.twins is None or self.variant.combine.reduces:
             return self
         variant, waves = self.variant._replace(twins=self.waves.twins), self.waves.cosines
@@ -378,7 +429,10 @@ class Plan(NamedTuple):
 
     @property
     def lengthwise(self) -> bool:
-        """Whether tokens are adjacent in place of columns, in the source and in out."""
+        """Whether tokens, rather than columns, are adjacent in memory in the source and in out.
+
+        That is the layout of channels-first data, which has kernels of its own.
+        """
         _, own, *_ = self.axes
         size, variant = self.variant.itemsize, self.variant
         if not variant.combine.is_columnwise or variant.ids or own.size == 1:
@@ -386,7 +440,7 @@ class Plan(NamedTuple):
         return bool(own.step.out == size and (not self.reads_source or own.step.source == size))
 
     @property
-    def boundaries(self) -> list[Word]:
+    def boundaries(self) -> list[int]:
         """The columns of a row at which a kernel's vectors may have to start."""
         variant, row = self.variant, self.row
         runs = [(b.first, b.last) for b in self.waves.blocks] if self.waves else []
@@ -396,12 +450,12 @@ class Plan(NamedTuple):
         return [row.encoded_from, row.width * variant.span, *columns]
 
     def __str__(self) -> str:
-        """One line for each part, without the fields that have their defaults."""
+        """Shows the variant, the row and each axis on a line, omitting fields at their default."""
         records = (self.variant, self.row, *self.axes)
         return "\n".join(["plan:", *(f"    {_brief(each)}" for each in records)])
 
 
-def _brief(record: Any) -> str:
+def _brief(record: object) -> str:
     if not isinstance(record, Variant | Row | Axis | Cursor):
         return repr(record)
     defaults = record._field_defaults
@@ -413,16 +467,16 @@ def _brief(record: Any) -> str:
     return f"{type(record).__name__}({', '.join(shown)})"
 
 
-def number(value: float | TracedReal, variant: Variant) -> Word:
-    """The bits of a number in the kernel's arithmetic type, as a word."""
+def number(value: float | TracedReal, variant: Variant) -> Traced | int:
+    """Returns the bits of a number in the kernel's arithmetic type, so that it fits in a word."""
     if isinstance(value, TracedReal):
         return value.bits(variant.compute)
     with np.errstate(over="ignore"):
         return int.from_bytes(np.array(value, variant.compute).tobytes(), "little", signed=True)
 
 
-def reciprocal(divisor: Word) -> Word:
-    """The word with which a kernel divides by multiplying (`parts.tokens.divide`)."""
+def reciprocal(divisor: Traced | int) -> Traced | int:
+    """Returns the word that `parts.tokens.divide` multiplies by in order to divide by `divisor`."""
     if isinstance(divisor, Traced):
         return divisor.reciprocal()
     return -1 if divisor == 1 else (2**64 - 1) // divisor
@@ -436,14 +490,14 @@ def flatten(record: tuple[object, ...]) -> Iterator[Word]:
             yield field
 
 
-def unflatten(layout: type[_Record], word: Callable[[], Word]) -> _Record:
+def unflatten(layout: type[_Record], word: Callable[[], object]) -> _Record:
     """Build nested named tuples, calling `word` once for each leaf in `flatten`'s order."""
     hints = get_type_hints(layout).values()
     return layout(*(word() if hint is Any else unflatten(hint, word) for hint in hints))
 
 
 def offsets_in(layout: type[_Record]) -> _Record:
-    """Each word's distance in bytes from the start of its block."""
+    """Returns a record whose every word holds its own offset in bytes from the record's start."""
     return unflatten(layout, itertools.count(0, 8).__next__)
 
 

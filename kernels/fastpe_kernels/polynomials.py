@@ -1,7 +1,7 @@
-"""The terms of the sine and the cosine, which every backend uses."""
+"""The coefficients of the polynomials for sine and cosine, which every backend uses."""
 
-# sin(2 pi r) / r in powers of r**2, for |r| <= 1/4. The float32 terms were fitted one at a time to
-# make up for each other's rounding: the error is 1.3e-7, and r = 1/4 gives exactly 1.
+# These give sin(2 pi r) / r in powers of r**2, for |r| <= 1/4. The float32 terms were fitted one at
+# a time to make up for each other's rounding: the error is 1.3e-7, and r = 1/4 gives exactly 1.
 SINE = {
     "float32": (
         6.283185005187988,
@@ -22,5 +22,6 @@ SINE = {
         0.10089695501646812,
     ),
 }
-# cos(2 pi r) in the same powers: the error is 1.9e-7, and r = 0 and 1/4 give exactly 1 and 0.
+# These give cos(2 pi r) in float32, in the same powers and over the same range. The error is
+# 1.9e-7, and r = 0 and r = 1/4 give exactly 1 and 0.
 COSINE = (1.0, -19.739179611206055, 64.93489837646484, -85.24356079101562, 56.24346923828125)

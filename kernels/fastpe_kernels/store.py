@@ -1,4 +1,11 @@
-"""The disk cache of compiled code. Nothing that goes wrong with it is fatal."""
+"""The disk cache of compiled code, which spares each new process the time of compiling.
+
+    cubin = fetch("cuda", key, compile_it)  # This compiles only if no earlier process has.
+
+A file's name is a hash of the key and of the kernels' sources, so an edit never finds stale code.
+Its content starts with a checksum. Nothing that goes wrong with the cache is fatal: if a file is
+damaged, or cannot be read or written, the code is compiled again.
+"""
 
 from __future__ import annotations
 
@@ -20,7 +27,7 @@ _FOLDERS = {
 
 def directory() -> Path:
     if chosen := os.environ.get("FASTPE_CACHE_DIR"):
-        return Path(chosen).expanduser()  # no shell does that in a Dockerfile or a .env file
+        return Path(chosen).expanduser()  # No shell expands "~" in a Dockerfile or a .env file.
     return Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "fastpe"
 
 
@@ -34,11 +41,11 @@ def _source_hash(backend: str) -> bytes:
 
 
 def fetch(backend: str, key: object, build: Callable[[], bytes]) -> bytes:
-    """The bytes that `build` makes, from disk if these sources have made them for this key."""
+    """Returns what `build` makes, from disk if these sources have already made it for this key."""
     try:
         name = hashlib.sha256(_source_hash(backend) + repr(key).encode()).hexdigest()[:32]
         path = directory() / f"{backend}-{name}.bin"
-    except (OSError, RuntimeError):  # no sources to hash, or no home
+    except (OSError, RuntimeError):  # There are no sources to hash, or no home directory.
         return build()
 
     def digest(content: bytes) -> bytes:
@@ -53,7 +60,7 @@ def fetch(backend: str, key: object, build: Callable[[], bytes]) -> bytes:
     try:
         path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
         draft.write_bytes(digest(content) + content)
-        draft.replace(path)  # atomic, so a racing process reads a whole file or none
+        draft.replace(path)  # This is atomic, so a racing process reads a whole file or none.
     except OSError:
         with contextlib.suppress(OSError):
             draft.unlink()

@@ -1,4 +1,12 @@
-"""How an encoding meets its source: loads first and stores after, so that loads can be grouped."""
+"""Combines an encoding with a token's source row: adds it, writes it, or rotates by it.
+
+Loading and storing are separate steps, so that a kernel can start the loads of several rows before
+it waits for any of them:
+
+    fetched = [combine.fetch(a, each, column) for each in rows]
+    for each, x in zip(rows, fetched):
+        combine.finish(a, each, column, x, encoding)
+"""
 
 from __future__ import annotations
 
@@ -19,7 +27,7 @@ class Rows(NamedTuple):
     source: Value
     out: Value
     scale: Value
-    #: Columns from one half to the other.
+    #: When columns are paired by halves, the distance in columns between the two of a pair.
     apart: Value
 
 
@@ -27,17 +35,20 @@ class Combine:
     """Combines `lanes` columns at a time: adjacent ones, or a single column at any stride."""
 
     def __init__(self, machine: Machine, variant: Variant, lanes: int, tokens: int = 1) -> None:
-        """With one lane, a vector may instead hold that column of several adjacent `tokens`."""
+        """If `lanes` is 1, a vector may instead hold one column of several adjacent `tokens`."""
         self.machine, self.variant, self.lanes, self.tokens = machine, variant, lanes, tokens
 
     def rows(self, a: KernelArguments, at: Cursor, block: Block | None = None) -> Rows:
+        """Returns the rows of the token at the cursor, looking up its id if the call has ids."""
         scale, apart = number(a.row.scale, self.variant), a.row.width
-        if block is not None and self.variant.rotates:  # earlier blocks have two channels a column
+        if block is not None and self.variant.rotates:
+            # Each column of the earlier blocks covers two channels. The caller's column counts one
+            # of them, and this move adds the other.
             at, apart = self.moved(a, at, block.first), block.last - block.first
         if not self.variant.ids:
             return Rows(at.source, at.out, scale, apart)
         token_id = self.machine.read(at.ids, self.variant.ids, "int64")
-        known = token_id.below(a.row.source_rows)  # an unknown id reads row 0 and makes it NaN
+        known = token_id.below(a.row.source_rows)  # An unknown id reads row 0 and makes it NaN.
         source = at.source + where(known, token_id, 0) * a.row.source_row_step
         return Rows(source, at.out, where(known, scale, math.nan), apart)
 
@@ -52,11 +63,14 @@ class Combine:
         return address
 
     def moved(self, a: KernelArguments, at: Cursor, column: Value) -> Cursor:
-        """With that column as column 0."""
+        """Returns the cursor moved along the source and output rows, so that `column` is 0."""
         return at._replace(source=self._source(a, at, column), out=self._out(a, at, column))
 
     def runs(self, a: KernelArguments, rows: Rows, column: Value) -> list[tuple[Value, int]]:
-        """The first column and the length of each run of a row that one step uses."""
+        """Returns the first column and the length of each run of columns that one step uses.
+
+        A step uses two runs if the columns of a pair are loaded apart, and otherwise one.
+        """
         variant, pairing = self.variant, self.variant.pairing
         first = column * 2 if pairing == "pairs" else column
         if variant.combine.may_copy:
@@ -83,7 +97,7 @@ class Combine:
     def results(
         self, rows: Rows, fetched: Sequence[Value], encoding: Sequence[Value]
     ) -> Sequence[Value]:
-        """For each run, before rounding."""
+        """Returns the result for each run of columns, not yet rounded to the output's dtype."""
         x, variant = self._widen(fetched), self.variant
         if not variant.combine.reads_source:
             return self._arranged(encoding)
@@ -102,17 +116,21 @@ class Combine:
         fetched: Sequence[Value],
         encoding: Sequence[Value],
     ) -> None:
+        """Combines what `fetch` loaded with the encoding, and stores the result."""
         results = self.results(rows, fetched, encoding)
         for (first, _), result in zip(self.runs(a, rows, column), results, strict=True):
             self.machine.write(self._out(a, rows, first), result, self.variant.dtype)
 
     def _arranged(self, values: Sequence[Value]) -> Sequence[Value]:
-        """A vector for each run, from one for each column of a pair."""
+        """Returns one vector for each run, given one for each column of a pair."""
         paired = self.variant.pairing == "pairs" and self.lanes > 1
         return [zipped(*values)] if paired else values
 
     def _by_lane(self, formula: Callable[..., list[Value]], *operands: Value) -> Sequence[Value]:
-        """`formula(*operands)`, with the lanes in the order that the conversions like best."""
+        """Returns `formula(*operands)`, for a formula that treats each lane alone.
+
+        It takes the even and the odd lanes apart if that makes the dtype's conversions cheaper.
+        """
         if not self.machine.unzips(self.variant.dtype, operands[0].lanes):
             return formula(*operands)
         even, odd = (formula(*each) for each in zip(*map(unzipped, operands), strict=True))
@@ -129,16 +147,17 @@ class Combine:
     def pull(
         self, fetched: Sequence[Value], slope: Value, columns: Columns, sums: Sequence[Value]
     ) -> list[Value]:
-        """Each coordinate's running sum of gradient * slope * rate, lane by lane."""
-        pulled = (self._widen(fetched)[0] * slope).to("float64")
-        return [fma(pulled, rate, total) for rate, total in zip(columns.rates, sums, strict=True)]
+        """Adds gradient * slope * rate to each coordinate's sum, lane by lane, for the vjp."""
+        weighted = (self._widen(fetched)[0] * slope).to("float64")
+        return [fma(weighted, rate, total) for rate, total in zip(columns.rates, sums, strict=True)]
 
     def finish_pull(self, a: KernelArguments, rows: Rows, sums: Sequence[Value]) -> None:
+        """Adds up the lanes of each coordinate's sum, and stores that as its gradient."""
         for k, total in enumerate(sums):
             while total.lanes > 1:
                 low, high = total.halves()
                 total = low + high
-            total *= 2 * math.pi  # the rates are in turns
+            total *= 2 * math.pi  # The rates are in turns, and the derivative needs radians.
             address = rows.out + k * a.row.out_step
             self.machine.write(address, total.to(self.variant.compute), self.variant.dtype)
 

@@ -1,4 +1,11 @@
-"""An encoding in a run of columns: what depends on the column, then on the token too."""
+"""Computes a token's encoding in a run of columns, for every kind of encoding.
+
+The work is in two steps, so that a kernel can load what depends only on the columns, such as their
+frequencies, once for many tokens:
+
+    columns = encoder.columns(a, column)
+    first, second = encoder.values(a, columns, first_token, second_token)
+"""
 
 from __future__ import annotations
 
@@ -19,13 +26,14 @@ _TURNS_PER_RADIAN = 1 / (2 * math.pi)
 class Columns(NamedTuple):
     """What an encoding reads once per run of columns."""
 
-    #: Where the phase starts, as `phases` takes it. With `Variant.split` each rate is two float32.
+    #: Each column's phase at position 0, in the form that `phases.py` takes.
     shifts: Word = None
-    #: The real rates of each coordinate.
+    #: The real rates of each coordinate. With `Variant.split`, each is a pair of float32 vectors.
     rates: tuple[Word, ...] = ()
     #: The fixed-point rates of an integer position.
     fixed_rates: Word = None
-    #: Byte offsets into the token's row of coordinates. For a table, the first column.
+    #: Each column's byte offset into the token's row of coordinates. If the encoding is read from a
+    #: table, this is instead the index of the run's first column.
     places: Word = None
     #: Which of several integer coordinates each column takes.
     axes: Word = None
@@ -38,10 +46,12 @@ class Encoder:
         self.machine, self.variant, self.lanes = machine, variant, lanes
 
     def columns(self, a: KernelArguments, column: Value) -> Columns:
+        """Loads what the encoding needs of the run of columns that starts at `column`."""
         found, variant = self._columns(a, column), self.variant
         if variant.reads_rows or variant.encoding == "integer" or variant.compute == "float64":
             return found
-        ahead = 0 if variant.twins else 0.25  # a lone cosine is computed as a sine
+        # A cosine with no twin is computed as the sine of a phase that is a quarter turn ahead.
+        ahead = 0 if variant.twins else 0.25
         if not variant.split:
             return found._replace(shifts=found.shifts + (phases.BIAS + ahead))
         start = phases.start_sum(self.machine, found.shifts + ahead)
@@ -77,6 +87,7 @@ class Encoder:
         return Columns(shifts, tuple(self._turns(at, str(variant.weights)) for at in starts))
 
     def axes(self, a: KernelArguments, column: Value) -> Value | None:
+        """Loads which integer coordinate each column takes, or returns None if there is one."""
         if self.variant.coordinates == 1:
             return None
         return self.machine.load(a.tables.axes + column * 4, "int32", self.lanes)
@@ -85,6 +96,7 @@ class Encoder:
         return vector([self.machine.read(at, dtype, "float64") for at in addresses.each()])
 
     def _turns(self, addresses: Value, dtype: str) -> Value:
+        """Reads an angle in radians from each lane's address, and returns them in turns."""
         return self._gather(addresses, dtype) * _TURNS_PER_RADIAN
 
     def fixed_phase(self, columns: Columns, coordinates: Sequence[Value]) -> Value:
@@ -96,6 +108,7 @@ class Encoder:
         return phase
 
     def _turns_at(self, columns: Columns, token: Token) -> Value:
+        """Returns the float64 phase of each column, in turns, at a token's real coordinates."""
         variant, coordinates = self.variant, token.coordinates
         if variant.encoding == "select":
             coordinates = (self._gather(columns.places + token.row, str(variant.positions)),)
@@ -118,7 +131,7 @@ class Encoder:
         return phases.from_biased(machine, [self._turns_at(columns, each) for each in tokens])
 
     def _waves(self, columns: Columns, tokens: Sequence[Token]) -> list[list[Value]]:
-        """Each token's cosine, and its sine too for twins."""
+        """Returns each token's cosine, followed by its sine if the columns are twins."""
         machine, variant = self.machine, self.variant
         count = 2 if variant.twins else 1
         if variant.compute == "float32" and (variant.twins or variant.encoding != "integer"):
@@ -130,6 +143,7 @@ class Encoder:
         return [[fixed_cosine(p - k * quarter_turn(p)) for k in range(count)] for p in fixed]
 
     def _rows(self, a: KernelArguments, column: Value, token: Token) -> list[Value]:
+        """Reads a token's encoding from the table, followed by its sines for a rotation."""
         variant = self.variant
 
         def read(row: Value, dtype: str, step: Value) -> Value:
@@ -143,7 +157,10 @@ class Encoder:
         return [masked(token, amplify(a, variant, each)) for each in found]
 
     def values(self, a: KernelArguments, columns: Columns, *tokens: Token) -> list[list[Value]]:
-        """For each token, a vector, or two for twins in the order of their columns."""
+        """Returns each token's encoding: one vector, or two in the order of their columns.
+
+        There are two for twins, and for the cosines and sines of a rotation.
+        """
         variant = self.variant
         if variant.reads_rows:
             return [self._rows(a, columns.places, token) for token in tokens]
@@ -155,7 +172,7 @@ class Encoder:
 
 
 def by_axis(axes: Word, choices: Sequence[Value]) -> Value:
-    """In each lane, the choice that its axis names."""
+    """Returns a vector whose lane k is taken from `choices[axes[k]]`."""
     chosen, *others = choices
     for axis, other in enumerate(others, 1):
         chosen = where(axes.equals(axis), other, chosen)

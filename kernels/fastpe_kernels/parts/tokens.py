@@ -10,6 +10,7 @@ from ..plan import Addresses, Block, Cursor, KernelArguments, Variant, Word
 
 
 def origin(addresses: Addresses) -> Cursor:
+    """Returns the cursor of the first token."""
     return Cursor(*(getattr(addresses, name) for name in Cursor._fields))
 
 
@@ -18,7 +19,10 @@ def advance(at: Cursor, step: Cursor, count: ValueLike) -> Cursor:
 
 
 def needed(at: Cursor, variant: Variant) -> Cursor:
-    """With 0 for what the variant never reads, which a loop might otherwise carry along."""
+    """Returns the cursor with 0 in each field that the variant never reads.
+
+    A loop might otherwise carry those fields along.
+    """
     unused = [
         name for name in ("ids", "positions", "mask", "offsets") if not getattr(variant, name)
     ]
@@ -29,33 +33,36 @@ def needed(at: Cursor, variant: Variant) -> Cursor:
 
 
 def divide(machine: Machine, n: Value, divisor: Value, reciprocal: Value) -> tuple[Value, Value]:
-    """divmod without a division, which takes a GPU about 100 instructions."""
-    quotient = machine.multiply_high(n, reciprocal)  # right, or one too small
+    """Returns `divmod(n, divisor)` by multiplying. Dividing takes a GPU about 100 instructions."""
+    quotient = machine.multiply_high(n, reciprocal)  # This is either right or one too small.
     remainder = n - quotient * divisor
     short = remainder >= divisor
     return quotient + short.to("int64", signed=False), where(short, remainder - divisor, remainder)
 
 
 def number(word: Value, variant: Variant) -> Value:
-    """The inverse of `plan.number`."""
+    """Returns the number whose bits `plan.number` put in a word."""
     return (word if variant.compute == "float64" else word.to("int32")).view(variant.compute)
 
 
 class Token(NamedTuple):
     """What an encoding reads once per token."""
 
-    #: For waves: its position, or its several coordinates.
+    #: If the encoding is made of waves, the token's position or its several coordinates.
     coordinates: Word = None
     #: The address of the row that the columns pick from: of a learned table, or of coordinates.
     row: Word = None
-    #: That of a rotation's given sines.
+    #: The address of the row of a rotation's given sines.
     second_row: Word = None
-    #: False if the whole row of the encoding is `otherwise`. None if that cannot happen.
+    #: This is false if every column of the encoding is `otherwise`, as for a masked token. It is
+    #: None if that cannot happen in this variant.
     encoded: Value | None = None
     otherwise: Word = None
 
 
 class TokenReader:
+    """Reads what the encoding needs of one token, from whichever arrays the variant has."""
+
     def __init__(self, machine: Machine, variant: Variant) -> None:
         self.machine, self.variant = machine, variant
 
@@ -65,6 +72,7 @@ class TokenReader:
         return self.machine.record(a.tables.blocks + index * 8 * len(Block._fields), Block)
 
     def block_of(self, a: KernelArguments, column: Value) -> Block | None:
+        """Returns the block that a column belongs to, or None if the variant has no blocks."""
         if not self.variant.grid:
             return None
         return self.block(a, self.machine.read(a.tables.rows + column * 4, "int32", "int64"))
@@ -99,6 +107,7 @@ class TokenReader:
         return tuple(given)
 
     def _unmasked(self, a: KernelArguments, at: Cursor) -> Value | None:
+        """Returns whether the token is unmasked and past the prefix, or None if all tokens are."""
         variant, live = self.variant, None
         if variant.mask:
             live = ~self.machine.fetch(at.mask, variant.mask).equals(0)
@@ -108,6 +117,7 @@ class TokenReader:
         return live
 
     def locate(self, a: KernelArguments, at: Cursor, block: Block | None) -> Token:
+        """Reads the token at the cursor. A position outside the table gets an encoding of NaN."""
         variant, encoding, live = self.variant, self.variant.encoding, self._unmasked(a, at)
         zero = constant(0, self.variant.compute)
         if encoding == "integer":

@@ -21,6 +21,7 @@ def _polynomial(terms: tuple[float, ...], square: Value) -> Value:
 
 
 def _sine(turns: Value) -> Value:
+    """Returns the sine of a phase that lies within a quarter turn of 0."""
     return turns * _polynomial(SINE[turns.dtype], turns * turns)
 
 
@@ -34,7 +35,7 @@ def cosine(machine: Machine, near: Near) -> Value:
 
 
 def leading_bits(phase: Value, dtype: str) -> Value:
-    """As much of a 64-bit fixed-point phase as arithmetic in `dtype` can use."""
+    """Returns as much of a 64-bit fixed-point phase as arithmetic in `dtype` can use."""
     return phase if dtype == "float64" else (phase >> 32).to("int32")
 
 
@@ -43,13 +44,19 @@ def quarter_turn(phase: Value) -> int:
 
 
 def fixed_cosine(phase: Value) -> Value:
-    """For a phase whose integer type wraps at one turn. int32 gives float32, int64 float64."""
+    """Returns the cosine of a fixed-point phase, whose integer type wraps at one turn.
+
+    An int32 phase gives a float32 result, and an int64 phase a float64 one.
+    """
     folded = quarter_turn(phase) - abs(phase)
     return _sine(folded.to(f"float{phase.width}") * 2.0**-phase.width)
 
 
 def float64_waves(machine: Machine, turns: Value, count: int) -> list[Value]:
-    """The cosine of any number of turns, and its sine if `count` is 2. Not finite gives NaN."""
+    """Returns the cosine of any number of turns, followed by its sine if `count` is 2.
+
+    A phase that is not finite gives NaN.
+    """
     near = turns - machine.nearest_integer(turns)
     folded = 0.25 - abs(near)
     return [_sine(folded), _sine(copy_sign(0.25 - abs(folded), near))][:count]
