@@ -58,7 +58,7 @@ def test_no_input_is_lost_in_an_operator(name):
 
 
 def test_an_unknown_argument_is_not_dropped():
-    with pytest.raises(ValueError, match="dropout"):
+    with pytest.raises(TypeError, match="dropout"):
         arguments.add(x=X, dropout=0.1)
 
 

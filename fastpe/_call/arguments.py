@@ -20,9 +20,6 @@ from . import operations, values
 from .names import BACKENDS, CONVENTIONS, Array
 from .request import Arrays, Operation, Options, Pair, Request
 
-#: Values for fields of `Options`, of `Arrays` or of the `Request` itself.
-_Fields = dict[str, Any]
-
 _PLAIN_ROTARY = Rotary()
 _FOURIER = {
     (layout, cos_first): Fourier(layout, cos_first)
@@ -57,84 +54,90 @@ class _Usual(int):
 USUAL_AXIS: int = _Usual(-2)
 
 
-def _offset(offset: object) -> _Fields:
+def _split_offset(offset: object) -> tuple[int, Array]:
+    """Returns the offset as an int and an array, of which one is 0 or None."""
     if values.is_integer(offset):
-        return {"offset": values.integer("offset", offset)}
+        return values.integer("offset", offset), None
     is_array = isinstance(offset, (list, tuple)) or hasattr(offset, "shape")
     if offset is not None and (isinstance(offset, np.generic) or not is_array):
         raise TypeError(
             f"offset must be an int or an integer array, not {type(offset).__name__} ({offset!r}); "
             "pass real numbers as positions"
         )
-    return {"offsets": offset}
+    return 0, offset
 
 
-def _factor(name: str, value: object) -> _Fields:
-    """Returns the field for a scale or an amplitude, which may be a number or a 0-d array."""
+def _is_array(number: object) -> bool:
     # torch.compile cannot ask a symbolic number for an attribute, so numbers are ruled out first.
-    if not isinstance(value, (int, float, np.generic)) and hasattr(value, "shape"):
-        return {"factor": value}
-    return {name: values.real(name, value)}
+    return not isinstance(number, (int, float, np.generic)) and hasattr(number, "shape")
 
 
-def _backend(name: object) -> _Fields:
-    return {"backend": None if name is None else values.choice("backend", name, BACKENDS)}
+def _backend(name: str, backend: object) -> str | None:
+    return None if backend is None else values.choice(name, backend, BACKENDS)
 
 
-#: For each argument that needs a check, or whose field has another name, the function that converts
-#: it to fields.
-_READERS: dict[str, Callable[[Any], _Fields]] = {
-    "x": lambda x: {"source": x},
-    "weight": lambda weight: {"source": weight},
-    "offset": _offset,
-    "scale": lambda scale: _factor("scale", scale),
-    "amplitude": lambda amplitude: _factor("amplitude", amplitude),
-    "dim": lambda dim: {"width": values.width("dim", dim)},
-    "seq_axis": lambda axis: {"axis": values.integer("seq_axis", axis)},
-    "channel_axis": lambda axis: {"channel_axis": values.fixed("channel_axis", axis)},
-    "backend": _backend,
+#: For each argument that is an array, its field of `Arrays`.
+_ARRAYS = {"x": "source", "weight": "source"} | {field: field for field in Arrays._fields}
+#: For each argument that needs a check, its field of `Options` and that check.
+_OPTIONS: dict[str, tuple[str, Callable[[str, Any], object]]] = {
+    "scale": ("scale", values.real),
+    "amplitude": ("amplitude", values.real),
+    "dim": ("width", values.width),
+    "seq_axis": ("axis", values.integer),
+    "channel_axis": ("channel_axis", values.fixed),
+    "backend": ("backend", _backend),
 }
 
 
-def _request(operation: Operation, encoding: Spec, **given: object) -> Request:
-    fields: _Fields = {}
+def _request(operation: Operation, encoding: Spec, given: dict[str, Any]) -> Request:
+    """Sorts the arguments into arrays and options. `Options` refuses a name that it lacks."""
+    offset, offsets = _split_offset(given.pop("offset", 0))
+    out, arrays, options = given.pop("out", None), {"offsets": offsets}, {}
     for name, value in given.items():
-        fields.update(_READERS[name](value) if name in _READERS else {name: value})
-    return Request(Options(operation, encoding), Arrays()).having(**fields)
+        if name in _ARRAYS:
+            arrays[_ARRAYS[name]] = value
+        elif name in ("scale", "amplitude") and _is_array(value):
+            arrays["factor"] = value
+        elif name in _OPTIONS:
+            field, check = _OPTIONS[name]
+            options[field] = check(name, value)
+        else:
+            options[name] = value
+    return Request(Options(operation, encoding, **options), Arrays(**arrays), offset, out)  # type: ignore[arg-type]
 
 
-def _encoded(operation: Operation, encoding: object = None, **given: object) -> Request:
+def _encoded(operation: Operation, given: dict[str, Any]) -> Request:
     """Builds the request of an operation that takes an `encoding` argument."""
-    spec, table = split_encoding(encoding)
-    return _request(operation, spec, table=table, **given)
+    spec, given["table"] = split_encoding(given.pop("encoding", None))
+    return _request(operation, spec, given)
 
 
-def _along_x(operation: Operation, seq_axis: object = None, **given: object) -> Request:
+def _along_x(operation: Operation, given: dict[str, Any]) -> Request:
     """Builds the request of an operation that takes `seq_axis` and `channel_axis`.
 
     A `seq_axis` of None means the default, -2. Unlike a -2 that the caller wrote, the default moves
     to another axis if it turns out to be the channel axis.
     """
-    request = _encoded(operation, seq_axis=-2 if seq_axis is None else seq_axis, **given)
-    if seq_axis is None and request.options.channel_axis != -1:
-        return request.having(usual_axis=True)
-    return request
+    if given.get("seq_axis") is None:
+        given["seq_axis"] = -2
+        given["usual_axis"] = values.fixed("channel_axis", given.get("channel_axis", -1)) != -1
+    return _encoded(operation, given)
 
 
 def add(**given: object) -> Request:
-    return _along_x(operations.ADD, **given)
+    return _along_x(operations.ADD, given)
 
 
 def concat(**given: object) -> Request:
-    return _along_x(operations.CONCAT, **given)
+    return _along_x(operations.CONCAT, given)
 
 
 def embed(**given: object) -> Request:
-    return _encoded(operations.EMBED, **given)
+    return _encoded(operations.EMBED, given)
 
 
 def encode(**given: object) -> Request:
-    return _encoded(operations.ENCODE, **given)
+    return _encoded(operations.ENCODE, given)
 
 
 def _check_given_waves(rotary: Rotary, cos: object, sin: object) -> None:
@@ -165,7 +168,7 @@ def rotate(rotary: object = None, coordinates: object = None, **given: object) -
         raise ValueError("coordinates take the place of positions: pass only one of the two")
     else:
         given["positions"] = coordinates
-    return _request(operations.ROTATE, rotary, **given)
+    return _request(operations.ROTATE, rotary, given)
 
 
 def rotate_both(
@@ -183,7 +186,7 @@ def fourier(
         raise TypeError("weights is None, but must be a matrix such as gaussian_weights gives")
     if dim is not None:
         given["dim"] = dim
-    return _request(operations.FEATURES, spec, positions=points, **given)
+    return _request(operations.FEATURES, spec, given | {"positions": points})
 
 
 def nerf_spec(levels: object, convention: object) -> Nerf:
@@ -195,4 +198,6 @@ def nerf_spec(levels: object, convention: object) -> Nerf:
 
 
 def nerf(points: object, levels: object, convention: object, **given: object) -> Request:
-    return _request(operations.FEATURES, nerf_spec(levels, convention), positions=points, **given)
+    return _request(
+        operations.FEATURES, nerf_spec(levels, convention), given | {"positions": points}
+    )

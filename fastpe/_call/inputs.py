@@ -11,7 +11,6 @@ and a public function could then pass `seed=seed` on. Only the formulas that use
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from typing import Annotated, Literal, NamedTuple, get_type_hints
 
 from .names import FLOATS, Array
@@ -72,10 +71,9 @@ class Arrays(NamedTuple):
         """The learned table or the given cosines, or None if fastpe computes the encoding."""
         return self.cos if self.table is None else self.table
 
-    def given(self) -> Iterator[tuple[str, Array]]:
+    def given(self) -> list[tuple[str, Array]]:
         """Yields the name and the value of each field that is not None."""
-        pairs = zip(self._fields, self, strict=True)
-        return ((field, each) for field, each in pairs if each is not None)
+        return [pair for pair in zip(self._fields, self, strict=True) if pair[1] is not None]
 
 
 INPUTS: dict[str, Input] = {

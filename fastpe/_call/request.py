@@ -15,6 +15,7 @@ import numpy as np
 from fastpe_kernels.plan import Combination
 
 from .._spec import Spec
+from .inputs import INPUTS
 from .inputs import Arrays as Arrays
 from .names import Array, Backend
 
@@ -154,9 +155,13 @@ class Request(NamedTuple):
     def having(self, **changes: Any) -> Request:
         """Returns a copy with some fields changed: any of `Options` or `Arrays`, offset or out."""
         offset, out = changes.pop("offset", self.offset), changes.pop("out", self.out)
-        arrays = {name: changes.pop(name) for name in Arrays._fields if name in changes}
-        options = self.options._replace(**changes)
-        return Request(options, self.arrays._replace(**arrays), offset, out)
+        arrays = {name: changes.pop(name) for name in list(changes) if name in INPUTS}
+        return Request(
+            self.options._replace(**changes) if changes else self.options,
+            self.arrays._replace(**arrays) if arrays else self.arrays,
+            offset,
+            out,
+        )
 
 
 class Pair(NamedTuple):

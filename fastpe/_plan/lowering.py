@@ -29,8 +29,8 @@ from fastpe_kernels.plan import (
     Switch,
     Target,
     Variant,
-    number,
 )
+from fastpe_kernels.replay.tape import bits_of
 
 from .._call import scalings, views
 from .._call.request import Arrays, Layout, Options, Problem, Request
@@ -196,8 +196,8 @@ def plan(
         weights_step=step(given.weights, -1),
         phase_step=step(given.phase, -1),
         prefix=prefix,
-        scale=number(-1.0 if options.backwards else options.scale, variant),
-        amplitude=number(amplitude(options), variant),
+        scale=bits_of(-1.0 if options.backwards else options.scale, variant.compute),
+        amplitude=bits_of(amplitude(options), variant.compute),
     )
     axes = _axes(
         problem, given, out, counts=(given.positions is None and kind != "given") or prefix > 0

@@ -26,7 +26,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fastpe_kernels import memo
-from fastpe_kernels.plan import Block, EncodingKind, Pairing, Twins, Waves, reciprocal
+from fastpe_kernels.plan import Block, EncodingKind, Pairing, Twins, Waves
+from fastpe_kernels.replay.tape import reciprocal
 
 from .._call.shapes import grid_blocks
 from .._spec import Cells, Fourier, Nerf, Spec

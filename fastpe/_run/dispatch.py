@@ -47,7 +47,7 @@ def _route(function: Callable[..., Array], miss: Miss) -> Array:
         outs = tuple(named.pop(name, None) for name in ("out_q", "out_k"))
         return tracing.defer(function, **named, **{} if outs[0] is None else {"out": outs})
     asked = miss.request()
-    arrays = [array for each in each_of(asked) for array in each.arrays]
+    arrays = [array for each in each_of(asked) for array in each.arrays if array is not None]
     if any(map(is_jax, arrays)):
         return map_requests(_jax().evaluate, asked)
     if any(map(is_tensor, arrays)):

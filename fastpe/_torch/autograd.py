@@ -69,7 +69,8 @@ def _inputs_to_save(operation: Operation, needs_input_grad: tuple[bool, ...]) ->
     """Return whether the backward pass needs each input, or an empty tuple if it needs none."""
     keeps = derivatives.rule(operation).keeps
     names = {name for field in _wanted_fields(needs_input_grad) for name in keeps.get(field, ())}
-    return tuple(field in names for field in Arrays._fields) if names else ()
+    kept = tuple(field in names for field in Arrays._fields[: len(needs_input_grad) - 1])
+    return kept if any(kept) else ()
 
 
 def _save_for_backward(ctx: Context, settings: Settings, arrays: tuple[Tensor | None, ...]) -> None:

@@ -105,7 +105,8 @@ def _load_sharded() -> None:
 
 
 def _tensors(asked: Request | Pair) -> list[Tensor]:
-    return [a for each in each_of(asked) for a in (*each.arrays, each.out) if isinstance(a, Tensor)]
+    arrays = [a for each in each_of(asked) for a in (*each.arrays, each.out) if a is not None]
+    return [each for each in arrays if isinstance(each, Tensor)]
 
 
 def _check_out(out: object, tensors: list[Tensor]) -> None:

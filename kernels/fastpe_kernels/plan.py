@@ -27,8 +27,6 @@ from typing import Any, Literal, NamedTuple, Protocol, TypeVar, get_type_hints
 
 import numpy as np
 
-from .replay.tape import Traced, TracedReal
-
 #: A word is an int64. It is a plain int, a `Traced` one while a call is recorded, or a `Value`
 #: while a kernel is compiled. `unflatten` finds the words of a record by this annotation.
 Word = Any
@@ -253,7 +251,7 @@ class Row(NamedTuple):
     weights_step: Word = 0
     phase_step: Word = 0
     prefix: Word = 0
-    #: The factor on the source, or on a rotation's given sines, as the bits that `number` returns.
+    #: The factor on the source, or on a rotation's given sines, as `tape.bits_of` gives it.
     scale: Word = 0
     #: The factor on the encoding, also as bits.
     amplitude: Word = 0
@@ -465,21 +463,6 @@ def _brief(record: object) -> str:
         if name not in defaults or repr(value) != repr(defaults[name])  # `!=` would add a guard.
     )
     return f"{type(record).__name__}({', '.join(shown)})"
-
-
-def number(value: float | TracedReal, variant: Variant) -> Traced | int:
-    """Returns the bits of a number in the kernel's arithmetic type, so that it fits in a word."""
-    if isinstance(value, TracedReal):
-        return value.bits(variant.compute)
-    with np.errstate(over="ignore"):
-        return int.from_bytes(np.array(value, variant.compute).tobytes(), "little", signed=True)
-
-
-def reciprocal(divisor: Traced | int) -> Traced | int:
-    """Returns the word that `parts.tokens.divide` multiplies by in order to divide by `divisor`."""
-    if isinstance(divisor, Traced):
-        return divisor.reciprocal()
-    return -1 if divisor == 1 else (2**64 - 1) // divisor
 
 
 def flatten(record: tuple[object, ...]) -> Iterator[Word]:

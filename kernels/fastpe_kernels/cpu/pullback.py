@@ -45,7 +45,7 @@ def build(machine: Machine, variant: Variant, encoder: Direct) -> Part:
                 gradient = vector([single.fetch(a, rows, each)[0] for each in clamped])
             before = [machine.load(address, "float64", wide) for address in sums(a, scratch)]
             [[slope]] = encoder.values(a, [Memory(scratch)], [token], column, wide)
-            after = how.pull(
+            after = how.accumulate_vjp(
                 [gradient], slope, encoder.columns(a, Memory(scratch), column, wide), before
             )
             for address, old, new in zip(sums(a, scratch), before, after, strict=True):
@@ -58,7 +58,7 @@ def build(machine: Machine, variant: Variant, encoder: Direct) -> Part:
     @machine.part
     def finish(a: Job, scratch: Value, rows: Rows) -> None:
         totals = [machine.load(address, "float64", wide) for address in sums(a, scratch)]
-        Combine(machine, variant, wide).finish_pull(a, rows, totals)
+        Combine(machine, variant, wide).finish_vjp(a, rows, totals)
 
     accumulate_vector, accumulate_gathered = step(True), step(False)
 

@@ -31,7 +31,7 @@ from numba.core.compiler_machinery import PassManager
 from numba.core.registry import cpu_target
 from numba.extending import intrinsic
 
-from ..dsl.bridge import NumbaType, like, types
+from ..dsl.bridge import NumbaType, types, with_signature_of
 from ..dsl.machine import Part
 
 
@@ -113,7 +113,7 @@ def routine(function: Part) -> Part:
 
         return _lower(function, arguments).signature, call
 
-    made: Part = intrinsic(like(function, typer))
+    made: Part = intrinsic(with_signature_of(function, typer))
     return made
 
 

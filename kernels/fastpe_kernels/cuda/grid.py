@@ -17,8 +17,8 @@ from __future__ import annotations
 import math
 from typing import NamedTuple
 
-from ..plan import ITEMSIZE, Axis, Cursor, Plan, Word, reciprocal
-from ..replay.tape import greatest, least
+from ..plan import ITEMSIZE, Axis, Cursor, Plan, Word
+from ..replay.tape import greatest, least, reciprocal
 from . import arguments
 from .arguments import Digit, KernelConfig, ThreadMap
 from .driver import Device

@@ -25,19 +25,19 @@ def build(variant: Variant, config: KernelConfig, gpu: primitives.Gpu) -> Part:
         return combine.rows(a, at), TokenReader(gpu, variant).locate(a, at, None), zeros
 
     @gpu.part
-    def pull(a: Arguments, rows: Rows, token: Token, column: Value, sums: Sums) -> Sums:
+    def accumulate_vjp(a: Arguments, rows: Rows, token: Token, column: Value, sums: Sums) -> Sums:
         # The terms are added lane by lane, so that the order of the sum does not depend on the
         # gradient's alignment.
         for lane, gradient in enumerate(combine.fetch(a, rows, column)[0].each()):
             columns = encoder.columns(a, column + lane)
             [[slope]] = encoder.values(a, columns, token)
-            sums = tuple(combine.pull([gradient], slope, columns, sums))
+            sums = tuple(combine.accumulate_vjp([gradient], slope, columns, sums))
         return sums
 
     assign = gpu.part(
         lambda a: assignment.assign(gpu, *assignment.own_arguments(a, config), variant, config)
     )
-    finish = gpu.part(combine.finish_pull)
+    finish = gpu.part(combine.finish_vjp)
     resolve = gpu.part(lambda a: deferred.resolve(gpu, variant, a))
 
     def fastpe_pullback(a: Arguments) -> None:
@@ -48,7 +48,7 @@ def build(variant: Variant, config: KernelConfig, gpu: primitives.Gpu) -> Part:
         rows, token, sums = begin(a, at)
         column = 0
         while column < a.row.width:
-            sums = pull(a, rows, token, column, sums)
+            sums = accumulate_vjp(a, rows, token, column, sums)
             column += lanes
         finish(a, rows, sums)
 

@@ -92,7 +92,7 @@ def _to_numba(
     return numba_type, context.make_tuple(builder(), numba_type, [raw for _, raw in fields])
 
 
-def like(function: Part, typer: Part) -> Part:
+def with_signature_of(function: Part, typer: Part) -> Part:
     """Give an intrinsic's typer the name and the parameters of `function`."""
     names = ["_typing_context", *inspect.signature(function).parameters]
     kind = inspect.Parameter.POSITIONAL_OR_KEYWORD
@@ -128,4 +128,4 @@ def part(function: Part, intrinsic: Callable[[Part], Part], context: BaseContext
             lambda _context, into, _signature, raws: emit(into, arguments, raws)[1],
         )
 
-    return intrinsic(like(function, typer))
+    return intrinsic(with_signature_of(function, typer))

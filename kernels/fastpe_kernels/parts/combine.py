@@ -144,14 +144,14 @@ class Combine:
     def finish_copy(self, a: KernelArguments, rows: Rows, column: Value, fetched: Value) -> None:
         self.machine.store(self._out(a, rows, column), fetched)
 
-    def pull(
+    def accumulate_vjp(
         self, fetched: Sequence[Value], slope: Value, columns: Columns, sums: Sequence[Value]
     ) -> list[Value]:
         """Adds gradient * slope * rate to each coordinate's sum, lane by lane, for the vjp."""
         weighted = (self._widen(fetched)[0] * slope).to("float64")
         return [fma(weighted, rate, total) for rate, total in zip(columns.rates, sums, strict=True)]
 
-    def finish_pull(self, a: KernelArguments, rows: Rows, sums: Sequence[Value]) -> None:
+    def finish_vjp(self, a: KernelArguments, rows: Rows, sums: Sequence[Value]) -> None:
         """Adds up the lanes of each coordinate's sum, and stores that as its gradient."""
         for k, total in enumerate(sums):
             while total.lanes > 1:

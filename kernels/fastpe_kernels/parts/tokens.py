@@ -41,7 +41,7 @@ def divide(machine: Machine, n: Value, divisor: Value, reciprocal: Value) -> tup
 
 
 def number(word: Value, variant: Variant) -> Value:
-    """Returns the number whose bits `plan.number` put in a word."""
+    """Returns the number whose bits `tape.bits_of` put in a word."""
     return (word if variant.compute == "float64" else word.to("int32")).view(variant.compute)
 
 

@@ -10,8 +10,8 @@ line is a guard or a call:
 
 from __future__ import annotations
 
-import reprlib
 import struct
+import textwrap
 from collections.abc import Iterator, Sequence
 
 from .program import ARRAY_WORDS, HEADER_WORDS, Op, Recording
@@ -52,7 +52,7 @@ def _instructions(program: bytes) -> Iterator[tuple[Op, int, list[tuple[int, int
 
 
 def _name_of(value: object) -> str:
-    return getattr(value, "__name__", None) or reprlib.repr(value)
+    return getattr(value, "__name__", None) or textwrap.shorten(repr(value), _LONGEST)
 
 
 def listing(recording: Recording, inputs: Sequence[str]) -> str:

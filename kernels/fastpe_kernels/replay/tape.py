@@ -63,9 +63,21 @@ def value_of(word: object) -> Any:
     return word.value if isinstance(word, Node) else word
 
 
-def bits_of(real: float) -> int:
-    """Returns the bits of a float as a signed word, which is how a register holds it."""
-    return int.from_bytes(struct.pack("<d", real), "little", signed=True)
+def bits_of(real: float | TracedReal, dtype: str = "float64") -> Any:
+    """Returns the bits of a number in float32 or float64 as the signed word in a register."""
+    with np.errstate(over="ignore"):
+        bits = int.from_bytes(np.array(value_of(real), dtype).tobytes(), "little", signed=True)
+    if not isinstance(real, TracedReal):
+        return bits
+    return Traced(real.tape, bits, Op.ADD if dtype == "float64" else Op.TO_FLOAT32, (real, 0))
+
+
+def reciprocal(divisor: int | Traced) -> Any:
+    """Returns the word that `parts.tokens.divide` multiplies by in order to divide by `divisor`."""
+    value = -1 if value_of(divisor) == 1 else (2**64 - 1) // value_of(divisor)
+    if not isinstance(divisor, Traced):
+        return value
+    return Traced(divisor.tape, value, Op.RECIPROCAL, (divisor, 0))
 
 
 def _arithmetic(
@@ -113,11 +125,6 @@ class Traced(Node):
     def __abs__(self) -> Traced:
         return self.greatest(-self)
 
-    def reciprocal(self) -> Traced:
-        """Returns (2**64 - 1) // self as a signed word. See `plan.reciprocal`."""
-        value = -1 if self.value == 1 else (2**64 - 1) // self.value
-        return Traced(self.tape, value, Op.RECIPROCAL, (self, 0))
-
     def real(self) -> TracedReal:
         """Returns `float(self)` without tying the recording to this value."""
         return TracedReal(self.tape, float(self.value), Op.TO_REAL, (self, 0))
@@ -162,12 +169,6 @@ class TracedReal(Node):
 
     def __gt__(self, other: float) -> bool:
         return self.tape.guard(Op.LESS_REAL, float(other), self)
-
-    def bits(self, dtype: str) -> Traced:
-        """Returns the bits of this number in float32 or float64, as a traced word."""
-        with np.errstate(over="ignore"):
-            value = int.from_bytes(np.array(self.value, dtype).tobytes(), "little", signed=True)
-        return Traced(self.tape, value, Op.ADD if dtype == "float64" else Op.TO_FLOAT32, (self, 0))
 
 
 def least(a: int, b: int) -> int:
