@@ -1,32 +1,33 @@
-"""The CPU backend's threads, stores, memory and disk cache."""
+"""The CPU backend's threads, stores and memory."""
 
 import concurrent.futures
 import gc
+import itertools
 import re
 import subprocess
 import sys
 import tracemalloc
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
 
 import fastpe
-from fastpe_kernels import memo, store
+from fastpe_kernels import memo
 from fastpe_kernels.cpu import (
-    calibration,
     compiler,
     launch,
     memory,
+    policies,
     quota,
     schedule,
     target,
     threads,
 )
-from fastpe_kernels.cpu.calibration import StorePolicy
 from fastpe_kernels.cpu.job import LoopConfig
+from fastpe_kernels.cpu.policies import StorePolicy
 from fastpe_kernels.plan import ADD, Variant
+from fastpe_kernels.replay.tape import value_of
 
 from .support.cases import NAMES, assert_same_bits, cases
 from .support.marks import thorough_beyond_the_core
@@ -35,7 +36,6 @@ from .support.processes import run_python
 
 linux = pytest.mark.skipif(sys.platform != "linux", reason="uses fork, affinity or /proc")
 UNSET = {"FASTPE_NUM_THREADS": None, "OMP_NUM_THREADS": None}
-STREAMED = NAMES[::3]  # each is one more kernel to compile
 LARGE = "numpy.zeros((4, 1024, 1024), 'f4')"
 
 
@@ -48,9 +48,7 @@ def eager(monkeypatch):
             monkeypatch.setattr(launch, name, 512)
         monkeypatch.setattr(schedule, "TILE_BYTES", 512)
         monkeypatch.setattr(
-            calibration,
-            "choose",
-            lambda _, widest, __: StorePolicy(widest * streams, 512, row_by_row),
+            policies, "beyond_cache", lambda _: StorePolicy(streams, 512, row_by_row)
         )
         monkeypatch.setattr(memory, "cache_bytes", lambda: 0)
         usable = on_openmp and threads.openmp()
@@ -67,7 +65,7 @@ def eager(monkeypatch):
 def test_threads_and_streaming_stores_change_no_bit(eager, name, on_openmp):
     case = cases("float32", batch=11)[name]
     expected = case.run(NumPy())
-    eager(on_openmp, streams=name in STREAMED, row_by_row=on_openmp)
+    eager(on_openmp, row_by_row=on_openmp)
     assert_same_bits(case.run(NumPy(), out=np.full_like(expected, np.nan)), expected)
 
 
@@ -85,13 +83,13 @@ def test_streaming_other_dtypes_and_rows_that_cannot_stream(eager, dtype, width)
 @pytest.mark.skipif(not target.is_x86(), reason="reads x86 assembly")
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16", "float32"])
 @pytest.mark.parametrize(
-    ("processor", "register"),
-    [(("znver3", "+avx2,+f16c"), "ymm"), (("emeraldrapids", "+avx512f,+avx512bf16,+f16c"), "zmm")],
+    ("level", "register"),
+    [(2, "ymm"), (4, "zmm")],
 )
-def test_the_machine_code_streams_whole_vectors(monkeypatch, dtype, processor, register):
+def test_the_machine_code_streams_whole_vectors(monkeypatch, dtype, level, register):
     """LLVM is free to drop the hint, and no result would show it."""
-    monkeypatch.setattr(target, "processor", lambda: processor)
-    config = LoopConfig(1, shares=False, paired=True, streams=target.vector_bytes())
+    monkeypatch.setattr(target, "foreign", target.levels()[level])
+    config = LoopConfig(1, shares=False, paired=True)
     module = compiler.optimised_module("cpu.kernel", Variant(ADD, "integer", dtype), config)
     assert re.search(rf"vmovnt\w+\s+%{register}", target.target_machine().emit_assembly(module))
 
@@ -108,7 +106,8 @@ def test_the_machine_code_streams_whole_vectors(monkeypatch, dtype, processor, r
 def test_prefetching_the_result_changes_no_bit(monkeypatch, call):
     x = np.random.default_rng(0).random((5, 100, 256), "f4")
     expected = call(x)
-    monkeypatch.setattr(target, "is_zen5", lambda: True)
+    zen5 = target.host()._replace(name="znver5")
+    monkeypatch.setattr(target, "host", lambda: zen5)
     monkeypatch.setattr(memory, "cache_bytes", lambda: 4 * expected.nbytes)
     memo.forget()
     got = call(x)
@@ -116,7 +115,7 @@ def test_prefetching_the_result_changes_no_bit(monkeypatch, call):
     assert_same_bits(got, expected)
 
 
-@pytest.mark.parametrize("batch", [1, 2, 3, 4, 9, 300])
+@pytest.mark.parametrize("batch", [1, 2, 3, 4, 5, 6, 7, 9, 13, 300])
 @pytest.mark.parametrize("length", [31, 97, 130, 161])
 @pytest.mark.parametrize("seq_axis", [0, 1])
 def test_unrolled_rows_have_the_bits_of_each_alone(eager, batch, length, seq_axis):
@@ -143,59 +142,72 @@ def test_channels_first_unrolled_rows(eager, monkeypatch, dtype, shape, row_by_r
         assert_same_bits(got, np.broadcast_to(expected[: len(source)], shape))
 
 
-@pytest.mark.parametrize(
-    ("seconds", "expected"),
-    [
-        (lambda policy: 1, StorePolicy(64, 512)),
-        (lambda policy: 1 if policy.streams else 0.97, StorePolicy(64, 512)),
-        (lambda policy: 1 + bool(policy.streams) + bool(policy.prefetch_bytes), StorePolicy(0, 0)),
-        (lambda policy: 2 - policy.row_by_row, StorePolicy(64, 512, 1)),
-        (
-            lambda policy: 3 - 2 * policy.row_by_row if policy.streams else 2,
-            StorePolicy(64, 512, 1),
-        ),
-    ],
-)
-def test_calibration_keeps_what_is_clearly_faster(monkeypatch, tmp_path, seconds, expected):
-    monkeypatch.setenv("FASTPE_CACHE_DIR", str(tmp_path))
-    monkeypatch.setattr(calibration, "_chosen", {})
-    spent = []
-    monkeypatch.setattr(calibration, "perf_counter", lambda: sum(spent))
-    assert (
-        calibration.choose("job", 64, lambda policy: lambda: spent.append(seconds(policy)))
-        == expected
+@pytest.mark.parametrize("batch", [2, 3, 5, 6, 7, 10])
+def test_rows_left_over_are_added_once_in_place(eager, batch):
+    x = np.random.default_rng(0).random((batch + 2, 70, 300), "f4")
+    expected = np.stack([x[0], *(fastpe.add_positional(row) for row in x[1:-1]), x[-1]])
+    eager(False)
+    fastpe.add_positional(x[1:-1], out=x[1:-1])
+    assert_same_bits(x, expected)
+
+
+@pytest.mark.parametrize("batch", range(1, 20))
+@pytest.mark.parametrize("count", [2, 3, 8])
+def test_every_thread_gets_the_same_work_at_any_batch(monkeypatch, batch, count):
+    walks, schedule_of = [], schedule.schedule
+    monkeypatch.setattr(
+        schedule,
+        "schedule",
+        lambda *given: walks.append(schedule_of(*given[:3], count)) or schedule_of(*given),
     )
-    calibration._chosen.clear()
-    assert calibration.choose("job", 64, None) == expected  # from disk
-
-
-@pytest.mark.parametrize("quiet", range(24))
-def test_one_quiet_moment_does_not_decide_a_calibration(monkeypatch, quiet):
-    spent = []
-
-    def run(policy):
-        spent.append((1 + policy.row_by_row / 5) * (1 if len(spent) == quiet else 2))
-
-    monkeypatch.setattr(calibration, "_chosen", {})
-    monkeypatch.setattr(calibration, "store", SimpleNamespace(fetch=lambda _, __, build: build()))
-    monkeypatch.setattr(calibration, "perf_counter", lambda: sum(spent))
-    assert calibration.choose("job", 64, lambda policy: lambda: run(policy)) == StorePolicy(64, 512)
-
-
-@pytest.mark.parametrize("into", ["fresh", "apart", "in place"])
-def test_calibration_leaves_the_result_right(monkeypatch, into):
-    x = np.random.default_rng(0).random((4, 300, 256), "f4")
-    expected = fastpe.add_positional(x)
-    monkeypatch.setattr(memory, "cache_bytes", lambda: 0)
-    monkeypatch.setattr(memory, "ALWAYS_MAPPED_AFRESH", 0)
-    monkeypatch.setattr(calibration, "TRIAL_BYTES", x.nbytes // 2)
-    monkeypatch.setattr(calibration, "_chosen", {})
-    monkeypatch.setattr(calibration, "store", SimpleNamespace(fetch=lambda _, __, build: build()))
     memo.forget()
-    out = {"fresh": None, "apart": np.empty_like(x), "in place": x}[into]
-    assert_same_bits(fastpe.add_positional(x, out=out), expected)
-    assert len(calibration._chosen) == (into != "in place")
+    fastpe.add_positional(np.zeros((batch, 240, 300), "f4"))
+    items, tile, tiles, group = (value_of(each) for each in walks[0][1:5])
+    rows = [
+        min(tile, 240 - k % tiles * tile) * min(group, batch - k // tiles * group)
+        for k in range(items)
+    ]
+    shares = {sum(rows[items * k // count : items * (k + 1) // count]) for k in range(count)}
+    assert shares == {batch * 240 // count}
+
+
+def test_no_size_batch_or_store_policy_needs_a_third_kernel(monkeypatch):
+    asked, address = set(), compiler.address
+    monkeypatch.setattr(compiler, "address", lambda *key: asked.add(key) or address(*key))
+    monkeypatch.setattr(memory, "cache_bytes", lambda: 4 << 20)
     memo.forget()
+    for batch, length in itertools.product((1, 2, 3, 5, 8), (1, 16, 700, 4100)):
+        x = np.zeros((batch, length, 512), "f4")
+        for out in (None, x, np.empty(x.size + 4, "f4")[4:].reshape(x.shape)):
+            fastpe.add_positional(x, out=out)
+    memo.forget()
+    assert len([key for key in asked if key[0] == "cpu.kernel"]) == 2
+
+
+@pytest.mark.skipif(not target.is_x86(), reason="names x86 processors")
+def test_the_policy_comes_from_the_family_unless_one_was_kept(monkeypatch, tmp_path):
+    monkeypatch.setenv("FASTPE_CACHE_DIR", str(tmp_path))
+
+    def policy(name):
+        monkeypatch.setattr(target, "host", lambda: target.Processor(name, ""))
+        return policies.beyond_cache.__wrapped__(True)
+
+    assert policy("znver4") == policy("znver9") == StorePolicy(1, 512, row_by_row=1)
+    assert not policy("cascadelake").streams
+    assert not list(tmp_path.iterdir())
+    policies.keep(True, StorePolicy(1, 64))
+    assert policy("cascadelake") == StorePolicy(1, 64) != policy("znver4")
+
+
+@pytest.mark.skipif(not target.is_x86(), reason="names x86 processors")
+@pytest.mark.parametrize(
+    ("lacking", "level"), [("", 4), ("avx512bf16", 3), ("avx512vl", 2), ("fma", 1), ("popcnt", 0)]
+)
+def test_code_is_compiled_for_the_highest_level_that_is_complete(monkeypatch, lacking, level):
+    features = target.levels()[-1].features.replace(f"+{lacking},", f"-{lacking},")
+    features = features.removesuffix(f",+{lacking}") + ",+gfni"
+    monkeypatch.setattr(target, "host", lambda: target.Processor("any", features))
+    assert target.processor() == target.levels()[level]
 
 
 @pytest.mark.parametrize("shape", [(2, 5, 64), (4, 512, 1024)])
@@ -322,34 +334,12 @@ def test_a_preloaded_openmp_runtime_is_the_one_used(tmp_path):
     assert run_python(script, LD_PRELOAD=tmp_path / "runtime.so", FASTPE_NUM_THREADS=2) == "1 4.0"
 
 
-def test_a_tilde_in_the_cache_folder(monkeypatch, tmp_path):
-    for name in ("HOME", "USERPROFILE"):
-        monkeypatch.setenv(name, str(tmp_path))
-    monkeypatch.setenv("FASTPE_CACHE_DIR", "~/fc")
-    assert store.directory() == tmp_path / "fc"
-
-
 def test_a_call_while_the_interpreter_exits():
     script = f"""
         import atexit, numpy, fastpe
         atexit.register(lambda: print(fastpe.add_positional({LARGE})[3, 0, 1]))
     """
     assert run_python(script, FASTPE_NUM_THREADS=2) == "1.0"
-
-
-def test_the_disk_cache_spares_numba_and_is_never_fatal(tmp_path):
-    script = """
-        import sys, numpy, fastpe
-        assert not {"numba", "llvmlite", "torch", "cupy"} & set(sys.modules)
-        print(fastpe.add_positional(numpy.zeros((1, 2), "f4"))[0, 1], "numba" in sys.modules)
-    """
-    assert run_python(script, FASTPE_CACHE_DIR=tmp_path, NUMBA_DISABLE_JIT=1) == "1.0 True"
-    assert run_python(script, FASTPE_CACHE_DIR=tmp_path) == "1.0 False"
-    first, second = tmp_path.glob("cpu-*")
-    first.write_bytes(second.read_bytes())  # another kernel's code under this one's name
-    second.write_bytes(second.read_bytes()[:99])
-    assert run_python(script, FASTPE_CACHE_DIR=tmp_path) == "1.0 True"
-    assert run_python(script, FASTPE_CACHE_DIR=first / "not-a-folder") == "1.0 True"
 
 
 @pytest.mark.parametrize("processor", [None, "generic"])

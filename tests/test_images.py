@@ -9,7 +9,7 @@ import torch
 import fastpe
 from fastpe import Grid, Sinusoidal
 from fastpe_kernels import memo
-from fastpe_kernels.cpu import calibration, launch, memory, schedule
+from fastpe_kernels.cpu import memory, policies, schedule
 from fastpe_kernels.cpu.job import RUN
 
 from .support.cases import assert_case, assert_same_bits, cases
@@ -137,7 +137,7 @@ def test_threads_and_streaming_stores_at_an_odd_size(monkeypatch):
     x = np.random.default_rng(0).random((16, 256, 25, 34), "f4")
     expected = _channels_first(fastpe.add_positional(np.moveaxis(x, 1, -1).copy(), ANY))
     monkeypatch.setattr(memory, "cache_bytes", lambda: 0)
-    monkeypatch.setattr(calibration, "choose", lambda _, widest, __: launch.StorePolicy(widest))
+    monkeypatch.setattr(policies, "beyond_cache", lambda _: policies.StorePolicy(streams=1))
     memo.forget()
     got = fastpe.add_positional(x, ANY, channel_axis=1, out=np.empty_like(x))
     memo.forget()

@@ -8,8 +8,6 @@ import platform
 import re
 from pathlib import Path
 
-from fastpe_kernels import store
-
 from .. import __version__
 from .._run import backends
 
@@ -24,7 +22,7 @@ def _processor() -> dict[str, str]:
     name = platform.processor() or platform.machine()
     with contextlib.suppress(OSError, IndexError):
         name = re.findall(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())[0]
-    family, features = target.processor()
+    family, features = target.host()
     found = [each for each in _FEATURES if f"+{each}" in features.split(",")]
     return {
         "cpu": f"{name} ({family}), {memory.cache_bytes() >> 20} MiB cache",
@@ -55,11 +53,3 @@ def describe() -> dict[str, str]:
         "cuda": _gpu(),
         "versions": ", ".join(versions),
     }
-
-
-def cache() -> str:
-    """Returns the folder of compiled kernels, or the reason why there is none."""
-    try:
-        return str(store.directory())
-    except RuntimeError:
-        return "none, as there is no home folder: set FASTPE_CACHE_DIR"

@@ -6,6 +6,8 @@ import argparse
 import sys
 from collections.abc import Sequence
 
+from fastpe_kernels import store
+
 from .. import __version__
 from .._benchmark import machine
 from . import bench, plot
@@ -24,7 +26,7 @@ _EXPECTED = (
 
 
 def _info(_: argparse.Namespace) -> int:
-    for name, value in (machine.describe() | {"kernel cache": machine.cache()}).items():
+    for name, value in (machine.describe() | {"kernel cache": store.describe()}).items():
         print(f"{name:<13} {value}")
     return 0
 

@@ -28,7 +28,7 @@ from fastpe_kernels.replay.listing import listing
 from fastpe_kernels.replay.program import Player, Recording
 from fastpe_kernels.replay.tape import Tape, TracedObject
 
-from .._arrays.registry import library_of
+from .._arrays.registry import is_jax, library_of
 from .._call.names import Array
 from .._call.request import Pair, Request, each_of
 from . import backends, proxies
@@ -143,9 +143,16 @@ def _miss(
     return given[0].route(Miss(key, inputs, given[0], given[1:], names))
 
 
-def _start(*arguments: object, **keywords: object) -> Array:
-    """Serves a process's first `call`, and rebinds `call` to the native interpreter if it can."""
+def _start(*arguments: Any, **keywords: object) -> Array:
+    """Serves each `call` until one needs a kernel, and then rebinds it to the native interpreter.
+
+    JAX arrays and the backends that run no kernel gain nothing from replay, and should not wait for
+    the interpreter to compile.
+    """
     global call
+    for each in (*arguments, *keywords.values()):
+        if is_jax(each) or (isinstance(each, str) and each in ("portable", "reference")):
+            return _in_python(*arguments, **keywords)
     chosen: Callable[..., Array] = _in_python
     if os.environ.get("FASTPE_REPLAY") != "0":
         # If Numba cannot compile, the backends that need no compiled code still run.

@@ -66,17 +66,22 @@ def optimised_module(module_name: str, *choices: object) -> llvm.ModuleRef:
     return module
 
 
-@loading.once
-def address(module_name: str, *choices: object) -> int:
-    """Return the address of a module's compiled function. It is valid until the process ends."""
+def object_code(module_name: str, *choices: object) -> bytes:
+    """Return a module's compiled function as an object file, from the disk cache if it is there."""
     machine = target_machine()
-    key = (module_name, choices, machine.triple, processor(), llvmlite.__version__, _PYTHON_ABI)
-    code = store.fetch(
+    key = (module_name, *choices, processor(), machine.triple, llvmlite.__version__, _PYTHON_ABI)
+    return store.fetch(
         module_name.partition(".")[0],
         key,
         lambda: machine.emit_object(optimised_module(module_name, *choices)),
     )
-    engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), machine)
+
+
+@loading.once
+def address(module_name: str, *choices: object) -> int:
+    """Return the address of a module's compiled function. It is valid until the process ends."""
+    code = object_code(module_name, *choices)
+    engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), target_machine())
     engine.add_object_file(llvm.ObjectFileRef.from_data(code))
     engine.finalize_object()
     found = int(engine.get_function_address(_SYMBOL))

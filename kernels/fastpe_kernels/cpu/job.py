@@ -39,9 +39,13 @@ Tiling = Literal["", "staged", "transposed", "by_channel"]
 
 
 class LoopConfig(NamedTuple):
-    """The choices about a kernel's loops that are compiled into it."""
+    """The choices about a kernel's loops that are compiled into it.
 
-    #: The number of rows over which the column loop is unrolled, at most `UNROLL`.
+    Each costs the user a compile. So a choice that a predictable branch can make belongs in
+    `Schedule`, as the kind of store and the prefetching do.
+    """
+
+    #: The number of rows over which the column loop is unrolled: `UNROLL` or 1.
     unroll: int
     #: Whether the unrolled rows lie along a shared axis, and so have one encoding. If not, they lie
     #: `STEPS` tokens apart, so that consecutive positions give them the same row of the step table.
@@ -49,12 +53,6 @@ class LoopConfig(NamedTuple):
     #: Whether columns 2k and 2k + 1 are the sine and the cosine of one phase, in either order. That
     #: halves the size of the step table and of the anchors.
     paired: bool
-    #: The bytes in each streaming store, which bypasses the caches, or 0 for ordinary stores.
-    streams: int = 0
-    #: Whether to prefetch the source. If it is already cached, that only costs instructions.
-    prefetches: bool = False
-    #: How many bytes ahead to prefetch the result, or 0 for no prefetching.
-    out_prefetch_bytes: int = 0
     #: Which loop of `tiles.py` or `lengthwise.py` serves rows whose columns are not adjacent. It is
     #: empty for the ordinary loop.
     tiled: Tiling = ""
@@ -108,8 +106,13 @@ class Schedule(NamedTuple):
     groups: Word
     #: 1 if the inner loop runs along the shared axis, and 0 if it runs along the tokens.
     across: Word
-    #: How many bytes ahead to prefetch the source.
+    #: The bytes in each streaming store, which bypasses the caches: 16 or a whole vector. It is 0
+    #: for ordinary stores.
+    streams: Word
+    #: How many bytes ahead to prefetch the source, or 0 to prefetch nothing.
     prefetch_bytes: Word
+    #: How many bytes ahead to prefetch the result as well, or 0.
+    out_prefetch_bytes: Word
     #: 1 if the loop for channels-first data takes one batch row at a time, and is not unrolled.
     row_by_row: Word
     #: 1 if the columns that the kernel combines are adjacent, so that it can use vectors.

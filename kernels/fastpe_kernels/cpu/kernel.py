@@ -34,6 +34,7 @@ def _by_rows(cpu: vectors.Cpu, variant: Variant, config: LoopConfig) -> Part:
     `first` up to `end` along the inner shared axis.
     """
     unroll, shares, slots = config.unroll, config.shares, config.slots
+    most = unroll if shares else 1  # The column loop takes up to this many shared rows.
     encoder = encoders.choose(cpu, variant, config.paired)
     if variant.combine.reduces:
         combine = pullback.build(cpu, variant, encoder)
@@ -44,11 +45,13 @@ def _by_rows(cpu: vectors.Cpu, variant: Variant, config: LoopConfig) -> Part:
 
     @routine
     def walk(a: Job, at: Cursor, count: int, first: int, end: int, scratch: int) -> None:
-        schedule = a.schedule
-        across = schedule.across if shares else 0
-        for copy in range(first, end, schedule.group if across else unroll // slots):
+        across = a.schedule.across if shares else 0
+        while first < end:
+            # Take the shared rows in sets of nearly one size, as five in sets of three and two.
+            sets = 1 if across else (end - first + most - 1) // most
+            some = (end - first + sets - 1) // sets
             for start in range(0, count, 1 if across else slots * STEPS):
-                here, left = place(a, at, start, copy), end - copy
+                here, left = place(a, at, start, first), some
                 length = -(-left // unroll) if across else min(count - start, STEPS)
                 for step in range(length):
                     to_come = count - start - step
@@ -59,6 +62,7 @@ def _by_rows(cpu: vectors.Cpu, variant: Variant, config: LoopConfig) -> Part:
                     later = following if more else here
                     combine(a, here, later, min(rows, unroll), scratch)
                     here, left = following, left - unroll * across
+            first += some
 
     return walk
 

@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 from ..launch import Launch
-from ..plan import Plan, Target, flatten, pack
-from ..replay.tape import Tape, greatest, least, value_of
-from . import builtin, calibration, compiler, memory, schedule, tables, target, threads
-from .calibration import StorePolicy
-from .job import Job, LoopConfig, Progress, ThreadTeam
+from ..plan import Plan, Target
+from ..replay.tape import Tape, greatest, least
+from . import builtin, compiler, memory, policies, schedule, tables, target, threads
+from .job import Job, LoopConfig, Progress, ThreadTeam, Tiling
+from .policies import StorePolicy
 
 #: Results smaller than this are written by the calling thread, which keeps the GIL.
 SMALL_BYTES = 128 << 10
@@ -20,9 +19,6 @@ OPENMP_BYTES = 64 << 10
 POOL_BYTES = 2 << 20
 #: Large jobs come in chunks of about this size, so that a slow thread does not hold up the rest.
 CHUNK_BYTES = 16 << 20
-#: How far ahead to prefetch when a job fills much of the cache. Distances from 1 to 2 KiB are
-#: equally fast, and 512 bytes gives only half of the gain.
-CROWDED_PREFETCH_BYTES = 1536
 
 
 def _thread_team(tape: Tape, size: int, tensors: bool) -> tuple[int, ThreadTeam]:
@@ -55,87 +51,56 @@ def _widest_stream(plan: Plan, config: LoopConfig) -> int:
     return next((size for size in (target.vector_bytes(), 16) if bits % size == 0), 0)
 
 
-def _cached_policy(size: int) -> StorePolicy:
-    """Return the store policy for a result of `size` bytes that fits in the cache.
-
-    Streaming stores are slower there, and prefetching is wasted work until some lines miss. But
-    misses begin long before the cache is full, because an allocator often alternates between two
-    results. Prefetching both the source and the result then saves up to a quarter of the time on
-    Zen 5, where prefetching only one of them can be slower than neither. Calibration cannot find
-    that out, since its trials keep their arrays cached.
-    """
-    if target.is_zen5() and 4 * size >= memory.cache_bytes():
-        return StorePolicy(
-            prefetch_bytes=CROWDED_PREFETCH_BYTES, out_prefetch_bytes=CROWDED_PREFETCH_BYTES
-        )
-    return StorePolicy()
-
-
-def _store_policy(
-    plan: Plan, config: LoopConfig, threaded: bool, job_with: Callable[[StorePolicy], Job]
-) -> StorePolicy:
+def _store_policy(plan: Plan, config: LoopConfig) -> StorePolicy:
     size, variant = plan.out_bytes, plan.variant
     if size < SMALL_BYTES or not (plan.dense or config.lengthwise):
         return StorePolicy()
     one_array = plan.target is Target.IN_PLACE or variant.combine.reduces
     if memory.stays_in_cache(size):
-        return StorePolicy() if one_array else _cached_policy(size)
+        return StorePolicy() if one_array else policies.within_cache(size)
     if one_array:
-        # This cannot be calibrated: in place, a second trial would add the encoding again.
-        return StorePolicy(prefetch_bytes=calibration.PREFETCH_BYTES)
-    unmapped = plan.target is Target.FRESH and size >= memory.ALWAYS_MAPPED_AFRESH
-
-    def trial(policy: StorePolicy) -> Callable[[], object]:
-        job = job_with(policy)
-        items = value_of(job.schedule.items)
-        items = min(items, -(-items * calibration.TRIAL_BYTES // value_of(size)))
-        job = job._replace(schedule=job.schedule._replace(items=items))
-        packed = pack(tuple(map(value_of, flatten(job))))
-        if unmapped:
-            memory.discard(value_of(plan.addresses.out), value_of(size))
-        return functools.partial(builtin.function("cpu.entry"), packed)
-
-    return calibration.choose(
-        (variant, config, threaded, unmapped), _widest_stream(plan, config), trial
+        return policies.PREFETCHED
+    policy = policies.beyond_cache(
+        bool(plan.target is Target.FRESH and size >= memory.ALWAYS_MAPPED_AFRESH)
+    )
+    # Row by row, every row computes its own encoding. Only positions that count up make that cheap.
+    cheap = variant.anchored and not variant.positions
+    return policy._replace(
+        streams=policy.streams and _widest_stream(plan, config),
+        row_by_row=policy.row_by_row * cheap,
     )
 
 
-def _job(tape: Tape, plan: Plan, tensors: bool) -> Job:
+def _shaped(plan: Plan, tiled: Tiling) -> Plan:
+    """Return the plan as the loop that `tiled` names takes it."""
     twins = plan.waves and plan.waves.twins
-    tiled = schedule.tiled(plan)
     if tiled == "by_channel":
-        plan = schedule.by_channel(plan)
-    elif not (plan.variant.encoding == "integer" and twins and twins.pairing == "pairs"):
-        # Let each sine share its phase with its cosine. Integer waves in adjacent pairs skip this,
-        # because `LoopConfig.paired` serves them better.
-        plan = plan.twinned()
-    variant, size = plan.variant, plan.out_bytes
+        return schedule.by_channel(plan)
+    # Each sine shares its phase with its cosine. Integer waves in adjacent pairs skip this, because
+    # `LoopConfig.paired` serves them better.
+    if plan.variant.encoding == "integer" and twins and twins.pairing == "pairs":
+        return plan
+    return plan.twinned()
+
+
+def _job(tape: Tape, plan: Plan, tensors: bool) -> Job:
+    tiled = schedule.tiled(plan)
+    plan = _shaped(plan, tiled)
+    size = plan.out_bytes
     config = schedule.loop_config(plan, tiled, size < SMALL_BYTES)
     count, team = _thread_team(tape, size, tensors)
     waves, arrays = tables.lay_out(plan, schedule.pitch(plan), config)
     if plan.rates is not None:
         waves = waves._replace(rates=plan.rates)
     tape.keep(arrays)
-
-    def job_with(policy: StorePolicy) -> Job:
-        walk, chunks = schedule.schedule(plan, config, policy, count), count
-        # If OpenMP starts more threads than get work, add no chunks: the spare ones must find none.
-        if team.parallel and count == team.size:
-            chunks *= greatest(1, size // (count * CHUNK_BYTES))
-        walk = walk._replace(chunks=least(walk.items, chunks))
-        prefetches = bool(
-            size >= SMALL_BYTES and variant.combine.reads_source and walk.prefetch_bytes
-        )
-        chosen = config._replace(
-            streams=policy.streams,
-            prefetches=prefetches,
-            out_prefetch_bytes=policy.out_prefetch_bytes,
-        )
-        kernel = compiler.address("cpu.kernel", variant, chosen)
-        row, walk, tiles = schedule.with_tiles(plan, config, walk)
-        return Job(plan.addresses, Progress(), row, waves, walk, kernel, team, tiles, *plan.axes)
-
-    return job_with(_store_policy(plan, config, bool(team.parallel), job_with))
+    walk, chunks = schedule.schedule(plan, config, _store_policy(plan, config), count), count
+    # If OpenMP starts more threads than get work, add no chunks: the spare ones must find none.
+    if team.parallel and count == team.size:
+        chunks *= greatest(1, size // (count * CHUNK_BYTES))
+    walk = walk._replace(chunks=least(walk.items, chunks))
+    row, walk, tiles = schedule.with_tiles(plan, config, walk)
+    kernel = compiler.address("cpu.kernel", plan.variant, config)
+    return Job(plan.addresses, Progress(), row, waves, walk, kernel, team, tiles, *plan.axes)
 
 
 def prepare(tape: Tape, plans: Sequence[Plan], tensors: bool) -> Launch:

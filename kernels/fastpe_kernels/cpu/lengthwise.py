@@ -12,7 +12,7 @@ any encoding: it runs the row kernel on a tile of tokens, and transposes the res
 from __future__ import annotations
 
 from ..dsl.machine import Part
-from ..dsl.values import Value, constant
+from ..dsl.values import Value, constant, when
 from ..parts.combine import Combine, Rows
 from ..parts.tokens import number
 from ..plan import ITEMSIZE, WRITE, Cursor, Variant
@@ -23,7 +23,7 @@ from .target import vector_bytes
 from .vectors import Cpu, prefetch, stack
 
 
-def _runner(cpu: Cpu, variant: Variant, config: LoopConfig, unroll: int = 1) -> Part:
+def _runner(cpu: Cpu, variant: Variant, unroll: int = 1) -> Part:
     """Return a routine that combines one run of the encoding with `unroll` batch rows.
 
     In out, those rows must lie a whole number of vectors apart, so that all are aligned alike.
@@ -33,8 +33,9 @@ def _runner(cpu: Cpu, variant: Variant, config: LoopConfig, unroll: int = 1) -> 
     wide, untwinned = vector_bytes() // size, variant._replace(twins=None)
     vector = wide * size
 
-    def stepper(machine: Cpu, lanes: int) -> Part:
+    def stepper(lanes: int, aligned: bool = False) -> Part:
         def step(a: Job, source: Value, apart: Value, out: Value, encoding: Value) -> None:
+            machine = Cpu(a.schedule.streams, cpu.short_nans) if aligned else cpu
             how, first = Combine(machine, untwinned, lanes), constant(0, "int64")
             a = a._replace(row=a.row._replace(encoded_from=first))
             scale = number(a.row.scale, variant)
@@ -59,14 +60,15 @@ def _runner(cpu: Cpu, variant: Variant, config: LoopConfig, unroll: int = 1) -> 
 
     @cpu.part
     def prefetch_rows(a: Job, source: Value, out: Value) -> None:
-        for k in range(unroll):
-            if config.prefetches:
+        ahead = a.schedule.out_prefetch_bytes
+        with when(~a.schedule.prefetch_bytes.equals(0)):
+            for k in range(unroll if adds else 0):
                 prefetch(source + k * a.shared.step.source)
-            if config.out_prefetch_bytes:
-                prefetch(out + config.out_prefetch_bytes + k * a.shared.step.out)
+            with when(~ahead.equals(0)):
+                for k in range(unroll):
+                    prefetch(out + ahead + k * a.shared.step.out)
 
-    step_aligned = stepper(Cpu(config.streams, cpu.short_nans), wide)
-    step_anywhere, step_one = stepper(cpu, wide), stepper(cpu, 1)
+    step_aligned, step_anywhere, step_one = stepper(wide, aligned=True), stepper(wide), stepper(1)
 
     @routine
     def run(a: Job, source: int, out: int, encoding: int, count: int, following: int) -> None:
@@ -100,7 +102,7 @@ def _runner(cpu: Cpu, variant: Variant, config: LoopConfig, unroll: int = 1) -> 
 def by_channel(cpu: Cpu, variant: Variant, config: LoopConfig) -> Part:
     """Return the `walk` for a job whose rows are the channels and whose columns are the tokens."""
     size, exact, adds = variant.itemsize, ITEMSIZE[variant.compute], variant.combine.adds
-    run, run_unrolled = (_runner(cpu, variant, config, rows) for rows in (1, UNROLL))
+    run, run_unrolled = (_runner(cpu, variant, rows) for rows in (1, UNROLL))
     fill, place, vector = lines.build(cpu, variant), cpu.part(Job.place), vector_bytes()
 
     @routine
@@ -140,7 +142,7 @@ def transposed(cpu: Cpu, variant: Variant, config: LoopConfig) -> Part:
     size, exact, copies = variant.itemsize, ITEMSIZE[variant.compute], variant.copies
     unrounded = variant._replace(combine=WRITE, dtype=variant.compute, copies=False)
     rows, move = tiles.steps(cpu, unrounded, config)
-    run, place, wide = _runner(cpu, variant, config), cpu.part(Job.place), vector_bytes() // size
+    run, place, wide = _runner(cpu, variant), cpu.part(Job.place), vector_bytes() // size
     redirect = cpu.part(lambda at, out: at._replace(out=out))
     as_encoding = cpu.part(lambda a: a._replace(row=a.row._replace(encoded_from=0, out_step=exact)))
     encoded = cpu.part(lambda a: a.row.width * variant.span)

@@ -5,7 +5,6 @@ from __future__ import annotations
 import ctypes
 import functools
 import mmap
-import sys
 from collections.abc import Callable
 from pathlib import Path
 
@@ -52,10 +51,3 @@ def use_huge_pages(address: int, size: int) -> None:
         skipped = -address % mmap.PAGESIZE
         # The result is ignored, since a refusal does no harm.
         _madvise()(address + skipped, size - skipped, mmap.MADV_HUGEPAGE)
-
-
-def discard(address: int, size: int) -> None:
-    """Release the pages that lie wholly inside a range of memory. Their contents are lost."""
-    skipped = -address % mmap.PAGESIZE
-    if sys.platform == "linux" and size > skipped:
-        _madvise()(address + skipped, (size - skipped) & -mmap.PAGESIZE, mmap.MADV_DONTNEED)

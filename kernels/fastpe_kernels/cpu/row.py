@@ -1,8 +1,9 @@
 """The kernel for a few rows: add, write or rotate their columns, and copy those that pass through.
 
-Given a full set of `LoopConfig.unroll` rows, it runs one column loop that is unrolled over them.
-Otherwise it takes each row alone: whole vectors first, and then 16 bytes at a time. The remaining
-columns go one at a time, as do all the columns of a row in which they are not adjacent.
+It runs one column loop that is unrolled over `LoopConfig.unroll` rows. Two or three rows that share
+an encoding take the same loop, which then skips the stores of the missing rows. Otherwise it takes
+each row alone. Whole vectors go first, and then 16 bytes at a time. The remaining columns go one at
+a time, as do all the columns of a row in which they are not adjacent.
 
 With AVX-512, for example, a row of 23 float32 columns is added as one 64-byte vector, one 16-byte
 vector and three single columns.
@@ -10,12 +11,13 @@ vector and three single columns.
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import operator
 from typing import NamedTuple
 
 from ..dsl.machine import Part
-from ..dsl.values import Value, ValueLike, where
+from ..dsl.values import Value, ValueLike, constant, when, where
 from ..parts.combine import Combine, Rows
 from ..parts.tokens import Token, TokenReader, advance
 from ..plan import ITEMSIZE, Cursor, Variant
@@ -41,7 +43,11 @@ class RowSteps:
     def __init__(self, machine: Cpu, variant: Variant, config: LoopConfig, encoder: Direct) -> None:
         self.machine, self.variant, self.config, self.encoder = machine, variant, config, encoder
         self.wide = vector_bytes() // variant.itemsize
-        self.writer = Cpu(config.streams, machine.short_nans)
+
+    def _combine(self, a: Job, lanes: int) -> Combine:
+        # A tiled kernel's rows lie in scratch memory, which must stay in the cache.
+        streams = None if self.config.tiled else a.schedule.streams
+        return Combine(Cpu(streams, self.machine.short_nans), self.variant, lanes)
 
     def _cursor(self, a: Job, at: Cursor, k: ValueLike) -> Cursor:
         if not self.config.shares:
@@ -80,26 +86,36 @@ class RowSteps:
         return RowState(rows, self.encoder.locate(a, at, block), memory, upcoming)
 
     def take_all(
-        self, a: Job, at: Cursor, following: Cursor, scratch: Value, block: Value
+        self, a: Job, at: Cursor, following: Cursor, scratch: Value, block: Value, count: Value
     ) -> tuple[RowState, ...]:
-        return tuple(
-            self.take(a, at, following, scratch, block, k) for k in range(self.config.unroll)
+        """Return the states of the unrolled rows. Any beyond `count` repeat the first one."""
+        rows = (
+            where(self._exists(k, count), constant(k, "int64"), 0)
+            for k in range(self.config.unroll)
         )
+        return tuple(self.take(a, at, following, scratch, block, k) for k in rows)
 
-    def _prefetch(self, state: RowState, column: Value) -> None:
-        config, span = self.config, self.variant.span
-        for line in range(0, span * vector_bytes(), 64):
-            along = column * (span * self.variant.itemsize) + line
-            if config.prefetches:
+    def _exists(self, k: int, count: Value) -> Value:
+        """Return whether the unrolled loop has a row `k`. Only shared rows can be missing."""
+        return count > k if self.config.shares and k >= 2 else constant(1, "bool")
+
+    def _prefetch(self, a: Job, states: tuple[RowState, ...], column: Value) -> None:
+        span, ahead = self.variant.span, a.schedule.out_prefetch_bytes
+        first = column * (span * self.variant.itemsize)
+        lines = [(each, first + k) for each in states for k in range(0, span * vector_bytes(), 64)]
+        with when(~a.schedule.prefetch_bytes.equals(0)):
+            for state, along in lines if self.variant.combine.reads_source else ():
                 prefetch(state.upcoming + along)
-            if config.out_prefetch_bytes:
-                prefetch(state.rows.out + config.out_prefetch_bytes + along)
+            with when(~ahead.equals(0)):
+                for state, along in lines:
+                    prefetch(state.rows.out + ahead + along)
 
-    def combine(self, lanes: int, a: Job, states: tuple[RowState, ...], column: Value) -> None:
-        variant, how, first = self.variant, Combine(self.writer, self.variant, lanes), states[0]
-        if lanes == self.wide:
-            for state in states:
-                self._prefetch(state, column)
+    def combine(
+        self, lanes: int, a: Job, states: tuple[RowState, ...], count: Value, column: Value
+    ) -> None:
+        variant, how, first = self.variant, self._combine(a, lanes), states[0]
+        if lanes == self.wide and not self.config.tiled:
+            self._prefetch(a, states, column)
         # All the loads come first, because a load that follows a store must wait for it if the last
         # 12 bits of their addresses match.
         fetched = [how.fetch(a, state.rows, column) for state in states]
@@ -112,11 +128,13 @@ class RowSteps:
         encodings = self.encoder.values(
             a, [state.memory for state in distinct], tokens, column, lanes
         )
-        for k, (state, x) in enumerate(zip(states, fetched, strict=True)):
-            how.finish(a, state.rows, column, x, encodings[k % len(encodings)])
+        with contextlib.ExitStack() as nested:
+            for k, (state, x) in enumerate(zip(states, fetched, strict=True)):
+                nested.enter_context(when(self._exists(k, count)))
+                how.finish(a, state.rows, column, x, encodings[k % len(encodings)])
 
     def copy(self, lanes: int, a: Job, state: RowState, column: Value) -> None:
-        how = Combine(self.writer, self.variant, lanes)
+        how = self._combine(a, lanes)
         how.finish_copy(a, state.rows, column, how.fetch_copy(a, state.rows, column))
 
 
@@ -127,6 +145,7 @@ def build(machine: Cpu, variant: Variant, config: LoopConfig, encoder: Direct) -
     # Computing an anchor is all arithmetic, so the widest vectors are the fastest.
     anchor_lanes = 64 // ITEMSIZE[variant.compute]
     unroll, shares, together = config.unroll, config.shares, config.unroll > 1
+    fewest = 2 if shares else unroll  # This many rows are enough for the unrolled loop.
     # If there is no source, writing a column twice does no harm. A last vector that overlaps its
     # neighbour is then faster than narrower ones.
     overlaps = not variant.combine.reads_source
@@ -143,7 +162,7 @@ def build(machine: Cpu, variant: Variant, config: LoopConfig, encoder: Direct) -
         encoder.anchor(a, state.memory, state.token, column, anchor_lanes)
 
     def combiner(lanes: int) -> Part:
-        return part(lambda a, states, column: steps.combine(lanes, a, states, column))
+        return part(lambda a, states, count, column: steps.combine(lanes, a, states, count, column))
 
     def copier(lanes: int) -> Part:
         return part(lambda a, state, column: steps.copy(lanes, a, state, column))
@@ -162,11 +181,13 @@ def build(machine: Cpu, variant: Variant, config: LoopConfig, encoder: Direct) -
                 column += anchor_lanes
 
     @routine
-    def combine_vectors(a: Job, states: tuple[RowState, ...], column: int, last: int) -> int:
+    def combine_vectors(
+        a: Job, states: tuple[RowState, ...], count: int, column: int, last: int
+    ) -> int:
         """Combine whole vectors from `column` up to `last`, and return the first column left."""
         final = last - wide
         while column <= final:
-            combine_wide(a, states, column)
+            combine_wide(a, states, count, column)
             column += wide
             if overlaps:
                 if column < last:
@@ -194,27 +215,27 @@ def build(machine: Cpu, variant: Variant, config: LoopConfig, encoder: Direct) -
             first, last = bounds(a, block)
             done, dense = first, last if a.schedule.dense else first
             if together:
-                if count == unroll:
-                    states = take_all(a, at, following, scratch, block)
+                if count >= fewest:
+                    states = take_all(a, at, following, scratch, block, count)
                     if anchored:
                         if is_stale(a, states):
                             for k in range(1 if shares else unroll):
                                 renew(a, take(a, at, following, scratch, block, k), first, last)
-                    done = combine_vectors(a, states, first, dense)
+                    done = combine_vectors(a, states, count, first, dense)
                     if shares:
                         while done + narrow <= dense:
-                            combine_narrow(a, states, done)
+                            combine_narrow(a, states, count, done)
                             done += narrow
             for k in range(count if done < last else 0):
                 state = take(a, at, following, scratch, block, k)
                 if anchored:
                     renew(a, state, first, last)
-                column = combine_vectors(a, (state,), done, dense)
+                column = combine_vectors(a, (state,), 1, done, dense)
                 while column + narrow <= dense:
-                    combine_narrow(a, (state,), column)
+                    combine_narrow(a, (state,), 1, column)
                     column += narrow
                 for lone in range(column, last):
-                    combine_one(a, (state,), lone)
+                    combine_one(a, (state,), 1, lone)
             block += 1
 
     return rows

@@ -21,8 +21,8 @@ from __future__ import annotations
 from ..plan import ITEMSIZE, Axis, Cursor, Plan, Row
 from ..replay.tape import greatest, least
 from . import compiler, memory
-from .calibration import StorePolicy
 from .job import PADDING, RUN, STAGED_TOKENS, STEPS, UNROLL, LoopConfig, Schedule, Tiles, Tiling
+from .policies import StorePolicy
 
 #: The encodings of one tile's tokens take up to about this many bytes.
 TILE_BYTES = 1 << 20
@@ -67,23 +67,23 @@ def by_channel(plan: Plan) -> Plan:
     return plan._replace(row=row, axes=(own_outer, channels, *shared))
 
 
-def loop_config(plan: Plan, tiled: Tiling, small: bool) -> LoopConfig:
-    variant, twins, (*_, shared) = plan.variant, plan.waves and plan.waves.twins, plan.axes
+def _loop_config(plan: Plan, tiled: Tiling, shares: bool) -> LoopConfig:
+    variant, twins = plan.variant, plan.waves and plan.waves.twins
     if variant.combine.reduces:
         return LoopConfig(1, shares=False, paired=False)
     paired = variant.anchored and bool(twins)
     if tiled:
         return LoopConfig(1, shares=False, paired=paired and tiled != "by_channel", tiled=tiled)
-    of_points = variant.coordinates > 1 and not variant.rotates
-    if small:
-        # A small job is not worth compiling a kernel for each size of batch.
-        return LoopConfig(1 if of_points else UNROLL, shares=True, paired=paired)
-    if shared.size > 1:
-        return LoopConfig(int(least(shared.size, UNROLL)), shares=True, paired=paired)
-    # With more coordinates, an unrolled loop takes long to compile, and one row already fills the
-    # processor's pipeline.
-    few = variant.coordinates <= 8
-    return LoopConfig(UNROLL if few else 1, shares=False, paired=paired)
+    # With more coordinates, a loop over several tokens takes long to compile, and one token already
+    # fills the processor's pipeline.
+    return LoopConfig(UNROLL if shares or variant.coordinates <= 8 else 1, shares, paired)
+
+
+def loop_config(plan: Plan, tiled: Tiling, small: bool) -> LoopConfig:
+    # A small job does as well with the kernel for batches, and so need not compile the other one.
+    # Points are the exception, as they hardly ever share an encoding.
+    of_points = plan.variant.coordinates > 1 and not plan.variant.rotates
+    return _loop_config(plan, tiled, bool((small and not of_points) or plan.axes[-1].size > 1))
 
 
 def pitch(plan: Plan) -> int:
@@ -178,6 +178,11 @@ def schedule(plan: Plan, config: LoopConfig, policy: StorePolicy, threads: int) 
         group, longest = -(-shared.size // -(-threads // _most_tiles(plan))), _tile(plan, config)
     elif policy.row_by_row:
         group, longest = 1, STEPS
+    elif config.shares:
+        # Groups of unequal size would give the threads unequal work. So a batch with rows left over
+        # becomes one group, and the threads divide its tokens, provided that those are more.
+        ragged = least(shared.size % group, 1) * least(greatest(own.size - shared.size, 0), 1)
+        group += ragged * (shared.size - group)
     # The processor's own prefetcher cannot follow rows with gaps between them, as in a transpose.
     written = plan.row.columns(variant) * variant.itemsize
     hops = not (across or config.tiled) and abs(own.step.source) > written
@@ -202,7 +207,9 @@ def schedule(plan: Plan, config: LoopConfig, policy: StorePolicy, threads: int) 
         group=group,
         groups=groups,
         across=int(across),
+        streams=policy.streams,
         prefetch_bytes=own.step.source if hops else policy.prefetch_bytes,
+        out_prefetch_bytes=policy.out_prefetch_bytes,
         row_by_row=policy.row_by_row,
         dense=plan.dense or bool(config.tiled),
         blocks=blocks,

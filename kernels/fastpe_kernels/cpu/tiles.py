@@ -18,8 +18,7 @@ from .vectors import Cpu, invoke
 
 def steps(cpu: Cpu, variant: Variant, config: LoopConfig) -> tuple[Part, Part]:
     """Return the kernel for a single row, and a part that calls the function in `transpose.py`."""
-    alone = LoopConfig(1, shares=False, paired=config.paired)
-    rows = row.build(cpu, variant, alone, encoders.choose(cpu, variant, config.paired))
+    rows = row.build(cpu, variant, config, encoders.choose(cpu, variant, config.paired))
     return rows, cpu.part(lambda a, words: invoke(a.tiles.move, *words))
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from functools import partial
 
 from llvmlite import ir
 from numba.core.registry import cpu_target
@@ -22,7 +23,7 @@ from ..dsl.values import (
     where,
     zipped,
 )
-from .target import converts_float16, has, is_x86
+from .target import converts_float16, has, is_x86, vector_bytes
 
 _WORD = llvm_type("int64")
 _POINTER = llvm_type("int8").as_pointer()
@@ -48,8 +49,28 @@ def _converts_bfloat16(lanes: int) -> bool:
     return lanes % 32 == 0 and has("avx512bf16")
 
 
+def _store(address: Value, value: Value) -> list[Value]:
+    builder().store(value.raw, _pointer(address, value.raw.type), align=1)
+    return []
+
+
+def _stream(address: Value, value: Value, size: int) -> list[Value]:
+    """Store a vector past the caches, in aligned pieces of at most `size` bytes."""
+    words = value.view("int32")
+    count = min(size // 4, words.lanes)
+    hint = builder().module.add_metadata([constant(1, "int32").raw])
+    for first in range(0, words.lanes, count):
+        # If LLVM merged the store with a conversion to float16 or with the shuffle, it would no
+        # longer be a streaming store.
+        piece = _fenced(words.pick(range(first, first + count))).raw
+        store = builder().store(piece, _pointer(address + 4 * first, piece.type), 4 * count)
+        store.set_metadata("nontemporal", hint)
+    return []
+
+
 class Cpu(Machine):
-    def __init__(self, streams: int = 0, short_nans: bool = False) -> None:
+    def __init__(self, streams: Value | None = None, short_nans: bool = False) -> None:
+        """`streams` is a job's `Schedule.streams`. Without it, every store is an ordinary one."""
         self.streams, self.short_nans = streams, short_nans
 
     def part(self, function: Part) -> Part:
@@ -59,18 +80,12 @@ class Cpu(Machine):
         return Value(builder().load(_pointer(address, llvm_type(dtype, lanes)), align=1))
 
     def store(self, address: Value, value: Value) -> None:
-        if not self.streams or value.lanes == 1:
-            builder().store(value.raw, _pointer(address, value.raw.type), align=1)
+        if self.streams is None or value.lanes == 1:
+            _store(address, value)
             return
-        words = value.view("int32")
-        count = min(self.streams // 4, words.lanes)
-        hint = builder().module.add_metadata([constant(1, "int32").raw])
-        for first in range(0, words.lanes, count):
-            # If LLVM merged the store with a conversion to float16 or with the shuffle, it would no
-            # longer be a streaming store.
-            piece = _fenced(words.pick(range(first, first + count))).raw
-            store = builder().store(piece, _pointer(address + 4 * first, piece.type), 4 * count)
-            store.set_metadata("nontemporal", hint)
+        narrow, wide = (partial(_stream, address, value, size) for size in (16, vector_bytes()))
+        stream = partial(branch, self.streams.equals(16), narrow, wide)
+        branch(~self.streams.equals(0), stream, partial(_store, address, value))
 
     def any_bits(self, words: Value, mask: int) -> Value:
         return _any(~(words & mask).equals(0))

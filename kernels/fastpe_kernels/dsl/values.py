@@ -20,6 +20,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager
 from typing import TypeAlias
 
 from llvmlite import ir
@@ -227,6 +228,12 @@ def branch(
         for phi, value in zip(joined, values, strict=True):
             phi.add_incoming(value.raw, block)
     return list(map(Value, joined))
+
+
+def when(condition: Value) -> AbstractContextManager[object]:
+    """Return a context whose code runs only if the condition holds at run time."""
+    guarded: AbstractContextManager[object] = builder().if_then(condition.raw)
+    return guarded
 
 
 def call(name: str, result: ir.Type, *arguments: ir.Value) -> ir.Value:

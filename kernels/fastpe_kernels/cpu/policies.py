@@ -1,0 +1,82 @@
+"""Chooses how a kernel moves its data: the kind of store, the prefetching and the order of rows.
+
+No choice is best on every processor. Streaming stores, which bypass the caches, save a third to a
+half of the time on most, but a Skylake core has too few buffers for them. So a result that outgrows
+the caches gets its policy from a table by processor family, unless `fastpe warm --tune` has kept a
+faster one in the disk cache. A policy is data to the kernel, and never changes a bit of the result.
+"""
+
+from __future__ import annotations
+
+import json
+from typing import NamedTuple
+
+from .. import loading, store
+from . import memory, target
+
+PREFETCH_BYTES = 512
+#: How far ahead to prefetch when a job fills much of the cache. Distances from 1 to 2 KiB are
+#: equally fast, and 512 bytes gives only half of the gain.
+CROWDED_PREFETCH_BYTES = 1536
+
+
+class StorePolicy(NamedTuple):
+    #: Whether to use streaming stores. In a job's policy, it is the bytes in each of them.
+    streams: int = 0
+    #: How many bytes ahead to prefetch the source, or 0 for no prefetching.
+    prefetch_bytes: int = 0
+    #: 1 to keep close to the order of memory. A channels-first loop is then not unrolled over batch
+    #: rows, and the ordinary loop takes one batch row and only `STEPS` tokens at a time.
+    row_by_row: int = 0
+    #: How many bytes ahead to prefetch the result along with the source, or 0.
+    out_prefetch_bytes: int = 0
+
+
+PREFETCHED = StorePolicy(prefetch_bytes=PREFETCH_BYTES)
+_STREAMED = PREFETCHED._replace(streams=1)
+_STREAMED_IN_ORDER = _STREAMED._replace(row_by_row=1)
+
+#: For each family, by the start of LLVM's name for it: the policy for a result whose pages are in
+#: memory already, and the policy for one whose pages the system has yet to clear.
+_FAMILIES = {
+    ("skylake-avx512", "cascadelake", "cooperlake"): (PREFETCHED, PREFETCHED),
+    ("znver1", "znver2", "znver3"): (_STREAMED_IN_ORDER, _STREAMED_IN_ORDER),
+    ("znver",): (_STREAMED, _STREAMED_IN_ORDER),
+}
+
+
+def by_family(fresh_pages: bool) -> StorePolicy:
+    """Return the table's policy. Only x86 is known to gain from streaming stores."""
+    found = (each for names, each in _FAMILIES.items() if target.host().name.startswith(names))
+    return next(found, (_STREAMED if target.is_x86() else PREFETCHED,) * 2)[fresh_pages]
+
+
+def _key(fresh_pages: bool) -> object:
+    return "store policy", target.host().name, fresh_pages
+
+
+@loading.once
+def beyond_cache(fresh_pages: bool) -> StorePolicy:
+    """Return the policy for a result that does not fit in the cache."""
+    tuned = store.read("cpu", _key(fresh_pages))
+    return StorePolicy(*json.loads(tuned)) if tuned else by_family(fresh_pages)
+
+
+def keep(fresh_pages: bool, policy: StorePolicy) -> None:
+    """Store the policy that later processes on this model of processor use."""
+    store.write("cpu", _key(fresh_pages), json.dumps(policy).encode())
+
+
+def within_cache(size: int) -> StorePolicy:
+    """Return the policy for a result of `size` bytes that fits in the cache.
+
+    Streaming stores are slower there, and prefetching is wasted work until some lines miss. But
+    misses begin long before the cache is full, because an allocator often alternates between two
+    results. Prefetching both the source and the result then saves up to a quarter of the time on
+    Zen 5, where prefetching only one of them can be slower than neither.
+    """
+    if target.host().name == "znver5" and 4 * size >= memory.cache_bytes():
+        return StorePolicy(
+            prefetch_bytes=CROWDED_PREFETCH_BYTES, out_prefetch_bytes=CROWDED_PREFETCH_BYTES
+        )
+    return StorePolicy()
