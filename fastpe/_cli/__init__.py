@@ -10,7 +10,7 @@ from fastpe_kernels import store
 
 from .. import __version__
 from .._benchmark import machine
-from . import bench, plot
+from . import bench, check, plot
 
 #: These errors are printed as one line, with no traceback. RuntimeError is among them because torch
 #: and matplotlib use it to report a lack of memory or a missing program.
@@ -31,12 +31,19 @@ def _info(_: argparse.Namespace) -> int:
     return 0
 
 
+def _check(args: argparse.Namespace) -> int:
+    _info(args)
+    return check.run()
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser("fastpe", description="Fused positional encodings.")
     parser.add_argument("--version", action="version", version=f"fastpe {__version__}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     about = "show the backends, the CPU's features and the threads"
     commands.add_parser("info", help=about).set_defaults(run=_info)
+    about = "run every operation on every device here, against the reference"
+    commands.add_parser("check", help=about, description=about).set_defaults(run=_check)
     for name, module, about in (
         ("bench", bench, "time fastpe beside a copy and each installed peer"),
         ("plot", plot, "draw an encoding to a file"),
