@@ -8,7 +8,7 @@ from fastpe._benchmark import report
 ROOT = Path(__file__).resolve().parents[1]
 PAGE, README = ROOT / "docs" / "performance.md", ROOT / "README.md"
 #: These contenders compute something else, so being slower than them is no loss.
-BASELINES = ("copy", "fill", "plain rotary")
+BASELINES = ("copy", "fill", "clone", "plain rotary")
 CHARTED = ("add", "embed", "encode", "gaussian", "nerf", "rotary")
 _HUGE = ", torch in huge pages"
 #: The README's rows, with the label of each one's case on the CPU and on a GPU.

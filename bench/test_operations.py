@@ -15,7 +15,7 @@ from fastpe._benchmark.cases import prepare
 from fastpe._benchmark.settings import SUITES
 from fastpe._benchmark.timing import error_of
 
-CONTENDERS = ["fastpe", "copy", "fill", "torch", "build-then-add", "torch.compile"]
+CONTENDERS = ["fastpe", "copy", "fill", "clone", "torch", "build-then-add", "torch.compile"]
 CONTENDERS += [
     "positional-encodings",
     "RBFSampler",

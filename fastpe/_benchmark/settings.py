@@ -46,11 +46,18 @@ def _cpu() -> list[Setting]:
     for shape in large:
         built = {"build-then-add": 15.0} if shape[0] == 1 else {}
         add("add", shape, targets={"torch": 3, "NumPy": 1.25, **built})
-    for shape, slack in (((24, 2048, 768), 1), ((1, 32768, 1024), 0.85)):
-        add("add", shape, targets={"torch": 1 / slack}, huge_pages=True)
-    for dtype, slack in (("float32", 1), ("bfloat16", 0.75)):
-        for shape in ((1, 512, 512), (8, 128, 768), (8, 512, 512), (32, 128, 768)):
-            add("add", shape, dtype, targets={"torch": 1 / slack})
+    add("add", (24, 2048, 768), targets={"torch": 1, "NumPy": 1 / 0.75}, huge_pages=True)
+    add("add", (1, 32768, 1024), targets={"torch": 1 / 0.85}, huge_pages=True)
+    ordinary = [(1, 512, 512), (8, 128, 768), (8, 512, 512)]
+    for shape in sorted([*ordinary, (2, 1024, 512), (4, 384, 1024), (16, 256, 768)]):
+        add("add", shape, targets={"torch": 1 / 0.95})
+    add("add", (32, 128, 768), targets={"torch": 1})
+    # The kernel takes rows in groups of four, and these batches leave one, two and three over.
+    for shape in ((5, 256, 512), (6, 384, 512), (7, 384, 768)):
+        for out in (False, True):
+            add("add", shape, out=out, targets={"torch": 1})
+    for shape in (*ordinary, (32, 128, 768)):
+        add("add", shape, "bfloat16", targets={"torch": 1 / 0.75})
     for shape in ((1, 512, 512), (8, 512, 512)):
         add("add-after-matmul", shape, targets={"torch": 1})
     add("add", (10, 32768, 1024), out=True)
@@ -82,6 +89,7 @@ def _cpu() -> list[Setting]:
         add(operation, (1, 32, 4096, 128), dtype, out=True, targets={"plain rotary": 1 / 1.15})
     for out in (False, True):
         add("rotary-transposed", (1, 512, 32, 128), "bfloat16", out=out, targets={"copy": 1 / 1.5})
+    add("rotary-transposed", (1, 384, 24, 128), "bfloat16", targets={"clone": 1 / 1.8})
     add("embed", (32, 512, 768), huge_pages=True)
     add("gaussian", (262144, 3, 256), huge_pages=True)
     add("rotary", (1, 32, 4096, 128), huge_pages=True)
@@ -111,7 +119,7 @@ def _cpu() -> list[Setting]:
         add(operation, shape, targets={"torch": 1 / slack})
     add("rotary-qk-token", (1, 32, 1, 128), targets={"two calls": 1 / 0.6})
     add("rotary-dynamic-token", (1, 32, 1, 128), targets={"torch": 1})
-    add("compiled-token", (1, 4, 512), targets={"torch.compile": 1 / 2})
+    add("compiled-token", (1, 4, 512), targets={"torch.compile": 1 / 1.5})
     return settings
 
 

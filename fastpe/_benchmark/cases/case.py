@@ -38,7 +38,7 @@ class Case:
     checked: object = ...
     #: The contenders whose results are not checked, because they compute something else or are
     #: known to be too inexact.
-    unchecked: tuple[str, ...] = ("copy", "fill")
+    unchecked: tuple[str, ...] = ("copy", "fill", "clone")
     #: A function to run, untimed, before each call.
     before: Callable[[], object] | None = None
     #: A function that resets inputs which change between calls, so that the next result is `exact`.

@@ -20,6 +20,7 @@ def _rotation(setting: Setting, x: Array) -> Case:
     # The copy keeps x's strides, so it moves one run of memory whatever they are.
     calls = {"fastpe": lambda: fastpe.apply_rotary(x, out=out), "copy": lambda: spare.copy_(x)}
     if not setting.out:
+        calls["clone"] = x.clone
         calls["torch"] = lambda: peers.rotate_half(x, cos, sin)
         calls["torch.compile"] = compiled(peers.rotate_half, x, cos, sin)
     if x.is_contiguous():
