@@ -94,14 +94,14 @@ def sections(device: str, stored: dict) -> dict[str, str]:
         "losses": _losses(results),
     }
     if device == "cpu":
-        times = stored["startup"]
-        rows = [
-            [n, report.duration(t), f"{t / times['import numba']:.2f}"] for n, t in times.items()
-        ]
-        found |= {
-            "memory": _memory(results),
-            "startup": _table(["process", "time", "÷ import"], rows),
-        }
+        header, *rows = report.startup_rows(stored["startup"])
+        found |= {"memory": _memory(results), "startup": _table(header, rows)}
+    if "sweeps" in stored:
+        header, *rows = report.sweep_rows(stored["sweeps"], missed="**{}**")
+        found["allocating"] += "\n\n" + _table(header, rows)
+    if "first_calls" in stored:
+        header, *rows = report.first_call_rows(stored["first_calls"])
+        found["startup"] += "\n\n" + _table(header, rows)
     return {f"{device} {name}": text for name, text in found.items()}
 
 

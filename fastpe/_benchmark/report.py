@@ -5,7 +5,8 @@ from __future__ import annotations
 import datetime
 import json
 import re
-from collections.abc import Sequence
+import statistics
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -40,9 +41,8 @@ def load(path: str | Path) -> dict[str, Any]:
         report: dict[str, Any] = json.loads(content)
         if report["format"] != FORMAT:
             raise ValueError(f"its format is {report['format']!r}")
-        for result in report["results"]:
-            # Formatting reads the fields that a result needs, so it fails if one is missing.
-            table(result)
+        # Formatting reads the fields that a report needs, so it fails if one is missing.
+        tables(report)
     except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
         raise ValueError(f"{wrong} ({type(error).__name__}: {error})") from error
     return report
@@ -88,3 +88,43 @@ def table(result: dict[str, Any]) -> str:
         rows[0][4] = "time/fill"
     skipped = [f"{name} skipped: {reason}" for name, reason in result["skipped"].items()]
     return "\n".join([f"{result['label']} on {result['device']}", columns(rows), *skipped])
+
+
+def sweep_rows(sweeps: list[dict[str, Any]], missed: str = "{} MISSED") -> list[list[str]]:
+    """Returns a header and a row for each sweep. A figure above its target is put in `missed`."""
+    rows = [["sweep", "shapes", "ratio", "median (target)", "worst (target)", "worst case"]]
+    for sweep in sweeps:
+        ratios, cells = sweep["ratios"], []
+        worst = max(ratios, key=ratios.get)
+        figures = {"median": statistics.median(ratios.values()), "worst": ratios[worst]}
+        for name, figure in figures.items():
+            target = sweep["targets"].get(name)
+            text = f"{figure:.2f}" + (f" ({target:.2f})" if target else "")
+            cells.append(missed.format(text) if target and figure > target else text)
+        ratio = f"fastpe's time ÷ {sweep['peer']}'s"
+        rows.append([sweep["name"], str(len(ratios)), ratio, *cells, worst])
+    return rows
+
+
+def startup_rows(times: dict[str, float]) -> list[list[str]]:
+    rows = [[name, duration(t), f"{t / times['import numba']:.2f}"] for name, t in times.items()]
+    return [["process", "time", "÷ import"], *rows]
+
+
+def first_call_rows(times: dict[str, float]) -> list[list[str]]:
+    times = times | {"together": sum(times.values())}
+    return [["first call, in this order", "time"], *([n, duration(t)] for n, t in times.items())]
+
+
+#: The keys that a report may have besides "results", and the function that tabulates each.
+_OPTIONAL: dict[str, Callable[[Any], list[list[str]]]] = {
+    "sweeps": sweep_rows,
+    "startup": startup_rows,
+    "first_calls": first_call_rows,
+}
+
+
+def tables(report: dict[str, Any]) -> str:
+    """Returns everything that the report measured, as text for a terminal."""
+    more = [columns(rows(report[key])) for key, rows in _OPTIONAL.items() if key in report]
+    return "\n\n".join([*map(table, report["results"]), *more])

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import random
 from typing import Any, NamedTuple
 
 
@@ -25,6 +26,15 @@ class Setting(NamedTuple):
         return f"{self.operation} {shape} {self.dtype}{' out=' * self.out}" + (
             ", torch in huge pages" * self.huge_pages
         )
+
+
+class Sweep(NamedTuple):
+    """Many shapes of one call, timed against one peer to find those at which fastpe is slow."""
+
+    settings: list[Setting]
+    peer: str
+    #: The most wanted for the "median" and the "worst" of fastpe's time divided by the peer's.
+    targets: dict[str, float]
 
 
 _CHANNELS_FIRST = (("image", (16, 256, 64, 64)), ("audio", (16, 384, 1500)))
@@ -163,4 +173,38 @@ def _cuda() -> list[Setting]:
     return [Setting(name, shape, dtype, "cuda", *rest) for name, shape, dtype, *rest in rows]
 
 
+def _sweeps() -> dict[str, Sweep]:
+    # The seed is fixed, so that every report has the same shapes.
+    counts, generator, adds = range(1, 41), random.Random(0), []
+    for batch in counts:
+        width = generator.choice((128, 200, 256, 300, 384, 500, 512, 640, 768, 1000, 1024))
+        size = 2**20 * 12 ** generator.random()  # This is 1 to 12 MiB, on a logarithmic scale.
+        adds.append(Setting("add", (batch, round(size / (4 * batch * width)), width)))
+    sweeps = {"add": Sweep(adds, "torch", {"median": 1.0, "worst": 1.15})}
+    # The length falls as the heads rise, so that every x is about as large as 24 heads of 384
+    # tokens. Otherwise the effect of the size would hide that of the head count.
+    views = {
+        "rotary": [(1, heads, 24 * 384 // heads, 128) for heads in counts],
+        "rotary-transposed": [(1, 24 * 384 // heads, heads, 128) for heads in counts],
+    }
+    for operation, shapes in views.items():
+        for dtype, targets in (("float32", {}), ("bfloat16", {"median": 1.8})):
+            settings = [Setting(operation, shape, dtype) for shape in shapes]
+            sweeps[f"{operation}-{dtype}"] = Sweep(settings, "clone", targets)
+    return sweeps
+
+
 SUITES = {"cpu": _cpu(), "cuda": _cuda()}
+SWEEPS = _sweeps()
+#: The shapes of the float32 adds whose first calls are timed, in this order and in one process.
+#: They run from one token to 100 MiB.
+FIRST_CALLS = [
+    (1, 1, 512),
+    (2, 16, 512),
+    (3, 50, 300),
+    (1, 4096, 512),
+    (7, 777, 500),
+    (64, 512, 512),
+    (1, 32768, 512),
+    (13, 2016, 1000),
+]

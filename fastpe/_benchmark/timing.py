@@ -28,8 +28,8 @@ from pathlib import Path
 from typing import Any
 
 from .cases import prepare
-from .cases.case import Case, installed, values
-from .settings import Setting
+from .cases.case import Case, installed, pytorch, values
+from .settings import FIRST_CALLS, SWEEPS, Setting
 
 #: A result with a larger error than this is wrong. Peers with float32 angles are off by 2e-2 at the
 #: farthest positions measured, and a wrong formula by about 1.
@@ -198,7 +198,8 @@ def measure(
 ) -> dict[str, Any]:
     """Times one case, and returns its entry in the JSON report.
 
-    If `only` names any peers, the others are left out. A peer that fails is listed as skipped.
+    If `only` names any peers, the others are left out. If it also names "fastpe", so are our
+    contenders in other array libraries. A peer that fails is listed as skipped.
     """
     if setting.huge_pages and os.environ.get(_HUGE_PAGES) != "1":
         progress("making a process with huge pages")
@@ -209,7 +210,8 @@ def measure(
     progress("making the inputs")
     case, errors, skipped = prepare(setting), {}, {}
     for name in case.contenders:
-        if only and name not in only and not name.startswith("fastpe"):
+        implied = name.startswith("fastpe") and "fastpe" not in only
+        if only and name not in only and not implied:
             continue
         progress(f"checking {name}")
         try:
@@ -252,6 +254,23 @@ def measure(
     return described | how | {"contenders": contenders, "skipped": skipped}
 
 
+def sweep(
+    name: str, rounds: int = 15, progress: Callable[[str], None] = lambda _: None
+) -> dict[str, Any]:
+    """Times each shape of a sweep, and returns the sweep's entry in the JSON report.
+
+    Its "ratios" hold fastpe's time divided by the peer's, under the label of each case.
+    """
+    pytorch()  # Every sweep is of tensors. Without PyTorch, this says what to install.
+    (settings, peer, targets), ratios = SWEEPS[name], {}
+    progress("making the inputs")
+    for number, setting in enumerate(settings, 1):
+        progress(f"shape {number} of {len(settings)}")
+        result = measure(setting, rounds, ["fastpe", peer])
+        ratios[setting.label] = 1 / result["contenders"][peer]["speedup"]
+    return {"name": name, "peer": peer, "rounds": rounds, "targets": targets, "ratios": ratios}
+
+
 def startup(rounds: int = 5) -> dict[str, float]:
     """Returns the seconds that a new process takes to its first result.
 
@@ -268,3 +287,27 @@ def startup(rounds: int = 5) -> dict[str, float]:
                 subprocess.run(command, env=os.environ | {"FASTPE_CACHE_DIR": cache}, check=True)
                 samples.append(time.perf_counter() - start)
     return {name: statistics.median(samples) for name, samples in times.items()}
+
+
+def first_calls(rounds: int = 5) -> dict[str, float]:
+    """Returns the seconds of the first add of each shape in `FIRST_CALLS`, by its label.
+
+    Each round is one new process with an empty kernel cache. So the first shape pays for the first
+    compile, and a later one is slow only if it needs something that no earlier one did.
+    """
+    script = f"""
+import time, numpy, fastpe
+for shape in {FIRST_CALLS}:
+    x = numpy.ones(shape, "float32")
+    start = time.perf_counter()
+    fastpe.add_positional(x)
+    print(time.perf_counter() - start)
+"""
+    times: dict[str, list[float]] = {Setting("add", shape).label: [] for shape in FIRST_CALLS}
+    for _ in range(rounds):
+        with tempfile.TemporaryDirectory() as cache:
+            environment = os.environ | {"FASTPE_CACHE_DIR": cache}
+            printed = subprocess.check_output([sys.executable, "-c", script], env=environment)
+        for samples, seconds in zip(times.values(), printed.split(), strict=True):
+            samples.append(float(seconds))
+    return {label: statistics.median(samples) for label, samples in times.items()}

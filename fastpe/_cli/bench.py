@@ -8,10 +8,12 @@ import os
 import re
 import sys
 from pathlib import Path
+from typing import Any
 
 from .._benchmark import report, timing
 from .._benchmark.cases import OPERATIONS
-from .._benchmark.settings import SUITES, Setting
+from .._benchmark.cases.case import installed
+from .._benchmark.settings import SUITES, SWEEPS, Setting
 from .._call.names import FLOATS
 from .._run import backends
 
@@ -37,6 +39,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--out", action="store_true", help="write into an existing array")
     add("--huge-pages", action="store_true", help="give torch huge pages too, on Linux")
     add("--suite", action="store_true", help="the cases of the performance page, or those of --op")
+    add(
+        "--sweep",
+        choices=SWEEPS,
+        action="append",
+        default=[],
+        metavar="NAME",
+        help=f"time many shapes, as one of {', '.join(SWEEPS)}; may be repeated",
+    )
+    add("--startup", action="store_true", help="time the first calls of new processes")
     add("--peer", action="append", default=[], help="time only this peer; may be repeated")
     add("--rounds", type=lambda text: _counts(text)[0], default=15, help="turns for each contender")
     add(
@@ -76,13 +87,21 @@ def _store(args: argparse.Namespace, results: list[dict[str, object]], **more: o
 
 def run(args: argparse.Namespace) -> int:
     if args.show:
-        print("\n\n".join(map(report.table, report.load(args.show)["results"])))
+        print(report.tables(report.load(args.show)))
         return 0
+    own_cases = args.sweep or args.startup
+    chosen = args.suite or args.op or args.shape or args.out or args.huge_pages or args.peer
+    if own_cases and (chosen or (args.dtype, args.device) != ("float32", "cpu")):
+        raise ValueError(
+            "--sweep and --startup have fixed cases, and take only --rounds and --json"
+        )
     if args.device == "cuda" and (reason := backends.why_no_cuda()):
         raise backends.BackendError(f"--device cuda cannot run: {reason}")
     if args.json not in (None, "-") and not Path(args.json).absolute().parent.is_dir():
         raise ValueError(f"--json is {args.json}, but that folder does not exist")
-    if args.suite:
+    if own_cases:
+        settings = []
+    elif args.suite:
         settings = [each for each in SUITES[args.device] if args.op in (None, each.operation)]
     else:
         name = args.op or "add"
@@ -111,7 +130,22 @@ def run(args: argparse.Namespace) -> int:
             if args.suite and args.json and Path(args.json).is_dir():
                 # Save after every case, because a later one may hang or end the process.
                 _store(args, results)
-    whole = args.suite and args.device == "cpu" and not args.op
-    if results and args.json:
-        _store(args, results, **{"startup": timing.startup()} if whole else {})
-    return int(failed or not results)
+    whole = results and args.suite and args.device == "cpu" and not args.op
+    more: dict[str, Any] = {}
+    try:
+        for name in SWEEPS if whole and installed("torch") else args.sweep:
+            swept = timing.sweep(name, args.rounds, functools.partial(_progress, f"sweep {name}"))
+            more.setdefault("sweeps", []).append(swept)
+        if args.startup or (whole and args.json):
+            _progress("start-up", "making new processes")
+            # Every round compiles from nothing, which takes seconds, so there are few of them.
+            more["startup"] = timing.startup(min(args.rounds, 5))
+            more["first_calls"] = timing.first_calls(min(args.rounds, 5))
+    finally:
+        # A failure or an interruption here must not lose what has been measured.
+        _progress("", "")
+        if more and args.json != "-":
+            print(report.tables({"results": [], **more}))
+        if (results or more) and args.json:
+            _store(args, results, **more)
+    return int(failed or not (results or more))
