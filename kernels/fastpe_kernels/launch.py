@@ -28,7 +28,7 @@ class Launch(NamedTuple):
     used: Sequence[int] | None = None
 
 
-def _with_four_axes(plan: Plan) -> Plan:
+def with_four_axes(plan: Plan) -> Plan:
     """Returns the plan with two own and two shared axes. Any others move to `Plan.outer`."""
     kept: list[Axis] = []
     outer: list[Axis] = []
@@ -65,7 +65,7 @@ def launch(tape: Tape, plans: Sequence[Plan], backend: Callable[[Sequence[Plan]]
 
     Two plans share one launch if they have the same variant and neither has outer axes.
     """
-    plans = list(map(_with_four_axes, plans))
+    plans = list(map(with_four_axes, plans))
     joined = all(each.variant == plans[0].variant and not each.outer for each in plans)
     groups = [plans] if joined else [[each] for each in plans]
     # Every launch is prepared before any is run. Preparing adds guards to the tape, and no guard

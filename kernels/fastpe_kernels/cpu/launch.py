@@ -71,7 +71,7 @@ def _store_policy(plan: Plan, config: LoopConfig) -> StorePolicy:
     )
 
 
-def _shaped(plan: Plan, tiled: Tiling) -> Plan:
+def shaped(plan: Plan, tiled: Tiling) -> Plan:
     """Return the plan as the loop that `tiled` names takes it."""
     twins = plan.waves and plan.waves.twins
     if tiled == "by_channel":
@@ -85,7 +85,7 @@ def _shaped(plan: Plan, tiled: Tiling) -> Plan:
 
 def _job(tape: Tape, plan: Plan, tensors: bool) -> Job:
     tiled = schedule.tiled(plan)
-    plan = _shaped(plan, tiled)
+    plan = shaped(plan, tiled)
     size = plan.out_bytes
     config = schedule.loop_config(plan, tiled, size < SMALL_BYTES)
     count, team = _thread_team(tape, size, tensors)
