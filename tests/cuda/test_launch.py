@@ -174,7 +174,7 @@ def test_without_nvjitlink_no_other_linker_is_tried(emulator, tmp_path, monkeypa
     monkeypatch.setenv("FASTPE_CACHE_DIR", str(tmp_path))
     monkeypatch.setattr("cuda.bindings.nvjitlink.version", version)
     monkeypatch.setattr("cuda.core.Program", None)
-    emulator.version = 99000  # a driver that no earlier test has compiled for
+    emulator.architecture = 87  # a GPU that no earlier test has compiled for
     with pytest.raises(fastpe.BackendError, match=r"needs nvJitLink.*cuda13"):
         fastpe.add_positional(emulator.cupy.asarray(X))
 
@@ -208,7 +208,7 @@ def test_another_toolkit_gets_another_cubin(tmp_path, monkeypatch):
     def in_a_new_process():
         compiler.toolkit.cache_clear()
         importlib.invalidate_caches()
-        compiler.image.__wrapped__("variant", "form", 90, 12)
+        compiler.image.__wrapped__("variant", "form", 90)
         compiler.toolkit.cache_clear()
         return len(compiled)
 

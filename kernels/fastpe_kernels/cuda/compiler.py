@@ -136,13 +136,13 @@ def toolkit() -> tuple[object, ...]:
 
 
 @loading.once
-def image(variant: Variant, config: KernelConfig, architecture: int, driver_major: int) -> Image:
+def image(variant: Variant, config: KernelConfig, architecture: int) -> Image:
     """Returns the compiled kernel, from the disk cache if it is there.
 
-    A cubin loads on any driver of its toolkit's major release, so both the toolkit and the driver's
-    major version are part of the key.
+    The driver has no part in making a cubin, and so none in the key. A machine with no GPU can
+    therefore fill the cache for one that has.
     """
-    key = (variant, config, architecture, driver_major, toolkit())
+    key = (variant, config, architecture, toolkit())
     stored = store.fetch("cuda", key, lambda: _compile(variant, config, architecture))
     ptx, _, cubin = stored.partition(b"\0")
     return Image(ptx.decode(), cubin)

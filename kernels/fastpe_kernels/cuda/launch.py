@@ -148,9 +148,7 @@ def prepare(plans: Sequence[Plan], device: int, stream: object) -> Launch:
     else:
         chosen = grid.launch_config(plans, 1 if 1 in aligns else min(aligns), properties)
     config, threads, shape, split = chosen
-    image = compiler.image(
-        plans[0].variant, config, properties.architecture, properties.driver_version // 1000
-    )
+    image = compiler.image(plans[0].variant, config, properties.architecture)
     start = driver.launcher(device, image)
     used = list({id(each): each for each in uploaded if each is not None}.values())
 
