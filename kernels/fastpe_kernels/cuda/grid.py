@@ -17,7 +17,7 @@ from __future__ import annotations
 import math
 from typing import NamedTuple
 
-from ..plan import ITEMSIZE, Axis, Cursor, Plan, Word
+from ..plan import ITEMSIZE, Axis, Cursor, Plan, Variant, Word
 from ..replay.tape import greatest, least, reciprocal
 from . import arguments
 from .arguments import Digit, KernelConfig, ThreadMap
@@ -197,6 +197,23 @@ def launch_config(plans: list[Plan], align: int, device: Device) -> LaunchConfig
         Dimensions(-(-each.total // BLOCK_THREADS), 1, 1, BLOCK_THREADS, 1) for each in threads
     ]
     return _join_grids(config, threads, shapes)
+
+
+def all_configs(variant: Variant, vectors: bool, joined: bool) -> list[KernelConfig]:
+    """Returns all that `launch_config` can choose for one plan, and with `joined` also for two.
+
+    `vectors` says whether the alignment can be 16.
+    """
+    reusing = [False] if variant.combine.reduces else [False, True]
+    aligns = (0, 1, 16) if vectors else (0, 1)
+    configs = [KernelConfig(align, reuses) for align in aligns for reuses in reusing]
+    for lean in (2, 3) if vectors else ():
+        configs.append(KernelConfig(16, False, lean, single=True))
+        if not variant.combine.reduces:  # A thread that sums a row always has just that one.
+            configs += [KernelConfig(16, reuses, lean) for reuses in reusing]
+    if joined:  # A flat grid has only the axis x.
+        configs += [c._replace(joined=axis) for c in configs for axis in ("xyz" if c.lean else "x")]
+    return configs
 
 
 def lengthwise_launch_config(plan: Plan, config: KernelConfig) -> LaunchConfig:

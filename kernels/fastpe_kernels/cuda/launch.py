@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from ..launch import Launch
-from ..plan import ITEMSIZE, Addresses, Axis, Cursor, Plan, Tables
+from ..plan import ITEMSIZE, Addresses, Axis, Cursor, Plan, Tables, Variant
 from . import compiler, constants, driver, grid
 from .arguments import Alternative, Arguments, KernelConfig
 
@@ -99,6 +99,18 @@ def _along_tokens(plan: Plan) -> KernelConfig | None:
     return None
 
 
+def _all_along_tokens(plan: Plan) -> Iterator[KernelConfig]:
+    """Yields all that `_along_tokens` can return for the plan, at any size and alignment."""
+    counts = [count for count in (1, 2, 4, 8) if count * plan.variant.itemsize <= 16]
+    if plan.lengthwise:
+        yield from (KernelConfig(0, reuses=True, tokens=count) for count in counts)
+    elif plan.variant.combine.adds:
+        for transposed in ("source", "out"):
+            if _laid_out_as(transposed, plan).lengthwise:
+                for count in counts[1:3]:
+                    yield KernelConfig(16, reuses=True, tokens=count, transposed=transposed)
+
+
 def _choose_arithmetic(plan: Plan, architecture: int) -> Plan:
     """Returns the plan with twins and split rates chosen for this architecture.
 
@@ -163,3 +175,17 @@ def prepare(plans: Sequence[Plan], device: int, stream: object) -> Launch:
     # For two plans, these words are laid out as `Both` is.
     words = (*map(Arguments, addresses, rows, tables, threads, alternatives), split)
     return Launch(run, words, (stream, *shape), image.words)
+
+
+def forms(plan: Plan, architecture: int, joined: bool) -> set[tuple[Variant, KernelConfig]]:
+    """Returns every kernel that `prepare` can choose for the plan, at any size and alignment.
+
+    `joined` says whether the plan may also share its launch with a second one.
+    """
+    # Rows of an odd width never divide into vectors. A rotation's `Row.width` counts pairs.
+    vectors = plan.variant.rotates or plan.row.width % 2 == 0
+    configs = [*grid.all_configs(plan.variant, vectors, joined), *_all_along_tokens(plan)]
+    # Whether the width is a multiple of 16 may decide the arithmetic.
+    resized = (plan._replace(row=plan.row._replace(width=width)) for width in (2, 16))
+    variants = {_choose_arithmetic(each, architecture).variant for each in resized}
+    return {(variant, config) for variant in variants for config in configs}
