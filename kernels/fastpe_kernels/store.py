@@ -102,6 +102,19 @@ def write(backend: str, key: object, content: bytes) -> None:
             )
 
 
+def require_writable() -> None:
+    """Raises OSError unless the folder takes a file now, and took all that this process wrote."""
+    remedy = "set FASTPE_CACHE_DIR to a folder that this user can write"
+    try:
+        probe = directory() / f"probe-{os.urandom(6).hex()}"
+        _write(probe, b"")
+        probe.unlink()
+    except _UNUSABLE as error:
+        raise OSError(f"the kernel cache cannot be written ({error}): {remedy}") from error
+    if _warned:
+        raise OSError(f"a file could not be written to the kernel cache: {remedy}")
+
+
 def fetch(backend: str, key: object, build: Callable[[], bytes]) -> bytes:
     """Returns what `build` makes, from disk if these sources have already made it for this key."""
     found = _read(backend, key)
