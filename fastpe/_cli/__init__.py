@@ -10,7 +10,7 @@ from fastpe_kernels import store
 
 from .. import __version__
 from .._benchmark import machine
-from . import bench, check, plot
+from . import bench, check, plot, warm
 
 #: These errors are printed as one line, with no traceback. RuntimeError is among them because torch
 #: and matplotlib use it to report a lack of memory or a missing program.
@@ -45,10 +45,13 @@ def main(argv: Sequence[str] | None = None) -> int:
     about = "run every operation on every device here, against the reference"
     commands.add_parser("check", help=about, description=about).set_defaults(run=_check)
     for name, module, about in (
+        ("warm", warm, "compile kernels now, so that no later call has to"),
         ("bench", bench, "time fastpe beside a copy and each installed peer"),
         ("plot", plot, "draw an encoding to a file"),
     ):
-        command = commands.add_parser(name, help=about, description=about)
+        # With abbreviations, argparse would refuse a flag such as "--a" that is meant for a script.
+        abbreviates = module is not warm
+        command = commands.add_parser(name, help=about, description=about, allow_abbrev=abbreviates)
         module.add_arguments(command)
         command.set_defaults(run=module.run)
     args = parser.parse_args(argv)
