@@ -89,7 +89,7 @@ def test_streaming_other_dtypes_and_rows_that_cannot_stream(eager, dtype, width)
 def test_the_machine_code_streams_whole_vectors(monkeypatch, dtype, level, register):
     """LLVM is free to drop the hint, and no result would show it."""
     monkeypatch.setattr(target, "foreign", target.levels()[level])
-    config = LoopConfig(1, shares=False, paired=True)
+    config = LoopConfig(1, shares=False, paired=True, by_policy=True)
     module = compiler.optimised_module("cpu.kernel", Variant(ADD, "integer", dtype), config)
     assert re.search(rf"vmovnt\w+\s+%{register}", target.target_machine().emit_assembly(module))
 
@@ -118,11 +118,15 @@ def test_prefetching_the_result_changes_no_bit(monkeypatch, call):
 @pytest.mark.parametrize("batch", [1, 2, 3, 4, 5, 6, 7, 9, 13, 300])
 @pytest.mark.parametrize("length", [31, 97, 130, 161])
 @pytest.mark.parametrize("seq_axis", [0, 1])
-def test_unrolled_rows_have_the_bits_of_each_alone(eager, batch, length, seq_axis):
+@pytest.mark.parametrize("cache", [0, 1 << 30])
+def test_unrolled_rows_have_the_bits_of_each_alone(
+    eager, monkeypatch, batch, length, seq_axis, cache
+):
     rng = np.random.default_rng(0)
     weight, ids = rng.random((50, 56), "f4"), rng.integers(50, size=(batch, length))
     alone = np.stack([fastpe.embed(ids[:, [k]], weight, offset=k - 9) for k in range(length)], 1)
     eager(False, streams=False)
+    monkeypatch.setattr(memory, "cache_bytes", lambda: cache)
     ids, alone = (np.moveaxis(each, 1, seq_axis).copy() for each in (ids, alone[:, :, 0]))
     assert_same_bits(fastpe.embed(ids, weight, offset=-9, seq_axis=seq_axis), alone)
 
@@ -143,10 +147,12 @@ def test_channels_first_unrolled_rows(eager, monkeypatch, dtype, shape, row_by_r
 
 
 @pytest.mark.parametrize("batch", [2, 3, 5, 6, 7, 10])
-def test_rows_left_over_are_added_once_in_place(eager, batch):
+@pytest.mark.parametrize("cache", [0, 1 << 30])
+def test_rows_left_over_are_added_once_in_place(eager, monkeypatch, batch, cache):
     x = np.random.default_rng(0).random((batch + 2, 70, 300), "f4")
     expected = np.stack([x[0], *(fastpe.add_positional(row) for row in x[1:-1]), x[-1]])
     eager(False)
+    monkeypatch.setattr(memory, "cache_bytes", lambda: cache)
     fastpe.add_positional(x[1:-1], out=x[1:-1])
     assert_same_bits(x, expected)
 
@@ -171,7 +177,7 @@ def test_every_thread_gets_the_same_work_at_any_batch(monkeypatch, batch, count)
     assert shares == {batch * 240 // count}
 
 
-def test_no_size_batch_or_store_policy_needs_a_third_kernel(monkeypatch):
+def test_five_kernels_serve_every_size_batch_and_store_policy(monkeypatch):
     asked, address = set(), compiler.address
     monkeypatch.setattr(compiler, "address", lambda *key: asked.add(key) or address(*key))
     monkeypatch.setattr(memory, "cache_bytes", lambda: 4 << 20)
@@ -181,7 +187,7 @@ def test_no_size_batch_or_store_policy_needs_a_third_kernel(monkeypatch):
         for out in (None, x, np.empty(x.size + 4, "f4")[4:].reshape(x.shape)):
             fastpe.add_positional(x, out=out)
     memo.forget()
-    assert len([key for key in asked if key[0] == "cpu.kernel"]) == 2
+    assert len([key for key in asked if key[0] == "cpu.kernel"]) == 5
 
 
 @pytest.mark.skipif(not target.is_x86(), reason="names x86 processors")

@@ -24,10 +24,10 @@ HELPERS: tuple[Form, ...] = (
 
 
 def _resized(plan: Plan) -> Iterator[Plan]:
-    """Yields the plan with one token and with very many, each with and without a batch."""
+    """Yields the plan with one token and with very many, each at three sizes of batch."""
     own_outer, own, shared_outer, shared = plan.axes
     for tokens in (1, 1 << 30):
-        for batch in (1, 64):
+        for batch in (1, 63, 64):
             axes = own_outer, own._replace(size=tokens), shared_outer, shared._replace(size=batch)
             yield plan._replace(axes=axes)
 
@@ -39,7 +39,9 @@ def forms(plan: Plan) -> set[Form]:
         tiled = schedule.tiled(each)
         shaped = launch.shaped(each, tiled)
         variant = shaped.variant
-        found.add(("cpu.kernel", variant, schedule.loop_config(shaped, tiled, small=False)))
+        for small, by_policy in ((True, False), (False, False), (False, True)):
+            config = schedule.loop_config(shaped, tiled, small, by_policy)
+            found.add(("cpu.kernel", variant, config))
         if tiled in ("staged", "transposed"):
             moved = variant.compute if tiled == "transposed" else variant.dtype
             found.add(("cpu.transpose", ITEMSIZE[moved]))

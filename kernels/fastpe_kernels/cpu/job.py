@@ -41,8 +41,8 @@ Tiling = Literal["", "staged", "transposed", "by_channel"]
 class LoopConfig(NamedTuple):
     """The choices about a kernel's loops that are compiled into it.
 
-    Each costs the user a compile. So a choice that a predictable branch can make belongs in
-    `Schedule`, as the kind of store and the prefetching do.
+    Each costs the user a compile. So a choice is made at run time, from `Schedule`, wherever that
+    is about as fast.
     """
 
     #: The number of rows over which the column loop is unrolled: `UNROLL` or 1.
@@ -53,13 +53,22 @@ class LoopConfig(NamedTuple):
     #: Whether columns 2k and 2k + 1 are the sine and the cosine of one phase, in either order. That
     #: halves the size of the step table and of the anchors.
     paired: bool
+    #: Whether the row kernel follows the store policy in `Schedule`. If the data is cached, testing
+    #: for that in the column loop would cost a tenth of the time or more.
+    by_policy: bool = False
+    #: Whether a row kernel without a policy also has loops for two and for three shared rows.
+    ragged: bool = False
+    #: Whether the source's rows have gaps between them, as in a transpose. The processor's own
+    #: prefetcher cannot follow those, so the kernel always prefetches the next row.
+    hops: bool = False
     #: Which loop of `tiles.py` or `lengthwise.py` serves rows whose columns are not adjacent. It is
     #: empty for the ordinary loop.
     tiled: Tiling = ""
 
     @property
-    def lengthwise(self) -> bool:
-        return self.tiled in ("transposed", "by_channel")
+    def takes_few(self) -> bool:
+        """Whether two or three shared rows are combined together, and not each alone."""
+        return self.shares and (self.by_policy or self.ragged)
 
     @property
     def slots(self) -> int:

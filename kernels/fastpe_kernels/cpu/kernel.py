@@ -35,6 +35,7 @@ def _by_rows(cpu: vectors.Cpu, variant: Variant, config: LoopConfig) -> Part:
     """
     unroll, shares, slots = config.unroll, config.shares, config.slots
     most = unroll if shares else 1  # The column loop takes up to this many shared rows.
+    evens_out = config.takes_few
     encoder = encoders.choose(cpu, variant, config.paired)
     if variant.combine.reduces:
         combine = pullback.build(cpu, variant, encoder)
@@ -47,9 +48,10 @@ def _by_rows(cpu: vectors.Cpu, variant: Variant, config: LoopConfig) -> Part:
     def walk(a: Job, at: Cursor, count: int, first: int, end: int, scratch: int) -> None:
         across = a.schedule.across if shares else 0
         while first < end:
-            # Take the shared rows in sets of nearly one size, as five in sets of three and two.
-            sets = 1 if across else (end - first + most - 1) // most
-            some = (end - first + sets - 1) // sets
+            some = end - first if across else min(end - first, most)
+            if evens_out:
+                if not across and end - first == unroll + 1:
+                    some -= 1  # Three rows and then two are faster than four and then one.
             for start in range(0, count, 1 if across else slots * STEPS):
                 here, left = place(a, at, start, first), some
                 length = -(-left // unroll) if across else min(count - start, STEPS)

@@ -8,7 +8,7 @@ from ..launch import Launch
 from ..plan import Plan, Target
 from ..replay.tape import Tape, greatest, least
 from . import builtin, compiler, memory, policies, schedule, tables, target, threads
-from .job import Job, LoopConfig, Progress, ThreadTeam, Tiling
+from .job import Job, Progress, ThreadTeam, Tiling
 from .policies import StorePolicy
 
 #: Results smaller than this are written by the calling thread, which keeps the GIL.
@@ -38,12 +38,12 @@ def _thread_team(tape: Tape, size: int, tensors: bool) -> tuple[int, ThreadTeam]
     return count, ThreadTeam(1, parallel, count, threads.pool(helper))
 
 
-def _widest_stream(plan: Plan, config: LoopConfig) -> int:
+def _widest_stream(plan: Plan, lengthwise: bool) -> int:
     """Return the bytes in the widest streaming store that is always aligned, or 0 if none is."""
     bits, size = plan.addresses.out, plan.variant.itemsize
     for axis in (*plan.axes, *plan.outer):
         bits |= axis.step.out
-    if config.lengthwise:
+    if lengthwise:
         # These loops find a vector boundary themselves, so only the elements must be aligned.
         return target.vector_bytes() * ((bits | plan.row.out_step) % size == 0)
     for column in plan.boundaries:
@@ -51,9 +51,10 @@ def _widest_stream(plan: Plan, config: LoopConfig) -> int:
     return next((size for size in (target.vector_bytes(), 16) if bits % size == 0), 0)
 
 
-def _store_policy(plan: Plan, config: LoopConfig) -> StorePolicy:
+def _store_policy(plan: Plan, tiled: Tiling) -> StorePolicy:
+    lengthwise = tiled in ("transposed", "by_channel")
     size, variant = plan.out_bytes, plan.variant
-    if size < SMALL_BYTES or not (plan.dense or config.lengthwise):
+    if size < SMALL_BYTES or not (plan.dense or lengthwise):
         return StorePolicy()
     one_array = plan.target is Target.IN_PLACE or variant.combine.reduces
     if memory.stays_in_cache(size):
@@ -66,7 +67,7 @@ def _store_policy(plan: Plan, config: LoopConfig) -> StorePolicy:
     # Row by row, every row computes its own encoding. Only positions that count up make that cheap.
     cheap = variant.anchored and not variant.positions
     return policy._replace(
-        streams=policy.streams and _widest_stream(plan, config),
+        streams=policy.streams and _widest_stream(plan, lengthwise),
         row_by_row=policy.row_by_row * cheap,
     )
 
@@ -86,14 +87,15 @@ def shaped(plan: Plan, tiled: Tiling) -> Plan:
 def _job(tape: Tape, plan: Plan, tensors: bool) -> Job:
     tiled = schedule.tiled(plan)
     plan = shaped(plan, tiled)
-    size = plan.out_bytes
-    config = schedule.loop_config(plan, tiled, size < SMALL_BYTES)
+    size, policy = plan.out_bytes, _store_policy(plan, tiled)
+    by_policy = bool(policy.streams or policy.prefetch_bytes)
+    config = schedule.loop_config(plan, tiled, size < SMALL_BYTES, by_policy)
     count, team = _thread_team(tape, size, tensors)
     waves, arrays = tables.lay_out(plan, schedule.pitch(plan), config)
     if plan.rates is not None:
         waves = waves._replace(rates=plan.rates)
     tape.keep(arrays)
-    walk, chunks = schedule.schedule(plan, config, _store_policy(plan, config), count), count
+    walk, chunks = schedule.schedule(plan, config, policy, count), count
     # If OpenMP starts more threads than get work, add no chunks: the spare ones must find none.
     if team.parallel and count == team.size:
         chunks *= greatest(1, size // (count * CHUNK_BYTES))

@@ -33,9 +33,9 @@ def _runner(cpu: Cpu, variant: Variant, unroll: int = 1) -> Part:
     wide, untwinned = vector_bytes() // size, variant._replace(twins=None)
     vector = wide * size
 
-    def stepper(lanes: int, aligned: bool = False) -> Part:
+    def stepper(lanes: int, by_policy: bool = False) -> Part:
         def step(a: Job, source: Value, apart: Value, out: Value, encoding: Value) -> None:
-            machine = Cpu(a.schedule.streams, cpu.short_nans) if aligned else cpu
+            machine = Cpu(a.schedule.streams, cpu.short_nans) if by_policy else cpu
             how, first = Combine(machine, untwinned, lanes), constant(0, "int64")
             a = a._replace(row=a.row._replace(encoded_from=first))
             scale = number(a.row.scale, variant)
@@ -68,7 +68,7 @@ def _runner(cpu: Cpu, variant: Variant, unroll: int = 1) -> Part:
                 for k in range(unroll):
                     prefetch(out + ahead + k * a.shared.step.out)
 
-    step_aligned, step_anywhere, step_one = stepper(wide, aligned=True), stepper(wide), stepper(1)
+    step_by_policy, step_wide, step_one = stepper(wide, by_policy=True), stepper(wide), stepper(1)
 
     @routine
     def run(a: Job, source: int, out: int, encoding: int, count: int, following: int) -> None:
@@ -87,14 +87,18 @@ def _runner(cpu: Cpu, variant: Variant, unroll: int = 1) -> Part:
         head, last = -out % vector // size, count - wide
         first_source, last_source = set_aside(source, apart), set_aside(source + last * size, apart)
         k = head
+        if a.schedule.streams | a.schedule.prefetch_bytes:
+            while k <= last:
+                prefetch_rows(a, following + k * size, out + k * size)
+                step_by_policy(a, source + k * size, apart, out + k * size, encoding + k * exact)
+                k += wide
         while k <= last:
-            prefetch_rows(a, following + k * size, out + k * size)
-            step_aligned(a, source + k * size, apart, out + k * size, encoding + k * exact)
+            step_wide(a, source + k * size, apart, out + k * size, encoding + k * exact)
             k += wide
         if head:
-            step_anywhere(a, first_source, vector, out, encoding)
+            step_wide(a, first_source, vector, out, encoding)
         if k < count:
-            step_anywhere(a, last_source, vector, out + last * size, encoding + last * exact)
+            step_wide(a, last_source, vector, out + last * size, encoding + last * exact)
 
     return run
 

@@ -34,12 +34,13 @@ class StorePolicy(NamedTuple):
 
 PREFETCHED = StorePolicy(prefetch_bytes=PREFETCH_BYTES)
 _STREAMED = PREFETCHED._replace(streams=1)
+_IN_ORDER = PREFETCHED._replace(row_by_row=1)
 _STREAMED_IN_ORDER = _STREAMED._replace(row_by_row=1)
 
 #: For each family, by the start of LLVM's name for it: the policy for a result whose pages are in
 #: memory already, and the policy for one whose pages the system has yet to clear.
 _FAMILIES = {
-    ("skylake-avx512", "cascadelake", "cooperlake"): (PREFETCHED, PREFETCHED),
+    ("skylake-avx512", "cascadelake", "cooperlake"): (_STREAMED, _IN_ORDER),
     ("znver1", "znver2", "znver3"): (_STREAMED_IN_ORDER, _STREAMED_IN_ORDER),
     ("znver",): (_STREAMED, _STREAMED_IN_ORDER),
 }

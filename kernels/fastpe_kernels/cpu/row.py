@@ -1,9 +1,8 @@
 """The kernel for a few rows: add, write or rotate their columns, and copy those that pass through.
 
-It runs one column loop that is unrolled over `LoopConfig.unroll` rows. Two or three rows that share
-an encoding take the same loop, which then skips the stores of the missing rows. Otherwise it takes
-each row alone. Whole vectors go first, and then 16 bytes at a time. The remaining columns go one at
-a time, as do all the columns of a row in which they are not adjacent.
+It runs one column loop that is unrolled over `LoopConfig.unroll` rows, or over two or three rows of
+a batch. Otherwise it takes each row alone. Whole vectors go first, and then 16 bytes at a time. The
+remaining columns go one at a time, as do all the columns of a row in which they are not adjacent.
 
 With AVX-512, for example, a row of 23 float32 columns is added as one 64-byte vector, one 16-byte
 vector and three single columns.
@@ -25,7 +24,7 @@ from .encoders import Anchored, Direct, Memory
 from .job import STEPS, Job, LoopConfig
 from .routines import routine
 from .target import vector_bytes
-from .vectors import Cpu, prefetch
+from .vectors import Cpu, prefetch_rows
 
 
 class RowState(NamedTuple):
@@ -35,18 +34,22 @@ class RowState(NamedTuple):
     token: Token
     #: The scratch memory in which the encoder keeps this row's anchor or weights.
     memory: Memory
-    #: The address of the source that is prefetched while this row is combined.
+    #: With ids, the source row that is prefetched while this row is combined.
     upcoming: Value
 
 
 class RowSteps:
-    def __init__(self, machine: Cpu, variant: Variant, config: LoopConfig, encoder: Direct) -> None:
+    """The steps of one column loop, which is unrolled over `unroll` rows."""
+
+    def __init__(
+        self, machine: Cpu, variant: Variant, config: LoopConfig, encoder: Direct, unroll: int
+    ) -> None:
         self.machine, self.variant, self.config, self.encoder = machine, variant, config, encoder
+        self.unroll = unroll
         self.wide = vector_bytes() // variant.itemsize
 
     def _combine(self, a: Job, lanes: int) -> Combine:
-        # A tiled kernel's rows lie in scratch memory, which must stay in the cache.
-        streams = None if self.config.tiled else a.schedule.streams
+        streams = a.schedule.streams if self.config.by_policy else None
         return Combine(Cpu(streams, self.machine.short_nans), self.variant, lanes)
 
     def _cursor(self, a: Job, at: Cursor, k: ValueLike) -> Cursor:
@@ -79,9 +82,7 @@ class RowSteps:
         """Return the state of row `k` of the unrolled rows that start at `at`."""
         at, find = self._cursor(a, at, k), Combine(self.machine, self.variant, 1).rows
         rows = find(a, at, TokenReader(self.machine, self.variant).block(a, block))
-        upcoming = rows.source + a.schedule.prefetch_bytes
-        if self.variant.ids:
-            upcoming = find(a, self._cursor(a, following, k)).source
+        upcoming = (find(a, self._cursor(a, following, k)) if self.variant.ids else rows).source
         memory = self.encoder.block_memory(a, self.slot(a, scratch, k), block)
         return RowState(rows, self.encoder.locate(a, at, block), memory, upcoming)
 
@@ -90,31 +91,38 @@ class RowSteps:
     ) -> tuple[RowState, ...]:
         """Return the states of the unrolled rows. Any beyond `count` repeat the first one."""
         rows = (
-            where(self._exists(k, count), constant(k, "int64"), 0)
-            for k in range(self.config.unroll)
+            where(count > k, constant(k, "int64"), 0) if self._may_lack(k) else k
+            for k in range(self.unroll)
         )
         return tuple(self.take(a, at, following, scratch, block, k) for k in rows)
 
-    def _exists(self, k: int, count: Value) -> Value:
-        """Return whether the unrolled loop has a row `k`. Only shared rows can be missing."""
-        return count > k if self.config.shares and k >= 2 else constant(1, "bool")
+    def _may_lack(self, k: int) -> bool:
+        """Return whether the unrolled loop may be given too few rows to have a row `k`.
+
+        A loop that waits for memory has time for that test. Others are compiled for each count.
+        """
+        return self.config.shares and self.config.by_policy and k >= 2
 
     def _prefetch(self, a: Job, states: tuple[RowState, ...], column: Value) -> None:
-        span, ahead = self.variant.span, a.schedule.out_prefetch_bytes
-        first = column * (span * self.variant.itemsize)
-        lines = [(each, first + k) for each in states for k in range(0, span * vector_bytes(), 64)]
-        with when(~a.schedule.prefetch_bytes.equals(0)):
-            for state, along in lines if self.variant.combine.reads_source else ():
-                prefetch(state.upcoming + along)
-            with when(~ahead.equals(0)):
-                for state, along in lines:
-                    prefetch(state.rows.out + ahead + along)
+        variant, walk = self.variant, a.schedule
+        along = column * (variant.span * variant.itemsize)
+        sources = [each.upcoming for each in states if variant.combine.reads_source]
+        outs, size = [each.rows.out for each in states], variant.span * vector_bytes()
+        if self.config.hops:
+            prefetch_rows(sources, along + a.own.step.source, size)
+            sources = []
+        if not self.config.by_policy:
+            return
+        with when(~walk.prefetch_bytes.equals(0)):
+            prefetch_rows(sources, along + (0 if variant.ids else walk.prefetch_bytes), size)
+            with when(~walk.out_prefetch_bytes.equals(0)):
+                prefetch_rows(outs, along + walk.out_prefetch_bytes, size)
 
     def combine(
         self, lanes: int, a: Job, states: tuple[RowState, ...], count: Value, column: Value
     ) -> None:
         variant, how, first = self.variant, self._combine(a, lanes), states[0]
-        if lanes == self.wide and not self.config.tiled:
+        if lanes == self.wide:
             self._prefetch(a, states, column)
         # All the loads come first, because a load that follows a store must wait for it if the last
         # 12 bits of their addresses match.
@@ -130,25 +138,54 @@ class RowSteps:
         )
         with contextlib.ExitStack() as nested:
             for k, (state, x) in enumerate(zip(states, fetched, strict=True)):
-                nested.enter_context(when(self._exists(k, count)))
+                if self._may_lack(k):
+                    nested.enter_context(when(count > k))
                 how.finish(a, state.rows, column, x, encodings[k % len(encodings)])
+
+    def combiner(self, lanes: int) -> Part:
+        return self.machine.part(
+            lambda a, states, count, column: self.combine(lanes, a, states, count, column)
+        )
 
     def copy(self, lanes: int, a: Job, state: RowState, column: Value) -> None:
         how = self._combine(a, lanes)
         how.finish_copy(a, state.rows, column, how.fetch_copy(a, state.rows, column))
 
 
+def _column_loops(steps: RowSteps, narrows: bool) -> Part:
+    """Return a routine that combines whole vectors, and then 16 bytes at a time if `narrows`."""
+    wide, narrow = steps.wide, 16 // steps.variant.itemsize
+    combine_wide, combine_narrow = steps.combiner(wide), steps.combiner(narrow)
+    # If there is no source, writing a column twice does no harm. A last vector that overlaps its
+    # neighbour is then faster than narrower ones.
+    overlaps = not steps.variant.combine.reads_source
+
+    @routine
+    def columns(a: Job, states: tuple[RowState, ...], count: int, column: int, last: int) -> int:
+        """Combine the columns from `column` towards `last`, and return the first one left."""
+        final = last - wide
+        while column <= final:
+            combine_wide(a, states, count, column)
+            column += wide
+            if overlaps:
+                if column < last:
+                    column = min(column, final)
+        if narrows:
+            while column + narrow <= last:
+                combine_narrow(a, states, count, column)
+                column += narrow
+        return column
+
+    return columns
+
+
 def build(machine: Cpu, variant: Variant, config: LoopConfig, encoder: Direct) -> Part:
-    steps, part = RowSteps(machine, variant, config, encoder), machine.part
+    steps, part = RowSteps(machine, variant, config, encoder, 1), machine.part
     wide, narrow = steps.wide, 16 // variant.itemsize
     anchored, copies, grid = isinstance(encoder, Anchored), variant.copies, variant.grid
     # Computing an anchor is all arithmetic, so the widest vectors are the fastest.
     anchor_lanes = 64 // ITEMSIZE[variant.compute]
     unroll, shares, together = config.unroll, config.shares, config.unroll > 1
-    fewest = 2 if shares else unroll  # This many rows are enough for the unrolled loop.
-    # If there is no source, writing a column twice does no harm. A last vector that overlaps its
-    # neighbour is then faster than narrower ones.
-    overlaps = not variant.combine.reads_source
 
     @part
     def is_stale(a: Job, states: tuple[RowState, ...]) -> Value:
@@ -161,15 +198,11 @@ def build(machine: Cpu, variant: Variant, config: LoopConfig, encoder: Direct) -
         assert isinstance(encoder, Anchored)
         encoder.anchor(a, state.memory, state.token, column, anchor_lanes)
 
-    def combiner(lanes: int) -> Part:
-        return part(lambda a, states, count, column: steps.combine(lanes, a, states, count, column))
-
     def copier(lanes: int) -> Part:
         return part(lambda a, state, column: steps.copy(lanes, a, state, column))
 
     passed_through = part(steps.passed_through)
-    bounds, take, take_all = part(steps.bounds), part(steps.take), part(steps.take_all)
-    combine_wide, combine_narrow, combine_one = map(combiner, (wide, narrow, 1))
+    bounds, take, combine_one = part(steps.bounds), part(steps.take), steps.combiner(1)
     copy_wide, copy_narrow, copy_one = map(copier, (wide, narrow, 1))
 
     @routine
@@ -180,19 +213,28 @@ def build(machine: Cpu, variant: Variant, config: LoopConfig, encoder: Direct) -
                 anchor(a, state, column)
                 column += anchor_lanes
 
-    @routine
-    def combine_vectors(
-        a: Job, states: tuple[RowState, ...], count: int, column: int, last: int
-    ) -> int:
-        """Combine whole vectors from `column` up to `last`, and return the first column left."""
-        final = last - wide
-        while column <= final:
-            combine_wide(a, states, count, column)
-            column += wide
-            if overlaps:
-                if column < last:
-                    column = min(column, final)
-        return column
+    def unrolled(size: int) -> Part:
+        these = RowSteps(machine, variant, config, encoder, size)
+        take_all, columns = part(these.take_all), _column_loops(these, narrows=shares)
+
+        @routine
+        def combine_all(
+            a: Job, at: Cursor, following: Cursor, count: int, scratch: int, block: int
+        ) -> int:
+            first, last = bounds(a, block)
+            states = take_all(a, at, following, scratch, block, count)
+            if anchored:
+                if is_stale(a, states):
+                    for k in range(1 if shares else unroll):
+                        renew(a, take(a, at, following, scratch, block, k), first, last)
+            done: int = columns(a, states, count, first, last if a.schedule.dense else first)
+            return done
+
+        return combine_all
+
+    combine_full, combine_three, combine_two = map(unrolled, (unroll, 3, 2))
+    combine_alone, ragged = _column_loops(steps, narrows=True), config.ragged
+    fewest = 2 if shares and config.by_policy else unroll
 
     @routine
     def rows(a: Job, at: Cursor, following: Cursor, count: int, scratch: int) -> None:
@@ -214,27 +256,19 @@ def build(machine: Cpu, variant: Variant, config: LoopConfig, encoder: Direct) -
         while block < (a.schedule.blocks if grid else 1):
             first, last = bounds(a, block)
             done, dense = first, last if a.schedule.dense else first
+            if ragged:
+                if count == 2:
+                    done = combine_two(a, at, following, count, scratch, block)
+                elif count == 3:
+                    done = combine_three(a, at, following, count, scratch, block)
             if together:
                 if count >= fewest:
-                    states = take_all(a, at, following, scratch, block, count)
-                    if anchored:
-                        if is_stale(a, states):
-                            for k in range(1 if shares else unroll):
-                                renew(a, take(a, at, following, scratch, block, k), first, last)
-                    done = combine_vectors(a, states, count, first, dense)
-                    if shares:
-                        while done + narrow <= dense:
-                            combine_narrow(a, states, count, done)
-                            done += narrow
+                    done = combine_full(a, at, following, count, scratch, block)
             for k in range(count if done < last else 0):
                 state = take(a, at, following, scratch, block, k)
                 if anchored:
                     renew(a, state, first, last)
-                column = combine_vectors(a, (state,), 1, done, dense)
-                while column + narrow <= dense:
-                    combine_narrow(a, (state,), 1, column)
-                    column += narrow
-                for lone in range(column, last):
+                for lone in range(combine_alone(a, (state,), 1, done, dense), last):
                     combine_one(a, (state,), 1, lone)
             block += 1
 

@@ -67,23 +67,31 @@ def by_channel(plan: Plan) -> Plan:
     return plan._replace(row=row, axes=(own_outer, channels, *shared))
 
 
-def _loop_config(plan: Plan, tiled: Tiling, shares: bool) -> LoopConfig:
+def _runs_across(plan: Plan) -> bool:
+    """Return whether the inner shared axis has a smaller stride in out than the tokens have."""
+    _, own, _, shared = plan.axes
+    return bool(shared.size > 1 and abs(shared.step.out) < abs(own.step.out))
+
+
+def loop_config(plan: Plan, tiled: Tiling, small: bool, by_policy: bool) -> LoopConfig:
     variant, twins = plan.variant, plan.waves and plan.waves.twins
     if variant.combine.reduces:
         return LoopConfig(1, shares=False, paired=False)
     paired = variant.anchored and bool(twins)
     if tiled:
         return LoopConfig(1, shares=False, paired=paired and tiled != "by_channel", tiled=tiled)
+    if small:
+        # A small job is not worth compiling a kernel for each kind of batch.
+        of_points = variant.coordinates > 1 and not variant.rotates
+        return LoopConfig(1 if of_points else UNROLL, shares=True, paired=paired)
+    _, own, _, shared = plan.axes
+    shares, written = bool(shared.size > 1), plan.row.columns(variant) * variant.itemsize
+    hops = variant.combine.reads_source and abs(own.step.source) > written
     # With more coordinates, a loop over several tokens takes long to compile, and one token already
     # fills the processor's pipeline.
-    return LoopConfig(UNROLL if shares or variant.coordinates <= 8 else 1, shares, paired)
-
-
-def loop_config(plan: Plan, tiled: Tiling, small: bool) -> LoopConfig:
-    # A small job does as well with the kernel for batches, and so need not compile the other one.
-    # Points are the exception, as they hardly ever share an encoding.
-    of_points = plan.variant.coordinates > 1 and not plan.variant.rotates
-    return _loop_config(plan, tiled, bool((small and not of_points) or plan.axes[-1].size > 1))
+    unroll = UNROLL if shares or variant.coordinates <= 8 else 1
+    ragged = shares and not by_policy and shared.size % UNROLL != 0
+    return LoopConfig(unroll, shares, paired, by_policy, ragged, hops and not _runs_across(plan))
 
 
 def pitch(plan: Plan) -> int:
@@ -166,8 +174,7 @@ def schedule(plan: Plan, config: LoopConfig, policy: StorePolicy, threads: int) 
 
     group = config.unroll if config.shares else 1
     longest = greatest(UNROLL * STEPS, TILE_BYTES // row_bytes)
-    # The inner loop runs along the shared axis if that has the smaller stride in out.
-    across = config.shares and shared.size > 1 and abs(shared.step.out) < abs(own.step.out)
+    across = config.shares and _runs_across(plan)
     if across:
         group, longest = 64 * UNROLL, STEPS
     elif config.tiled == "by_channel":
@@ -178,14 +185,11 @@ def schedule(plan: Plan, config: LoopConfig, policy: StorePolicy, threads: int) 
         group, longest = -(-shared.size // -(-threads // _most_tiles(plan))), _tile(plan, config)
     elif policy.row_by_row:
         group, longest = 1, STEPS
-    elif config.shares:
+    elif config.takes_few:
         # Groups of unequal size would give the threads unequal work. So a batch with rows left over
         # becomes one group, and the threads divide its tokens, provided that those are more.
         ragged = least(shared.size % group, 1) * least(greatest(own.size - shared.size, 0), 1)
         group += ragged * (shared.size - group)
-    # The processor's own prefetcher cannot follow rows with gaps between them, as in a transpose.
-    written = plan.row.columns(variant) * variant.itemsize
-    hops = not (across or config.tiled) and abs(own.step.source) > written
     groups = -(-shared.size // group)
     others = own_outer.size * shared_outer.size * groups
     tile = least(own.size, longest)
@@ -208,7 +212,7 @@ def schedule(plan: Plan, config: LoopConfig, policy: StorePolicy, threads: int) 
         groups=groups,
         across=int(across),
         streams=policy.streams,
-        prefetch_bytes=own.step.source if hops else policy.prefetch_bytes,
+        prefetch_bytes=policy.prefetch_bytes,
         out_prefetch_bytes=policy.out_prefetch_bytes,
         row_by_row=policy.row_by_row,
         dense=plan.dense or bool(config.tiled),

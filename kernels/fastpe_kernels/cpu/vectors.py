@@ -232,6 +232,16 @@ def prefetch(address: Value) -> None:
     )
 
 
+def prefetch_rows(rows: list[Value], offset: Value, size: int) -> None:
+    """Prefetch `size` bytes at the same offset in each of several rows."""
+    # The empty assembly hides how the offset is made. Otherwise LLVM would keep one more pointer
+    # for each row throughout the loop, and run out of registers.
+    hidden = Value(builder().asm(ir.FunctionType(_WORD, [_WORD]), "", "=r,0", [offset.raw], False))
+    for row in rows:
+        for line in range(0, size, 64):
+            prefetch(row + hidden + line)
+
+
 def allocate(size: Value) -> Value:
     return Value(builder().ptrtoint(call("malloc", _POINTER, size.raw), _WORD))
 
