@@ -1,7 +1,7 @@
 """Lists the compiled code that a call can need on the CPU, so that it can be compiled ahead.
 
 A *form* is the arguments of `compiler.object_code`. The kernels are found by resizing a plan and
-asking the functions that choose a launch's kernel, so this file repeats none of their rules.
+asking the functions that choose a launch's kernel.
 """
 
 from __future__ import annotations
@@ -35,13 +35,18 @@ def _resized(plan: Plan) -> Iterator[Plan]:
 def forms(plan: Plan) -> set[Form]:
     """Returns all but the `HELPERS` that a plan with four axes can need, at any size."""
     found: set[Form] = set()
+    # The heads of a rotation, or of its gradient, often come transposed, with gaps between tokens.
+    hopping = {False, plan.variant.rotates}
     for each in _resized(plan):
         tiled = schedule.tiled(each)
         shaped = launch.shaped(each, tiled)
         variant = shaped.variant
-        for small, by_policy in ((True, False), (False, False), (False, True)):
-            config = schedule.loop_config(shaped, tiled, small, by_policy)
-            found.add(("cpu.kernel", variant, config))
+        found.add(("cpu.kernel", variant, schedule.loop_config(shaped, tiled, small=True)))
+        for by_policy in (False, True):
+            config = schedule.loop_config(shaped, tiled, by_policy=by_policy)
+            hopping.add(config.hops)
+            for hops in [False] if tiled else hopping:
+                found.add(("cpu.kernel", variant, config._replace(hops=hops)))
         if tiled in ("staged", "transposed"):
             moved = variant.compute if tiled == "transposed" else variant.dtype
             found.add(("cpu.transpose", ITEMSIZE[moved]))

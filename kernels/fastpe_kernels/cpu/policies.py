@@ -1,9 +1,10 @@
 """Chooses how a kernel moves its data: the kind of store, the prefetching and the order of rows.
 
 No choice is best on every processor. Streaming stores, which bypass the caches, save a third to a
-half of the time on most, but a Skylake core has too few buffers for them. So a result that outgrows
-the caches gets its policy from a table by processor family, unless `fastpe warm --tune` has kept a
-faster one in the disk cache. A policy is data to the kernel, and never changes a bit of the result.
+half of the time on most, but nothing on Skylake, whose cores have few buffers. So a result that
+outgrows the caches gets its policy from a table by processor family, unless `fastpe warm --tune`
+has kept a faster one in the disk cache. A policy is data to the kernel, and never changes a bit of
+the result.
 """
 
 from __future__ import annotations

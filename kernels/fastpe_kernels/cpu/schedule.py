@@ -73,7 +73,9 @@ def _runs_across(plan: Plan) -> bool:
     return bool(shared.size > 1 and abs(shared.step.out) < abs(own.step.out))
 
 
-def loop_config(plan: Plan, tiled: Tiling, small: bool, by_policy: bool) -> LoopConfig:
+def loop_config(
+    plan: Plan, tiled: Tiling, small: bool = False, by_policy: bool = False
+) -> LoopConfig:
     variant, twins = plan.variant, plan.waves and plan.waves.twins
     if variant.combine.reduces:
         return LoopConfig(1, shares=False, paired=False)
@@ -188,8 +190,8 @@ def schedule(plan: Plan, config: LoopConfig, policy: StorePolicy, threads: int) 
     elif config.takes_few:
         # Groups of unequal size would give the threads unequal work. So a batch with rows left over
         # becomes one group, and the threads divide its tokens, provided that those are more.
-        ragged = least(shared.size % group, 1) * least(greatest(own.size - shared.size, 0), 1)
-        group += ragged * (shared.size - group)
+        as_one = least(shared.size % group, 1) * least(greatest(own.size - shared.size, 0), 1)
+        group += as_one * (shared.size - group)
     groups = -(-shared.size // group)
     others = own_outer.size * shared_outer.size * groups
     tile = least(own.size, longest)
