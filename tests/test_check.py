@@ -86,10 +86,11 @@ def test_it_needs_only_numpy_and_numba_and_uses_threads():
         from fastpe._cli import main
         assert "numba" not in sys.modules
         from fastpe_kernels.cpu import launch
+        from fastpe_kernels.replay.tape import value_of
         real, counts = launch._thread_team, []
 
         def counting(*given):
-            counts.append(launch.value_of((found := real(*given))[0]))
+            counts.append(value_of((found := real(*given))[0]))
             return found
 
         launch._thread_team = counting
