@@ -287,7 +287,9 @@ def test_fork_and_dataloader_workers_after_openmp_has_run(early):
             return sum(float(fastpe.add_positional(each)[3, 0, 1]) for each in (x, x.numpy()))
         if os.fork() == 0:
             os._exit(int(work(0)))
-        loader = torch.utils.data.DataLoader(range(2), num_workers=2, collate_fn=work)
+        loader = torch.utils.data.DataLoader(
+            range(2), num_workers=2, collate_fn=work, multiprocessing_context="fork"
+        )
         print(os.waitstatus_to_exitcode(os.wait()[1]), list(loader))
     """
     assert run_python(script, **UNSET) == "2 [2.0, 2.0]"
