@@ -72,7 +72,7 @@ class Arrays(NamedTuple):
         return self.cos if self.table is None else self.table
 
     def given(self) -> list[tuple[str, Array]]:
-        """Yields the name and the value of each field that is not None."""
+        """Returns the name and the value of each field that is not None."""
         return [pair for pair in zip(self._fields, self, strict=True) if pair[1] is not None]
 
 

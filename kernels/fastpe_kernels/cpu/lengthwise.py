@@ -59,7 +59,7 @@ def _runner(cpu: Cpu, variant: Variant, unroll: int = 1) -> Part:
         return copy
 
     @cpu.part
-    def prefetch_rows(a: Job, source: Value, out: Value) -> None:
+    def prefetch_ahead(a: Job, source: Value, out: Value) -> None:
         ahead = a.schedule.out_prefetch_bytes
         with when(~a.schedule.prefetch_bytes.equals(0)):
             for k in range(unroll if adds else 0):
@@ -89,7 +89,7 @@ def _runner(cpu: Cpu, variant: Variant, unroll: int = 1) -> Part:
         k = head
         if a.schedule.streams | a.schedule.prefetch_bytes:
             while k <= last:
-                prefetch_rows(a, following + k * size, out + k * size)
+                prefetch_ahead(a, following + k * size, out + k * size)
                 step_by_policy(a, source + k * size, apart, out + k * size, encoding + k * exact)
                 k += wide
         while k <= last:
