@@ -10,6 +10,7 @@ For example, `address("cpu.transpose", 4)` returns the address of native code fo
 
 from __future__ import annotations
 
+import gc
 import importlib
 import importlib.machinery
 
@@ -31,15 +32,16 @@ def optimised_module(module_name: str, *choices: object) -> llvm.ModuleRef:
     try:
         import numba
 
-        config = numba.core.config
+        numba.core.config  # noqa: B018
     except ImportError as error:
         raise BackendError(f"the CPU backend needs Numba ({error}): pip install numba") from error
     except AttributeError as error:
         raise BackendError(
             f"Numba is half imported ({error}), as after Ctrl-C during its import: restart Python"
         ) from error
-    # Numba's own `min` is a jitted function, so kernels cannot compile while the JIT is disabled.
-    disabled, config.DISABLE_JIT = config.DISABLE_JIT, False
+    # A compile makes many objects and frees few, so collecting during it only wastes time.
+    collecting = gc.isenabled()
+    gc.disable()
     try:
         from . import routines
 
@@ -52,7 +54,8 @@ def optimised_module(module_name: str, *choices: object) -> llvm.ModuleRef:
             'backend="portable" or backend="reference"'
         ) from error
     finally:
-        config.DISABLE_JIT = disabled
+        if collecting:
+            gc.enable()
     # Making all but the entry point internal lets LLVM remove Numba's error reporting as dead code.
     # After that, nothing refers to Numba's runtime.
     for each in (*module.functions, *module.global_variables):

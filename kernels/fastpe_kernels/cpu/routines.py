@@ -28,25 +28,24 @@ from numba.core.base import BaseContext
 from numba.core.codegen import CodeLibrary
 from numba.core.compiler_lock import global_compiler_lock
 from numba.core.compiler_machinery import PassManager
-from numba.core.registry import cpu_target
-from numba.extending import intrinsic
 
 from ..dsl.bridge import NumbaType, types, with_signature_of
 from ..dsl.machine import Part
+from .contexts import TARGET, TYPING, Intrinsic
 
 
 class _Unoptimised(CodeLibrary):
     """A code library that only keeps the LLVM modules that Numba adds, and compiles nothing."""
 
     def __init__(self, name: str) -> None:
-        super().__init__(cpu_target.target_context.codegen(), name)
+        super().__init__(TARGET.codegen(), name)
         self.modules: list[ir.Module] = []
-        self.callees: list[CodeLibrary] = []
+        self.callees: list[_Unoptimised] = []
 
     def add_ir_module(self, ir_module: ir.Module) -> None:
         self.modules.append(ir_module)
 
-    def add_linking_library(self, library: CodeLibrary) -> None:
+    def add_linking_library(self, library: _Unoptimised) -> None:
         self.callees.append(library)
 
     def finalize(self) -> None:
@@ -64,7 +63,8 @@ class _Unoptimised(CodeLibrary):
 class _Pipeline(compiler.CompilerBase):
     """The Numba passes that a routine needs.
 
-    Most of Numba's passes are for arrays, closures and exceptions, and routines have none of those.
+    Most of Numba's passes are for arrays, closures, exceptions and reference counts, and routines
+    have none of those.
     """
 
     def define_pipelines(self) -> list[PassManager]:
@@ -72,13 +72,10 @@ class _Pipeline(compiler.CompilerBase):
         for each in (
             untyped_passes.TranslateByteCode,
             untyped_passes.FixupArgs,
-            untyped_passes.IRProcessing,
             untyped_passes.DeadBranchPrune,
             untyped_passes.ReconstructSSA,
             typed_passes.NopythonTypeInference,
             typed_passes.PreLowerStripPhis,
-            typed_passes.IRLegalization,
-            typed_passes.AnnotateTypes,
             typed_passes.NativeLowering,
             typed_passes.NoPythonBackend,
         ):
@@ -92,8 +89,9 @@ def _lower(function: Part, arguments: tuple[NumbaType, ...]) -> compiler.Compile
     flags = compiler.Flags()
     flags.no_compile = flags.no_cpython_wrapper = flags.no_cfunc_wrapper = flags.forceinline = True
     flags.error_model = "numpy"
-    contexts = cpu_target.typing_context, cpu_target.target_context
-    pipeline = _Pipeline(*contexts, _Unoptimised(function.__name__), arguments, None, flags, {})
+    pipeline = _Pipeline(
+        TYPING, TARGET, _Unoptimised(function.__name__), arguments, None, flags, {}
+    )
     return pipeline.compile_extra(function)
 
 
@@ -113,20 +111,14 @@ def routine(function: Part) -> Part:
 
         return _lower(function, arguments).signature, call
 
-    made: Part = intrinsic(with_signature_of(function, typer))
+    made: Part = Intrinsic(with_signature_of(function, typer))
     return made
 
 
-def _texts(library: CodeLibrary, seen: set[CodeLibrary]) -> list[str]:
-    """Return the LLVM text of a library and of all that it calls, except those already `seen`."""
-    if library in seen:
-        return []
-    seen.add(library)
-    if not isinstance(library, _Unoptimised):
-        # This library holds one of Numba's own functions, such as `min`.
-        return [library.get_llvm_str()]
-    called = [text for each in library.callees for text in _texts(each, seen)]
-    return [*map(str, library.modules), *called]
+def _modules(library: _Unoptimised) -> dict[ir.Module, None]:
+    """Return the LLVM modules of a library and of all that it calls, as a dict's ordered keys."""
+    called = (module for each in library.callees for module in _modules(each))
+    return dict.fromkeys((*library.modules, *called))
 
 
 @global_compiler_lock
@@ -136,18 +128,18 @@ def linked(function: Part, name: str) -> llvm.ModuleRef:
     The module exports it under `name`, as a C function whose arguments are all int64.
     """
     words = (types.int64,) * len(inspect.signature(function).parameters)
-    found, context = _lower(function, words), cpu_target.target_context
+    found = _lower(function, words)
     module, word = found.library.create_ir_module(name), ir.IntType(64)
     returns = ir.VoidType() if found.signature.return_type == types.none else word
     entry = ir.Function(module, ir.FunctionType(returns, [word] * len(words)), name)
     into = ir.IRBuilder(entry.append_basic_block())
-    _, result = context.call_internal_no_propagate(into, found.fndesc, found.signature, entry.args)
+    _, result = TARGET.call_internal_no_propagate(into, found.fndesc, found.signature, entry.args)
     if returns is word:
         into.ret(result)
     else:
         into.ret_void()
     whole = llvm.parse_assembly(str(module))
-    for text in _texts(found.library, set()):
-        whole.link_in(llvm.parse_assembly(text))
+    for each in _modules(found.library):
+        whole.link_in(llvm.parse_assembly(str(each)))
     _lower.cache_clear()  # The cache holds several MiB by now.
     return whole

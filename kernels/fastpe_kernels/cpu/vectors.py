@@ -6,10 +6,7 @@ import math
 from functools import partial
 
 from llvmlite import ir
-from numba.core.registry import cpu_target
-from numba.extending import intrinsic
 
-from ..dsl.bridge import part
 from ..dsl.machine import Machine, Part
 from ..dsl.values import (
     Value,
@@ -23,6 +20,7 @@ from ..dsl.values import (
     where,
     zipped,
 )
+from .contexts import cpu_part
 from .target import converts_float16, has, is_x86, vector_bytes
 
 _WORD = llvm_type("int64")
@@ -74,7 +72,7 @@ class Cpu(Machine):
         self.streams, self.short_nans = streams, short_nans
 
     def part(self, function: Part) -> Part:
-        return part(function, intrinsic, cpu_target.target_context)
+        return cpu_part(function)
 
     def load(self, address: Value, dtype: str, lanes: int = 1) -> Value:
         return Value(builder().load(_pointer(address, llvm_type(dtype, lanes)), align=1))

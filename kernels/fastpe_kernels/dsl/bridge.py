@@ -24,6 +24,7 @@ from typing import Any, NamedTuple, TypeAlias
 from llvmlite import ir
 from numba.core import types as _types
 from numba.core.base import BaseContext
+from numba.core.typing import Signature as Signature
 
 from .machine import Part
 from .values import Value, builder, constant, emitting, vector
