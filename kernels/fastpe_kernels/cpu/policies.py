@@ -72,10 +72,10 @@ def keep(fresh_pages: bool, policy: StorePolicy) -> None:
 def within_cache(size: int) -> StorePolicy:
     """Return the policy for a result of `size` bytes that fits in the cache.
 
-    Streaming stores are slower there, and prefetching is wasted work until some lines miss. But
-    misses begin long before the cache is full, because an allocator often alternates between two
-    results. Prefetching both the source and the result then saves up to a quarter of the time on
-    Zen 5, where prefetching only one of them can be slower than neither.
+    Streaming stores are slower there, and the kernel for cached data prefetches a few lines ahead
+    by itself. But misses begin long before the cache is full, because an allocator often alternates
+    between two results. Prefetching both the source and the result from further away then saves
+    up to a quarter of the time on Zen 5, where prefetching only one can be slower than neither.
     """
     if target.host().name == "znver5" and 4 * size >= memory.cache_bytes():
         return StorePolicy(

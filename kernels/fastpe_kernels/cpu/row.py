@@ -12,6 +12,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import itertools
 import operator
 from typing import NamedTuple
 
@@ -24,7 +25,10 @@ from .encoders import Anchored, Direct, Memory
 from .job import STEPS, Job, LoopConfig
 from .routines import routine
 from .target import vector_bytes
-from .vectors import Cpu, prefetch_rows
+from .vectors import Cpu, prefetch, prefetch_rows
+
+#: How far ahead a kernel for cached data prefetches.
+NEAR_BYTES = 256
 
 
 class RowState(NamedTuple):
@@ -103,6 +107,20 @@ class RowSteps:
         """
         return self.config.shares and self.config.by_policy and k >= 2
 
+    def _prefetch_near(self, a: Job, states: tuple[RowState, ...], column: Value) -> None:
+        """Prefetch a little way ahead of each vector, in a job whose data is in some cache.
+
+        Stores complete in order, so one that misses holds up the rest, above all when it spans two
+        lines. Prefetching saves from a tenth to a third of the time on Intel's servers. It is left
+        out for 16-bit types, whose kernels wait for arithmetic and not for memory.
+        """
+        how, size = self._combine(a, self.wide), self.variant.itemsize
+        for state in states if size > 2 else ():
+            rows = [state.rows.out, state.rows.source][: 1 + self.variant.combine.reads_source]
+            for first, count in how.runs(a, state.rows, column):
+                for row, line in itertools.product(rows, range(0, count * size, 64)):
+                    prefetch(row + first * size + (line + NEAR_BYTES))
+
     def _prefetch(self, a: Job, states: tuple[RowState, ...], column: Value) -> None:
         variant, walk = self.variant, a.schedule
         along = column * (variant.span * variant.itemsize)
@@ -112,6 +130,7 @@ class RowSteps:
             prefetch_rows(sources, along + a.own.step.source, size)
             sources = []
         if not self.config.by_policy:
+            self._prefetch_near(a, states, column)
             return
         with when(~walk.prefetch_bytes.equals(0)):
             prefetch_rows(sources, along + (0 if variant.ids else walk.prefetch_bytes), size)
