@@ -32,6 +32,8 @@ TILED_BYTES = 64 << 10
 #: `GROUP_BYTES // itemsize` batch rows. Larger groups are slower: on Skylake, cycling through 16
 #: float32 rows that lie a power of two apart takes a fifth longer.
 GROUP_BYTES = 32
+#: The tokens in a tile of transposed heads. From 8 to 16 are fastest, by a tenth.
+HOPPING_TOKENS = 16
 
 
 def tiled(plan: Plan) -> Tiling:
@@ -67,10 +69,11 @@ def by_channel(plan: Plan) -> Plan:
     return plan._replace(row=row, axes=(own_outer, channels, *shared))
 
 
-def _runs_across(plan: Plan) -> bool:
-    """Return whether the inner shared axis has a smaller stride in out than the tokens have."""
+def _runs_across(plan: Plan, array: str = "out") -> bool:
+    """Return whether the inner shared axis has a smaller stride in `array` than the tokens."""
     _, own, _, shared = plan.axes
-    return bool(shared.size > 1 and abs(shared.step.out) < abs(own.step.out))
+    inner, outer = (abs(getattr(axis.step, array)) for axis in (shared, own))
+    return bool(shared.size > 1 and inner < outer)
 
 
 def loop_config(
@@ -185,6 +188,9 @@ def schedule(plan: Plan, config: LoopConfig, policy: StorePolicy, threads: int) 
             group = least(group, GROUP_BYTES // variant.itemsize)
     elif config.tiled:
         group, longest = -(-shared.size // -(-threads // _most_tiles(plan))), _tile(plan, config)
+    elif config.hops and _runs_across(plan, "source"):
+        # The heads of a token are adjacent in the source, so take them all while it is in cache.
+        group, longest = shared.size, HOPPING_TOKENS
     elif policy.row_by_row:
         group, longest = 1, STEPS
     elif config.takes_few:

@@ -43,6 +43,25 @@ def _fenced(words: Value) -> Value:
     return llvm_call("arithmetic.fence", words.view("float32")).view("int32")
 
 
+def _halves_paired(even: Value, odd: Value) -> tuple[Value, Value]:
+    """Return the high halves of two vectors of int32, interleaved, and likewise the low halves."""
+    if even.lanes != 16 or not has("avx512bw"):
+        # Without the fences, LLVM merges a shift and a blend into one shuffle, which takes three
+        # steps.
+        high = _fenced(even >> 16 & 0xFFFF) | odd & -65536
+        return high, _fenced(even & 0xFFFF | _fenced(odd << 16))
+
+    def moved(words: Value, into: Value, bytes_taken: int) -> Value:
+        """Swap each word's halves and blend, in the one instruction that LLVM does not find."""
+        swap = ir.Constant(llvm_type("int8", 64), [k % 16 ^ 2 for k in range(64)])
+        operands = [words.raw, swap, constant(bytes_taken, "int64").raw, into.raw]
+        signature = ir.FunctionType(into.raw.type, [each.type for each in operands])
+        code = "vpshufb $2, $1, $0 {$3}"
+        return Value(builder().asm(signature, code, "=v,v,v,^Yk,0", operands, False))
+
+    return moved(even, odd, 0x3333333333333333), moved(odd, even, ~0x3333333333333333)
+
+
 def _converts_bfloat16(lanes: int) -> bool:
     return lanes % 32 == 0 and has("avx512bf16")
 
@@ -101,7 +120,7 @@ class Cpu(Machine):
         return zipped(bits * 0, bits).view("float32")
 
     def _round_in_twos(self, value: Value) -> Value:
-        """Round float32 to bfloat16, two numbers to a 32-bit word, in 7 instructions and not 15.
+        """Round float32 to bfloat16, two numbers to a 32-bit word, in 5 or 7 instructions, not 15.
 
         The kept halves of two neighbours share one word, and their dropped halves share another.
         """
@@ -109,10 +128,7 @@ class Cpu(Machine):
             (each if self.short_nans else where(each.equals(each), each, math.nan)).view("int32")
             for each in unzipped(value)
         )
-        # Without the fences, LLVM merges a shift and a blend into one shuffle, which takes three
-        # steps.
-        kept = (_fenced(even >> 16 & 0xFFFF) | odd & -65536).view("int16")
-        dropped = _fenced(even & 0xFFFF | _fenced(odd << 16)).view("int16")
+        kept, dropped = (each.view("int16") for each in _halves_paired(even, odd))
         # The fence hides the 1 from LLVM, which would otherwise subtract a mask. That takes one
         # step more than a masked addition.
         one = _fenced((kept * 0 + 1).view("int32")).view("int16") if has("avx512bw") else 1
