@@ -190,6 +190,20 @@ def test_five_kernels_serve_every_size_batch_and_store_policy(monkeypatch):
     assert len([key for key in asked if key[0] == "cpu.kernel"]) == 5
 
 
+@pytest.mark.skipif(target.vector_bytes() < 32, reason="needs vectors of over 16 bytes")
+@pytest.mark.parametrize(("width", "streams"), [(512, True), (500, False), (501, False)])
+def test_a_result_that_cannot_be_streamed_widely_is_prefetched(monkeypatch, width, streams):
+    chosen, choose = [], launch._store_policy
+    monkeypatch.setattr(launch, "_store_policy", lambda *a: chosen.append(choose(*a)) or chosen[0])
+    monkeypatch.setattr(policies, "beyond_cache", lambda _: policies._STREAMED_IF_ALIGNED)
+    monkeypatch.setattr(memory, "cache_bytes", lambda: 0)
+    memo.forget()
+    x = torch.zeros(2, 64, width)
+    fastpe.add_positional(x, out=torch.empty_like(x))
+    memo.forget()
+    assert (bool(chosen[0].streams), bool(chosen[0].out_prefetch_bytes)) == (streams, not streams)
+
+
 @pytest.mark.skipif(not target.is_x86(), reason="names x86 processors")
 def test_the_policy_comes_from_the_family_unless_one_was_kept(monkeypatch, tmp_path):
     monkeypatch.setenv("FASTPE_CACHE_DIR", str(tmp_path))

@@ -66,8 +66,11 @@ def _store_policy(plan: Plan, tiled: Tiling) -> StorePolicy:
     )
     # Row by row, every row computes its own encoding. Only positions that count up make that cheap.
     cheap = variant.anchored and not variant.positions
+    widest = _widest_stream(plan, lengthwise) if policy.streams else 0
+    streams = widest if widest >= policy.streams else 0
     return policy._replace(
-        streams=policy.streams and _widest_stream(plan, lengthwise),
+        streams=streams,
+        out_prefetch_bytes=0 if streams else policy.out_prefetch_bytes,
         row_by_row=policy.row_by_row * cheap,
     )
 

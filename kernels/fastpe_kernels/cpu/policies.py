@@ -22,14 +22,16 @@ CROWDED_PREFETCH_BYTES = 1536
 
 
 class StorePolicy(NamedTuple):
-    #: Whether to use streaming stores. In a job's policy, it is the bytes in each of them.
+    #: The fewest bytes in a streaming store that is worth using, or 0 to use none. In a job's
+    #: policy, it is the bytes in each of them.
     streams: int = 0
     #: How many bytes ahead to prefetch the source, or 0 for no prefetching.
     prefetch_bytes: int = 0
     #: 1 to keep close to the order of memory. A channels-first loop is then not unrolled over batch
     #: rows, and the ordinary loop takes one batch row and only `STEPS` tokens at a time.
     row_by_row: int = 0
-    #: How many bytes ahead to prefetch the result along with the source, or 0.
+    #: How many bytes ahead to prefetch the result along with the source, or 0. A job that
+    #: streams its result does not prefetch it.
     out_prefetch_bytes: int = 0
 
 
@@ -37,6 +39,9 @@ PREFETCHED = StorePolicy(prefetch_bytes=PREFETCH_BYTES)
 _STREAMED = PREFETCHED._replace(streams=1)
 _IN_ORDER = PREFETCHED._replace(row_by_row=1)
 _STREAMED_IN_ORDER = _STREAMED._replace(row_by_row=1)
+#: A result whose rows do not start on a vector boundary could only be streamed 16 bytes at a time.
+#: On Emerald Rapids that takes up to twice as long as prefetching it for ordinary stores.
+_STREAMED_IF_ALIGNED = PREFETCHED._replace(streams=32, out_prefetch_bytes=PREFETCH_BYTES)
 
 #: For each family, by the start of LLVM's name for it: the policy for a result whose pages are in
 #: memory already, and the policy for one whose pages the system has yet to clear.
@@ -50,7 +55,7 @@ _FAMILIES = {
 def by_family(fresh_pages: bool) -> StorePolicy:
     """Return the table's policy. Only x86 is known to gain from streaming stores."""
     found = (each for names, each in _FAMILIES.items() if target.host().name.startswith(names))
-    return next(found, (_STREAMED if target.is_x86() else PREFETCHED,) * 2)[fresh_pages]
+    return next(found, (_STREAMED_IF_ALIGNED if target.is_x86() else PREFETCHED,) * 2)[fresh_pages]
 
 
 def _key(fresh_pages: bool) -> object:
