@@ -114,7 +114,10 @@ class Spec:
 
 @dataclass(frozen=True, eq=False)
 class Learned(Spec):
-    """Says that the encoding is the rows of the request's learned table."""
+    """Says that the encoding is the rows of the request's learned table.
+
+    A request with no table has no encoding at all. That is how dropout is applied to a gradient.
+    """
 
     def __post_init__(self) -> None:
         self._settle()

@@ -12,6 +12,7 @@ from ._call import arguments, tracing, values
 from ._call.arguments import USUAL_AXIS
 from ._call.names import Array, ArrayLike, Backend, Like, Numbers, Preset, Result
 from ._call.request import Request
+from ._run import seeds
 from ._run.dispatch import dispatcher, public
 from .encodings import Grid, Sinusoidal
 
@@ -30,10 +31,12 @@ def add_positional(
     scale: float | Like[object] = 1.0,
     seq_axis: int = USUAL_AXIS,
     channel_axis: int = -1,
+    dropout: float = 0.0,
+    seed: int | ArrayLike | None = None,
     out: ArrayLike | None = None,
     backend: Backend | None = None,
 ) -> Result:
-    """`scale * x + PE` in one pass, with x's library, dtype and device.
+    """`dropout(scale * x + PE)` in one pass, with x's library, dtype and device.
 
     Args:
         x: `(..., S, D)`: positions along `seq_axis`, and channels along `channel_axis`. If the
@@ -46,6 +49,10 @@ def add_positional(
             with 1 on shared axes, or `(B, S)` if x has four axes.
         mask: shaped like `positions`. A token whose entry is false or 0 gets no encoding.
         scale: a number, or a 0-d array, which may need a gradient.
+        dropout: the probability of zeroing each element, from 0 to 1. The others are scaled up to
+            keep the mean. It applies at every call, so pass 0 when you evaluate.
+        seed: decides which elements are zeroed. An int, a 0-d integer array or a JAX key. By
+            default, tensors draw one from PyTorch's generator, and other arrays from the system.
         out: where to write: x itself, or an array that overlaps no input.
         backend: "cpu", "cuda", "portable" or "reference". By default, the kernel for where x lives.
 
@@ -63,6 +70,8 @@ def add_positional(
         scale=scale,
         seq_axis=None if seq_axis is USUAL_AXIS else seq_axis,
         channel_axis=channel_axis,
+        dropout=dropout,
+        seed=seeds.as_array(seed, x, encoding, offset, positions, mask, scale) if dropout else None,
         out=out,
         backend=backend,
     )
@@ -113,10 +122,12 @@ def embed(
     mask: ArrayLike | None = None,
     scale: float | Like[object] = 1.0,
     seq_axis: int = -1,
+    dropout: float = 0.0,
+    seed: int | ArrayLike | None = None,
     out: ArrayLike | None = None,
     backend: Backend | None = None,
 ) -> Result:
-    """`scale * weight[ids] + PE` in one pass: `(..., S)` and `(V, D)` to `(..., S, D)`.
+    """`dropout(scale * weight[ids] + PE)` in one pass: `(..., S)` and `(V, D)` to `(..., S, D)`.
 
     `seq_axis` is an axis of `ids`, and the result has `weight`'s library, dtype and device. The
     other arguments are those of `add_positional`. An id outside `weight` raises `IndexError` on
@@ -135,6 +146,10 @@ def embed(
         mask=mask,
         scale=scale,
         seq_axis=seq_axis,
+        dropout=dropout,
+        seed=seeds.as_array(seed, weight, ids, encoding, offset, positions, mask, scale)
+        if dropout
+        else None,
         out=out,
         backend=backend,
     )

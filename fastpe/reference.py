@@ -18,7 +18,7 @@ from ._call import arguments, oracle, shapes, values
 from ._call.arguments import USUAL_AXIS
 from ._call.names import ArrayLike, ColumnLayout, Convention, Like
 from ._call.request import Arrays, Layout, Request
-from ._run import indices, lengths
+from ._run import indices, lengths, seeds
 from .additive import Encoding
 from .encodings import Rotary
 from .positions import packed_positions, padded_coordinates, padded_positions
@@ -71,8 +71,11 @@ def add_positional(
     scale: float | Like[object] = 1.0,
     seq_axis: int = USUAL_AXIS,
     channel_axis: int = -1,
+    dropout: float = 0.0,
+    seed: int | ArrayLike | None = None,
 ) -> np.ndarray:
     """`fastpe.add_positional` in float64."""
+    seed = seeds.as_array(seed, x) if dropout else None
     return _evaluate(arguments.add(**_with_usual_axis(**locals())))
 
 
@@ -101,8 +104,11 @@ def embed(
     mask: ArrayLike | None = None,
     scale: float | Like[object] = 1.0,
     seq_axis: int = -1,
+    dropout: float = 0.0,
+    seed: int | ArrayLike | None = None,
 ) -> np.ndarray:
     """`fastpe.embed` in float64."""
+    seed = seeds.as_array(seed, weight) if dropout else None
     return _evaluate(arguments.embed(**locals()))
 
 

@@ -82,6 +82,7 @@ _ARRAYS = {"x": "source", "weight": "source"} | {field: field for field in Array
 _OPTIONS: dict[str, tuple[str, Callable[[str, Any], object]]] = {
     "scale": ("scale", values.real),
     "amplitude": ("amplitude", values.real),
+    "dropout": ("threshold", values.threshold),
     "dim": ("width", values.width),
     "seq_axis": ("axis", values.integer),
     "channel_axis": ("channel_axis", values.fixed),

@@ -2,11 +2,11 @@
 
 A field's `Input` tells the rest of fastpe what to do with the array: which dtypes and shapes to
 accept, which device it may be on, and how it follows the tokens under `vmap` and in a shard. So an
-optional seed would be
+optional gate for each token would be
 
-    seed: Annotated[Array, Input(INTEGERS, "scalar")] = None
+    gate: Annotated[Array, Input(REALS, "tokens")] = None
 
-and a public function could then pass `seed=seed` on. Only the formulas that use it need more code.
+and a public function could then pass `gate=gate` on. Only the formulas that use it need more code.
 """
 
 from __future__ import annotations
@@ -65,6 +65,8 @@ class Arrays(NamedTuple):
     phase: Annotated[Array, Input(NUMBERS)] = None
     #: `Options.scale` or `Options.amplitude`, whichever the operation has, given as an array.
     factor: Annotated[Array, Input(NUMBERS, "scalar")] = None
+    #: The seed of dropout's mask.
+    seed: Annotated[Array, Input(INTEGERS, "scalar")] = None
 
     @property
     def rows(self) -> Array:

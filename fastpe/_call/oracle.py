@@ -5,14 +5,18 @@ The formulas share no arithmetic with the kernels or their tables, so that they 
 
 from __future__ import annotations
 
+import math
+from collections.abc import Sequence
+
 import numpy as np
+from numpy.typing import ArrayLike
 
 from .._spec import Cells, Fourier, Learned, Nerf
 from ..encodings import Grid, Rotary, Sinusoidal
 from . import scalings
-from .request import Problem, Request
+from .request import Problem, Request, Shape
 from .shapes import spread
-from .views import normalized
+from .views import move_channels_last, normalized
 
 
 def _columns(angles: np.ndarray, layout: str, cos_first: bool) -> np.ndarray:
@@ -147,10 +151,37 @@ def _factor(request: Request, number: float) -> float:
     return number if request.arrays.factor is None else float(request.arrays.factor)
 
 
+def philox(counter: Sequence[ArrayLike], key: Sequence[int]) -> np.ndarray:
+    """Returns Philox4x32-10 of a counter of four 32-bit words, with the result's on a last axis."""
+    a, b, c, d = np.broadcast_arrays(*(np.array(word, np.uint64, ndmin=1) for word in counter))
+    for n in range(10):
+        (high_a, low_a), (high_c, low_c) = (
+            divmod(a * 0xD2511F53, 2**32),
+            divmod(c * 0xCD9E8D57, 2**32),
+        )
+        first, second = (key[0] + n * 0x9E3779B9) % 2**32, (key[1] + n * 0xBB67AE85) % 2**32
+        a, b, c, d = high_c ^ b ^ first, low_c, high_a ^ d ^ second, low_a
+    return np.stack([a, b, c, d], axis=-1).astype("<u4")
+
+
+def _draws(seed: int, shape: Shape) -> np.ndarray:
+    """Returns dropout's random 16-bit number for each element of a result."""
+    size = math.prod(shape)
+    high, low = divmod(np.arange(-(-size // 8)), 2**32)
+    words = philox((low, high, 0, 0), divmod(seed % 2**64, 2**32)[::-1])
+    return words.view("<u2").reshape(-1)[:size].reshape(shape).astype(np.int64)
+
+
 def add(problem: Problem, request: Request) -> np.ndarray:
     source, ids = request.arrays.source, request.arrays.ids
     x = (source if ids is None else source[ids]).astype(np.float64)
-    return np.asarray(_factor(request, request.options.scale) * x + _encoding(problem, request))
+    total = np.asarray(_factor(request, request.options.scale) * x + _encoding(problem, request))
+    if not (threshold := request.options.threshold):
+        return total
+    draws = move_channels_last(
+        _draws(int(request.arrays.seed), problem.shape), problem.channel_axis
+    )
+    return np.where(draws >= threshold, total * request.options.gain, 0.0)
 
 
 def concat(problem: Problem, request: Request) -> np.ndarray:

@@ -18,6 +18,7 @@ from .._spec import Spec
 from .inputs import INPUTS
 from .inputs import Arrays as Arrays
 from .names import Array, Backend
+from .values import DRAWS
 
 Shape = tuple[int, ...]
 
@@ -119,6 +120,14 @@ class Options(NamedTuple):
     #: For the shorter of q and k, how many more tokens the other has. A scaling that follows the
     #: length counts those too, so that both get the same frequencies.
     extra_length: int = 0
+    #: The probability of dropout, in units of 2**-16. An element is zeroed if its random 16-bit
+    #: draw is below this.
+    threshold: int = 0
+
+    @property
+    def gain(self) -> float:
+        """The factor on the elements that dropout keeps."""
+        return DRAWS / max(DRAWS - int(self.threshold), 1)
 
     def like_field(self, arrays: Arrays) -> str:
         """Returns the field of the input whose library and device the result takes."""

@@ -19,7 +19,7 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping, Sequence
 
-from .._spec import Cells, Fourier, Nerf, Spec
+from .._spec import Cells, Fourier, Learned, Nerf, Spec
 from ..encodings import Grid, Rotary, Sinusoidal
 from . import scalings, values, views
 from .inputs import INPUTS, INTEGERS, REALS, Dtypes
@@ -111,6 +111,7 @@ def _check_encoding(options: Options, table: Layout | None, width: int) -> None:
                 f"encoding has shape {table.shape}, but a table for width {width} needs "
                 f"(positions, {width}), with at least one position"
             )
+    if isinstance(options.encoding, Learned):
         return
     values.check_width(width)
     encoding: object = options.encoding

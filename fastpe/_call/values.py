@@ -19,6 +19,8 @@ MAX_WIDTH = 65536
 MAX_NERF_WIDTH = 2**20
 MAX_FOURIER_ROWS = 2**24
 MAX_AXES = 8
+#: The number of values that one of dropout's random draws can have.
+DRAWS = 2**16
 
 _Name = TypeVar("_Name", bound=str)
 
@@ -87,6 +89,16 @@ def positive(name: str, value: object) -> float:
     if number <= 0:
         raise ValueError(f"{name} is {value}, but must be greater than 0")
     return number
+
+
+def threshold(name: str, value: object) -> int:
+    """Checks a probability, and returns it in units of 1 / DRAWS. No other becomes 0 or 1."""
+    if (number := real(name, value)) == 0:
+        return 0
+    number = finite(name, number.fixed() if isinstance(number, TracedReal) else number)
+    if not 0 <= number <= 1:
+        raise ValueError(f"{name} is {value}, but must be a probability, from 0 to 1")
+    return DRAWS if number == 1 else min(max(round(number * DRAWS), 1), DRAWS - 1)
 
 
 def flag(name: str, value: object) -> bool:

@@ -100,6 +100,8 @@ def _kind(options: Options, problem: Problem, given: Arrays, on_gpu: bool) -> En
     """Returns how the kernel gets its encoding. `Variant.encoding` describes each kind."""
     if given.rows is not None:
         return "table" if problem.axes.cos is None else "given"
+    if isinstance(options.encoding, Learned):
+        return "none"
     if isinstance(options.encoding, (Fourier, Nerf)):
         if not fuses(problem.coordinates or 1, on_gpu):
             return "select"
@@ -120,9 +122,13 @@ def _fold(axes: list[Axis]) -> tuple[Axis, ...]:
     return tuple(folded)
 
 
-def _axes(problem: Problem, given: Arrays, out: Layout, counts: bool) -> tuple[Axis, ...]:
+def _axes(
+    problem: Problem, given: Arrays, out: Layout, elements: Layout | None, counts: bool
+) -> tuple[Axis, ...]:
     """Returns the loops over the tokens. `counts` says whether the kernel needs a token's index."""
     steps = [{"out": stride} for stride in out.strides[:-1]]
+    for step, stride in zip(steps, elements.strides if elements else (), strict=False):
+        step["element"] = stride
     for field, layout in given.given():
         for k, axis in enumerate(getattr(problem.axes, field) or ()):
             steps[axis][_in_kernel(field)] = layout.strides[k] if layout.shape[k] > 1 else 0
@@ -169,6 +175,7 @@ def plan(
         prefixed=prefix > 0,
         amplified=table is not None and (amplitude(options) != 1 or amplified_on_device),
         copies=copied > 0,
+        drops=options.threshold > 0,
         transient_rates=scalings.is_dynamic_and_extended(rotary.scaling if rotary else None),
         **dtypes,
     )
@@ -199,9 +206,14 @@ def plan(
         scale=bits_of(-1.0 if options.backwards else options.scale, variant.compute),
         amplitude=bits_of(amplitude(options), variant.compute),
     )
-    axes = _axes(
-        problem, given, out, counts=(given.positions is None and kind != "given") or prefix > 0
-    )
+    elements = None
+    if variant.drops:
+        # The strides of a contiguous array of bytes count its elements in row-major order.
+        elements = views.layout_last(contiguous(problem.shape, "int8", None), problem.channel_axis)
+        gain = bits_of(options.gain, variant.compute)
+        row = row._replace(element_step=step(elements, -1), threshold=options.threshold, gain=gain)
+    counts = (given.positions is None and kind != "given") or prefix > 0
+    axes = _axes(problem, given, out, elements, counts)
     first = {_in_kernel(field): address for field, address in addresses.items()}
     offset = request.offset + start(options)
     return Plan(variant, Addresses(offset, **first), row, axes, table, target)

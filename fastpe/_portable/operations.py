@@ -9,8 +9,9 @@ from fastpe_kernels import plan
 from .._call import shapes, views
 from .._call.names import FLOATS, Array
 from .._call.request import Arrays, Layout, Problem, Request
+from .._spec import Learned
 from ..encodings import Rotary
-from . import channels, encoding, phases
+from . import channels, dropout, encoding, phases
 from .encoding import Tokens, scaled
 from .space import Space, cast, name_of
 
@@ -48,10 +49,16 @@ def _embedded(tokens: Tokens) -> Array:
 
 
 def _add(tokens: Tokens) -> Array:
-    space, (options, arrays, *_) = tokens.space, tokens.request
+    space, problem, (options, arrays, *_) = tokens
     x = space.real(arrays.source, tokens.compute) if arrays.ids is None else _embedded(tokens)
     x = scaled(space, x, options.scale if arrays.factor is None else arrays.factor)
-    return cast(x + encoding.of(tokens), tokens.problem.dtype)
+    if arrays.table is not None or not isinstance(options.encoding, Learned):
+        x = x + encoding.of(tokens)
+    if options.threshold:
+        kept = dropout.draws(space, arrays.seed, problem.shape) >= options.threshold
+        kept = views.move_channels_last(kept, problem.channel_axis)
+        x = space.xp.where(kept, scaled(space, x, options.gain), 0.0)
+    return cast(x, problem.dtype)
 
 
 def _write(tokens: Tokens) -> Array:

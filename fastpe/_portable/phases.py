@@ -21,7 +21,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fastpe_kernels.polynomials import SINE
+from fastpe_kernels.coefficients import SINE
 
 from .._call.names import Array
 from .space import Space, cast, name_of

@@ -13,7 +13,7 @@ from .._arrays.jax import standard_rules
 from .._arrays.registry import is_jax, library_of
 from .._call import scalings, shapes
 from .._call.names import Array
-from .._call.request import Arrays, Options, Request
+from .._call.request import Arrays, Options, Problem, Request
 from .._portable import operations
 from .._portable.space import Space
 from . import lengths
@@ -24,9 +24,33 @@ _SPACE = Space(
 )
 
 
+def _as_words(seed: Array) -> Array:
+    """Returns a key, or a seed on the host, as the two uint32 words of a key of JAX's default kind.
+
+    `jit` would narrow a 64-bit seed. Any other seed is returned as it is.
+    """
+    if is_jax(seed) and jnp.issubdtype(seed.dtype, jax.dtypes.prng_key):
+        if seed.shape:
+            raise ValueError(f"seed has shape {seed.shape}, but must be a single key")
+        words = jax.random.key_data(seed)
+        return words if words.shape == (2,) else jax.random.bits(seed, (2,), "uint32")
+    if isinstance(seed, np.ndarray) and seed.dtype.kind in "iu" and not seed.shape:
+        return jnp.asarray(np.array(divmod(int(seed) % 2**64, 2**32), np.uint32))
+    return seed
+
+
+def _is_words(seed: Array) -> bool:
+    return is_jax(seed) and seed.shape == (2,) and seed.dtype == "uint32"
+
+
+def _check(request: Request) -> Problem:
+    seed = request.arrays.seed
+    return operations.check(request.having(seed=np.uint32(0)) if _is_words(seed) else request)
+
+
 def _traceable(options: Options, arrays: Arrays) -> jax.Array:
     request = Request(options, arrays)
-    return operations.evaluate(_SPACE, operations.check(request), request)
+    return operations.evaluate(_SPACE, _check(request), request)
 
 
 @functools.lru_cache(maxsize=32)
@@ -70,14 +94,19 @@ def evaluate(request: Request) -> jax.Array:
     arrays = Arrays(
         *(a if a is None or is_jax(a) else _on_host(a, options.name(f)) for f, a in named)
     )
+    arrays = arrays._replace(seed=_as_words(arrays.seed))
     request = request._replace(arrays=arrays)
     if options.backend not in (None, "portable"):
         if traced:
             raise ValueError(
                 f"backend is {options.backend!r}, but under a JAX transformation it must be None"
             )
-        return jnp.asarray(execute(request._replace(arrays=Arrays(*jax.device_get(arrays)))))
-    problem = operations.check(request)
+        on_host = Arrays(*jax.device_get(arrays))
+        if _is_words(arrays.seed):
+            high, low = on_host.seed.tolist()
+            on_host = on_host._replace(seed=np.array(high << 32 | low, np.uint64))
+        return jnp.asarray(execute(request._replace(arrays=on_host)))
+    problem = _check(request)
     if problem.dtype == "float64" and not jax.enable_x64.value:
         raise TypeError("the result would be float64, which JAX has only with jax_enable_x64")
     # Running one operation at a time compiles nothing that depends on a number. It also keeps

@@ -25,7 +25,7 @@ from .._call import operations, shapes, values
 from .._call.names import Array
 from .._call.request import Arrays, Layout, Options, Pair, Problem, Request, each_of
 from .._plan import lowering, projection, waves
-from . import backends, checks, lengths, overlap, proxies, replay, transfer
+from . import backends, checks, lengths, overlap, proxies, replay, seeds, transfer
 
 _log = logging.getLogger("fastpe.plan")
 
@@ -93,7 +93,9 @@ def _plan(
     layouts: dict[str, Layout] = {"out": lowering.contiguous(problem.shape, problem.dtype, device)}
     addresses: dict[str, int] = {}
     for field, each in request.given():
-        if each.layout.device == device:
+        if field == "seed" and each.layout.device is None:
+            addresses["key"] = tape.ask(seeds.key, each)
+        elif each.layout.device == device:
             layouts[field], addresses[field] = each.layout, each.address
         else:
             layouts[field] = lowering.contiguous(each.shape, each.layout.dtype, device)

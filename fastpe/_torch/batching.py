@@ -7,7 +7,7 @@ each. The kernels take any number of token axes, so one launch can usually serve
     torch.vmap(lambda x, p: fastpe.add_positional(x, positions=p))(x, positions)
 
 This runs as `add_positional(x, positions=positions)`. The rule loops only where the examples differ
-in an input that a launch has just one of, such as a learned table.
+in an input that a launch has just one of, such as a learned table, and for dropout.
 """
 
 from __future__ import annotations
@@ -49,6 +49,19 @@ def mapped(request: Request, dims: Arrays, size: int, run: Callable[[Request], T
         )
     )
     problem = shapes.check(options, single)
+    batched = {name for name, _ in dims.given()}
+    per_token = {name for name, _ in problem.axes.given()}
+    own_rates = shapes.follows_length(options.encoding) and batched != {"source"}
+    if batched - per_token or own_rates or options.threshold:
+        # Each example has its own table, weights or frequencies, or counts its elements from 0 for
+        # dropout. So each needs its own launch.
+        results = [
+            run(request.having(**{name: getattr(arrays, name)[i] for name in batched}))
+            for i in range(size)
+        ]
+        like = getattr(arrays, options.like_field(arrays))
+        dtype = getattr(torch, problem.dtype)
+        return torch.stack(results) if size else like.new_empty((0, *problem.shape), dtype=dtype)
     # Make it a channels-last call, whose `seq_axis` is explicit, and move the channels back after.
     if options.channel_axis != -1:
         is_mapped = dims.source is not None
@@ -60,17 +73,6 @@ def mapped(request: Request, dims: Arrays, size: int, run: Callable[[Request], T
         )
         result = mapped(last, Arrays(*(each if each is None else 0 for each in dims)), size, run)
         return result.movedim(-1, problem.channel_axis % (result.ndim - 1) + 1).contiguous()
-    batched = {name for name, _ in dims.given()}
-    per_token = {name for name, _ in problem.axes.given()}
-    if batched - per_token or (shapes.follows_length(options.encoding) and batched != {"source"}):
-        # Each example has its own table, weights or frequencies, so each needs its own launch.
-        results = [
-            run(request.having(**{name: getattr(arrays, name)[i] for name in batched}))
-            for i in range(size)
-        ]
-        like = getattr(arrays, options.like_field(arrays))
-        dtype = getattr(torch, problem.dtype)
-        return torch.stack(results) if size else like.new_empty((0, *problem.shape), dtype=dtype)
 
     # Describe the whole batch as one problem, whose first token axis is the mapped one. The inputs
     # that are not mapped are shared along that axis.

@@ -52,6 +52,8 @@ _OPTIONAL = {
     "channel_axis": ("int?", None),
     "usual_axis": ("bool?", None),
     "extra_length": ("SymInt", 0),
+    "threshold": ("int", 0),
+    "seed": ("Tensor?", None),
 }
 #: These fields of `Arrays` are passed in an argument of another name, as in the first release.
 _RENAMED = {"cos": "table", "sin": "phase", "weights": "table", "factor": "varying_scale"}
@@ -116,6 +118,8 @@ def to_arguments(request: Request) -> dict[str, object]:
     rare: dict[str, object] = {}
     if follows_length(encoding):
         rare["extra_length"] = options.extra_length
+    if options.threshold:
+        rare["threshold"] = options.threshold
     if options.channel_axis != -1:
         rare |= {"channel_axis": options.channel_axis, "usual_axis": options.usual_axis}
     if isinstance(encoding, Rotary):
@@ -196,6 +200,7 @@ def from_arguments(operation: Operation, named: dict[str, Array]) -> Request:
         channel_axis=-1 if named.get("channel_axis") is None else named["channel_axis"],
         usual_axis=bool(named.get("usual_axis")),
         extra_length=named.get("extra_length", 0),
+        threshold=named.get("threshold", 0),
     )
     return Request(options, arrays_in(operation, named), named["offset"])
 

@@ -94,6 +94,20 @@ def _changes_for_shards(
     return changes
 
 
+def _seed_of_shard(seed: Tensor, mesh: DeviceMesh, placements: list[Placement]) -> Tensor:
+    """Return a seed for dropout that differs between shards, and is the same in their replicas."""
+    if not isinstance(seed, DTensor):
+        # Each rank may have drawn another seed, so the replicas agree on the greatest.
+        drawn = [Partial("max") if p.is_replicate() else Replicate() for p in placements]
+        seed = DTensor.from_local(seed.long(), mesh, drawn, run_check=False)
+    shard = 0
+    for k, (each, rank) in enumerate(zip(placements, mesh.get_coordinate() or (), strict=True)):
+        shard = shard * mesh.size(k) + rank if each.is_shard() else shard
+    # The shard's number goes in the high bits, where it cannot undo a seed that counts steps.
+    own: Tensor = seed.full_tensor().long() ^ (shard << 40)
+    return own
+
+
 def evaluate(request: Request, run: Callable[[Request], Tensor]) -> Tensor:
     """Run a request that has a DTensor, by calling `run` on this rank's shards.
 
@@ -120,6 +134,9 @@ def _evaluate(request: Request, run: Callable[[Request], Tensor]) -> Tensor:
         request = request._replace(options=fixed)
     request = request.having(**_changes_for_shards(request, problem, some.device, placements))
 
+    seed = request.arrays.seed
+    request = request.having(seed=None)
+
     def local(name: str, array: Tensor | None) -> Tensor | None:
         """Return the part of an input that this rank's tokens need."""
         if array is None:
@@ -141,6 +158,8 @@ def _evaluate(request: Request, run: Callable[[Request], Tensor]) -> Tensor:
         return array.redistribute(mesh, wanted).to_local(grad_placements=gradient)
 
     arrays = Arrays(*map(local, Arrays._fields, request.arrays))
+    if seed is not None:
+        arrays = arrays._replace(seed=_seed_of_shard(seed, mesh, placements))
     offset = request.offset
     if arrays.positions is None and not (shapes.grid_of(options.encoding) or problem.axes.cos):
         axis = problem.counted[0]

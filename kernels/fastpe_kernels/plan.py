@@ -31,7 +31,7 @@ import numpy as np
 #: while a kernel is compiled. `unflatten` finds the words of a record by this annotation.
 Word = Any
 
-EncodingKind = Literal["integer", "real", "weights", "select", "adjacent", "table", "given"]
+EncodingKind = Literal["integer", "real", "weights", "select", "adjacent", "table", "given", "none"]
 Pairing = Literal["halves", "pairs"]
 _Record = TypeVar("_Record")
 
@@ -102,6 +102,7 @@ class Variant(NamedTuple):
     #: - "adjacent": as "select", where column c takes coordinate c.
     #: - "table": the row of `Addresses.table` that the token's position indexes.
     #: - "given": the token's own row of `Addresses.table`.
+    #: - "none": there is no encoding, as when dropout is applied to a gradient.
     #: For a rotation, the table holds the cosines and `Addresses.sines` holds the sines.
     encoding: EncodingKind
     dtype: str
@@ -115,6 +116,8 @@ class Variant(NamedTuple):
     amplified: bool = False
     #: Whether some source columns go to the output unchanged.
     copies: bool = False
+    #: Whether dropout is applied to the result of an add.
+    drops: bool = False
     table: str | None = None
     sines: str | None = None
     weights: str | None = None
@@ -126,6 +129,8 @@ class Variant(NamedTuple):
     #: The dtype of a 0-d array on the GPU whose value replaces `Row.scale` in an add, and
     #: `Row.amplitude` otherwise.
     factor: str | None = None
+    #: The dtype of a 0-d array on the GPU whose value replaces `Addresses.key`.
+    seed: str | None = None
     #: On a GPU, whether the plan has a `Switch`.
     switched: bool = False
     #: If the kernel computes each sine and its cosine from one phase, this says where the two go.
@@ -174,7 +179,8 @@ class Variant(NamedTuple):
 class Addresses(NamedTuple):
     """What changes between two runs of a plan: the position offset and the arrays' addresses.
 
-    `index` and `column` are not addresses. They are where those fields of a `Cursor` start.
+    `index`, `column` and `element` are not addresses. They are where those fields of a `Cursor`
+    start.
     """
 
     offset: Word = 0
@@ -189,8 +195,12 @@ class Addresses(NamedTuple):
     offsets: Word = 0
     phase: Word = 0
     factor: Word = 0
+    seed: Word = 0
+    #: The 64 bits of dropout's seed.
+    key: Word = 0
     index: Word = 0
     column: Word = 0
+    element: Word = 0
 
 
 class Cursor(NamedTuple):
@@ -210,10 +220,12 @@ class Cursor(NamedTuple):
     sines: Word = 0
     #: The column at hand, for a kernel whose vectors lie along the tokens.
     column: Word = 0
+    #: For dropout, the row-major index in the result of the token's first column.
+    element: Word = 0
 
     def of_data(self) -> Cursor:
         """Returns a copy with 0 in every field that the encoding depends on."""
-        return Cursor(self.out, self.source, self.ids)
+        return Cursor(self.out, self.source, self.ids, element=self.element)
 
 
 class Axis(NamedTuple):
@@ -255,6 +267,12 @@ class Row(NamedTuple):
     scale: Word = 0
     #: The factor on the encoding, also as bits.
     amplitude: Word = 0
+    #: For dropout, how far apart two neighbouring columns are in the result's row-major order.
+    element_step: Word = 0
+    #: Dropout zeroes an element whose 16-bit draw is below this, which is from 1 to 2**16.
+    threshold: Word = 0
+    #: The factor on the elements that dropout keeps, also as bits.
+    gain: Word = 0
 
     def columns(self, variant: Variant) -> int:
         """Returns the number of columns that are written, both encoded and copied."""

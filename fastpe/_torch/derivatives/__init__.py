@@ -7,6 +7,7 @@ from torch import Tensor
 
 from ..._call.request import Arrays, Derivative, Operation
 from . import features, rotation, sequences
+from .dropout import dropped
 from .saved import Rule, SavedCall
 
 _RULES = {
@@ -31,4 +32,7 @@ def jvp(saved: SavedCall, tangents: Arrays) -> Tensor:
     # Starting from `zero` makes the sum a new tensor. If it were an input's own tangent, a later
     # in-place operation on the result would change that too.
     total: Tensor = sum(terms, zero)
-    return total.to(zero.dtype).expand(saved.problem.shape).contiguous()
+    total = total.expand(saved.problem.shape)
+    if saved.request.options.threshold:
+        total = dropped(saved, total)
+    return total.to(zero.dtype).contiguous()

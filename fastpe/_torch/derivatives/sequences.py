@@ -18,6 +18,7 @@ from ..._call.request import Arrays, Request
 from .. import tokens
 from ..state import holds_values
 from . import lookups, positions
+from .dropout import dropped
 from .saved import Rule, SavedCall, is_final, wide
 
 _Linear = Callable[[SavedCall, Tensor], Tensor]
@@ -70,6 +71,7 @@ def _slope(saved: SavedCall, like: Tensor) -> Tensor:
         width=problem.encoded,
         dtype=short_name(wide(like.dtype)),
         order=request.options.order + 1,
+        threshold=0,
     )
     return saved.run(Request(options, Arrays(positions=where, mask=mask)))
 
@@ -110,6 +112,12 @@ def _rule(source_vjp: _Linear, source_jvp: _Linear, source_keeps: tuple[str, ...
     """
 
     def vjp(saved: SavedCall, gradient: Tensor, wanted: Collection[str]) -> dict[str, Tensor]:
+        options = saved.request.options
+        if options.threshold and list(wanted) == ["source"]:  # The scale can go in the same pass.
+            gradient = dropped(saved, gradient, options.scale)
+            saved = saved._replace(request=saved.request.having(scale=1.0))
+        elif options.threshold:
+            gradient = dropped(saved, gradient)
         found = {"source": source_vjp(saved, gradient)} if "source" in wanted else {}
         if "factor" in wanted:
             found["factor"] = (gradient * _unscaled(saved)).sum()
@@ -129,7 +137,7 @@ def _rule(source_vjp: _Linear, source_jvp: _Linear, source_keeps: tuple[str, ...
         "table": positions.WHERE,
         "positions": positions.WHERE,
     }
-    return Rule(vjp, jvp, keeps)
+    return Rule(vjp, jvp, {field: (*names, "seed") for field, names in keeps.items()})
 
 
 SUM = _rule(_scale, _scale)

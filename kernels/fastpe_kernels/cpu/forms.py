@@ -35,8 +35,8 @@ def _resized(plan: Plan) -> Iterator[Plan]:
 def forms(plan: Plan) -> set[Form]:
     """Returns all but the `HELPERS` that a plan with four axes can need, at any size."""
     found: set[Form] = set()
-    # The heads of a rotation, or of its gradient, often come transposed, with gaps between tokens.
-    hopping = {False, plan.variant.rotates}
+    # A rotation's heads and a gradient often come transposed, with gaps between their tokens.
+    hopping = {False, plan.variant.rotates or plan.variant.encoding == "none"}
     for each in _resized(plan):
         tiled = schedule.tiled(each)
         shaped = launch.shaped(each, tiled)

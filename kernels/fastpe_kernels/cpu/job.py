@@ -34,6 +34,9 @@ STAGED_TOKENS = 16
 #: For channels-first data, this many values of the encoding are computed at a time, so that they
 #: stay in the first-level cache.
 RUN = 4096
+#: Dropout's draws are made in whole vectors, so they may overrun a row's at either end. A row has
+#: this many spare bytes on each side.
+DRAWS_MARGIN = 256
 
 Tiling = Literal["", "staged", "transposed", "by_channel"]
 
@@ -134,6 +137,8 @@ class Schedule(NamedTuple):
     slot: Word
     #: The bytes of scratch memory that one thread needs in all.
     scratch: Word
+    #: The bytes of scratch memory for one row's draws, if there is dropout.
+    draws: Word = 0
 
 
 class Tiles(NamedTuple):

@@ -81,7 +81,7 @@ def build(variant: Variant, config: LoopConfig) -> Part:
     kind, slots = variant.encoding, config.slots
     anchored, expanded = variant.anchored and config.tiled != "by_channel", kind == "weights"
     narrow_rows = variant.reads_rows and {variant.table, variant.sines} <= {"bfloat16", None}
-    cpu = vectors.Cpu(short_nans=kind == "integer" or narrow_rows)
+    cpu = vectors.Cpu(short_nans=kind in ("integer", "none") or narrow_rows)
     encoder = encoders.choose(cpu, variant, config.paired)
     walk = _WALKS[config.tiled](cpu, variant, config)
 

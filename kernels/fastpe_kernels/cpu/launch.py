@@ -104,6 +104,7 @@ def _job(tape: Tape, plan: Plan, tensors: bool) -> Job:
         chunks *= greatest(1, size // (count * CHUNK_BYTES))
     walk = walk._replace(chunks=least(walk.items, chunks))
     row, walk, tiles = schedule.with_tiles(plan, config, walk)
+    walk = schedule.with_draws(plan, config, walk)
     kernel = compiler.address("cpu.kernel", plan.variant, config)
     return Job(plan.addresses, Progress(), row, waves, walk, kernel, team, tiles, *plan.axes)
 

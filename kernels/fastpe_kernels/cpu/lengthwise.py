@@ -11,16 +11,26 @@ any encoding: it runs the row kernel on a tile of tokens, and transposes the res
 
 from __future__ import annotations
 
+from typing import NamedTuple
+
 from ..dsl.machine import Part
 from ..dsl.values import Value, constant, when
 from ..parts.combine import Combine, Rows
 from ..parts.tokens import number
 from ..plan import ITEMSIZE, WRITE, Cursor, Variant
-from . import lines, tiles
+from . import draws, lines, tiles
 from .job import RUN, STAGED_TOKENS, UNROLL, Job, LoopConfig
 from .routines import routine
 from .target import vector_bytes
 from .vectors import Cpu, prefetch, stack
+
+
+class _Run(NamedTuple):
+    """The addresses of a run's first result and first encoding, and of scratch memory."""
+
+    out: Value
+    encoding: Value
+    scratch: Value
 
 
 def _runner(cpu: Cpu, variant: Variant, unroll: int = 1) -> Part:
@@ -34,16 +44,22 @@ def _runner(cpu: Cpu, variant: Variant, unroll: int = 1) -> Part:
     vector = wide * size
 
     def stepper(lanes: int, by_policy: bool = False) -> Part:
-        def step(a: Job, source: Value, apart: Value, out: Value, encoding: Value) -> None:
+        def step(a: Job, source: Value, apart: Value, token: Value, run: _Run) -> None:
             machine = Cpu(a.schedule.streams, cpu.short_nans) if by_policy else cpu
             how, first = Combine(machine, untwinned, lanes), constant(0, "int64")
             a = a._replace(row=a.row._replace(encoded_from=first))
             scale = number(a.row.scale, variant)
             rows = [
-                Rows(source + k * apart, out + k * a.shared.step.out, scale, first)
+                Rows(
+                    source + k * apart,
+                    run.out + token * size + k * a.shared.step.out,
+                    scale,
+                    first,
+                    drawn=draws.address(a, run.scratch, k) + 2 * token,
+                )
                 for k in range(unroll)
             ]
-            values = cpu.load(encoding, variant.compute, lanes)
+            values = cpu.load(run.encoding + token * exact, variant.compute, lanes)
             fetched = [how.fetch(a, row, first) for row in rows]
             for row, x in zip(rows, fetched, strict=True):
                 how.finish(a, row, first, x, [values])
@@ -69,18 +85,21 @@ def _runner(cpu: Cpu, variant: Variant, unroll: int = 1) -> Part:
                     prefetch(out + ahead + k * a.shared.step.out)
 
     step_by_policy, step_wide, step_one = stepper(wide, by_policy=True), stepper(wide), stepper(1)
+    gather = cpu.part(_Run)
 
     @routine
-    def run(a: Job, source: int, out: int, encoding: int, count: int, following: int) -> None:
+    def run(
+        a: Job, source: int, out: int, encoding: int, count: int, following: int, scratch: int
+    ) -> None:
         """Combine `count` adjacent tokens with their encoding.
 
         `following` is the address of the next run's source. It is prefetched here, because the
         processor's own prefetcher cannot predict it.
         """
-        apart = a.shared.step.source
+        apart, places = a.shared.step.source, gather(out, encoding, scratch)
         if count < wide:
             for k in range(count):
-                step_one(a, source + k * size, apart, out + k * size, encoding + k * exact)
+                step_one(a, source + k * size, apart, k, places)
             return
         # An unaligned vector at each end overlaps the aligned ones. In place, those would overwrite
         # its source, so the source of both ends is copied first.
@@ -90,15 +109,15 @@ def _runner(cpu: Cpu, variant: Variant, unroll: int = 1) -> Part:
         if a.schedule.streams | a.schedule.prefetch_bytes:
             while k <= last:
                 prefetch_ahead(a, following + k * size, out + k * size)
-                step_by_policy(a, source + k * size, apart, out + k * size, encoding + k * exact)
+                step_by_policy(a, source + k * size, apart, k, places)
                 k += wide
         while k <= last:
-            step_wide(a, source + k * size, apart, out + k * size, encoding + k * exact)
+            step_wide(a, source + k * size, apart, k, places)
             k += wide
         if head:
-            step_wide(a, first_source, vector, out, encoding)
+            step_wide(a, first_source, vector, 0, places)
         if k < count:
-            step_wide(a, last_source, vector, out + last * size, encoding + last * exact)
+            step_wide(a, last_source, vector, last, places)
 
     return run
 
@@ -108,15 +127,18 @@ def by_channel(cpu: Cpu, variant: Variant, config: LoopConfig) -> Part:
     size, exact, adds = variant.itemsize, ITEMSIZE[variant.compute], variant.combine.adds
     run, run_unrolled = (_runner(cpu, variant, rows) for rows in (1, UNROLL))
     fill, place, vector = lines.build(cpu, variant), cpu.part(Job.place), vector_bytes()
+    drops, draw = variant.drops, draws.build(cpu)
 
     @routine
     def walk(a: Job, corner: Cursor, count: int, first: int, end: int, scratch: int) -> None:
         length, step, encoding = a.row.width, a.own.step, scratch + a.tiles.first
         adjacent = step.out == length * size and (step.source == step.out or not adds)
+        if drops:
+            adjacent = adjacent and step.element == length * a.row.element_step
         together = not a.schedule.row_by_row and a.shared.step.out % vector == 0
         channel = token = 0
         while channel < count:
-            begin, skipped, filled = channel, token * size, 0
+            begin, start, filled = channel, token, 0
             while filled < RUN and channel < count and (adjacent or not filled):
                 some = min(length - token, RUN - filled)
                 fill(
@@ -129,14 +151,19 @@ def by_channel(cpu: Cpu, variant: Variant, config: LoopConfig) -> Part:
             while copy < end:
                 rows = UNROLL if together and copy + UNROLL <= end else 1
                 at, copy = place(a, corner, begin, copy), copy + rows
-                source, out = at.source + skipped, at.out + skipped
+                source, out = at.source + start * size, at.out + start * size
+                if drops:
+                    for k in range(rows):
+                        element = at.element + k * a.shared.step.element
+                        apart = a.row.element_step
+                        draw(a, scratch, k, element + start * apart, apart, filled)
                 following = source + rows * a.shared.step.source
                 if copy == end:
                     following = place(a, corner, channel, first).source + token * size
                 if rows == 1:
-                    run(a, source, out, encoding, filled, following)
+                    run(a, source, out, encoding, filled, following, scratch)
                 else:
-                    run_unrolled(a, source, out, encoding, filled, following)
+                    run_unrolled(a, source, out, encoding, filled, following, scratch)
 
     return walk
 
@@ -144,7 +171,7 @@ def by_channel(cpu: Cpu, variant: Variant, config: LoopConfig) -> Part:
 def transposed(cpu: Cpu, variant: Variant, config: LoopConfig) -> Part:
     """Return a `walk` that encodes a tile token by token, transposes it, and then combines it."""
     size, exact, copies = variant.itemsize, ITEMSIZE[variant.compute], variant.copies
-    unrounded = variant._replace(combine=WRITE, dtype=variant.compute, copies=False)
+    unrounded = variant._replace(combine=WRITE, dtype=variant.compute, copies=False, drops=False)
     rows, move = tiles.steps(cpu, unrounded, config)
     run, place, wide = _runner(cpu, variant), cpu.part(Job.place), vector_bytes() // size
     redirect = cpu.part(lambda at, out: at._replace(out=out))
@@ -155,6 +182,7 @@ def transposed(cpu: Cpu, variant: Variant, config: LoopConfig) -> Part:
         return cpu.part(lambda source, out: cpu.store(out, cpu.fetch(source, variant.dtype, lanes)))
 
     copy_wide, copy_one = copier(wide), copier(1)
+    drops, draw = variant.drops, draws.build(cpu)
 
     @routine
     def walk(a: Job, corner: Cursor, count: int, first: int, end: int, scratch: int) -> None:
@@ -192,6 +220,9 @@ def transposed(cpu: Cpu, variant: Variant, config: LoopConfig) -> Part:
                             copy_one(source + k * size, out + k * size)
                         continue
                 following = source + (a.shared.step.source if end - first > 1 else t.source_step)
-                run(a, source, out, encoding, count, following)
+                if drops:
+                    element = at.element + channel * a.row.element_step
+                    draw(a, scratch, 0, element, a.own.step.element, count)
+                run(a, source, out, encoding, count, following, scratch)
 
     return walk

@@ -21,6 +21,7 @@ from ..dsl.values import Value, ValueLike, constant, when, where
 from ..parts.combine import Combine, Rows
 from ..parts.tokens import Token, TokenReader, advance
 from ..plan import ITEMSIZE, Cursor, Variant
+from . import draws
 from .encoders import Anchored, Direct, Memory
 from .job import STEPS, Job, LoopConfig
 from .routines import routine
@@ -66,6 +67,10 @@ class RowSteps:
         address: Value = scratch + k * a.schedule.slot if own else scratch
         return address
 
+    def elements(self, a: Job, at: Cursor, k: Value) -> tuple[Value, Value, Value]:
+        """Return the index in the result of row `k`'s first element, their step and their count."""
+        return self._cursor(a, at, k).element, a.row.element_step, a.row.width * self.variant.span
+
     def bounds(self, a: Job, block: Value) -> tuple[ValueLike, ValueLike]:
         found = TokenReader(self.machine, self.variant).block(a, block)
         return (0, a.row.width) if found is None else (found.first, found.last)
@@ -87,6 +92,8 @@ class RowSteps:
         at, find = self._cursor(a, at, k), Combine(self.machine, self.variant, 1).rows
         rows = find(a, at, TokenReader(self.machine, self.variant).block(a, block))
         upcoming = (find(a, self._cursor(a, following, k)) if self.variant.ids else rows).source
+        if self.variant.drops:
+            rows = rows._replace(drawn=draws.address(a, scratch, k))
         memory = self.encoder.block_memory(a, self.slot(a, scratch, k), block)
         return RowState(rows, self.encoder.locate(a, at, block), memory, upcoming)
 
@@ -253,10 +260,15 @@ def build(machine: Cpu, variant: Variant, config: LoopConfig, encoder: Direct) -
 
     combine_full, combine_three, combine_two = map(unrolled, (unroll, 3, 2))
     combine_alone, ragged = _column_loops(steps, narrows=True), config.ragged
+    drops, draw, elements = variant.drops, draws.build(machine), part(steps.elements)
     fewest = 2 if shares and config.by_policy else unroll
 
     @routine
     def rows(a: Job, at: Cursor, following: Cursor, count: int, scratch: int) -> None:
+        if drops:
+            for k in range(count):
+                element, step, length = elements(a, at, k)
+                draw(a, scratch, k, element, step, length)
         if copies:
             for k in range(2 * count):
                 state = take(a, at, following, scratch, 0, k >> 1)

@@ -21,7 +21,18 @@ from __future__ import annotations
 from ..plan import ITEMSIZE, Axis, Cursor, Plan, Row
 from ..replay.tape import greatest, least
 from . import compiler, memory
-from .job import PADDING, RUN, STAGED_TOKENS, STEPS, UNROLL, LoopConfig, Schedule, Tiles, Tiling
+from .job import (
+    DRAWS_MARGIN,
+    PADDING,
+    RUN,
+    STAGED_TOKENS,
+    STEPS,
+    UNROLL,
+    LoopConfig,
+    Schedule,
+    Tiles,
+    Tiling,
+)
 from .policies import StorePolicy
 
 #: The encodings of one tile's tokens take up to about this many bytes.
@@ -64,8 +75,11 @@ def _next_token(plan: Plan) -> Cursor:
 def by_channel(plan: Plan) -> Plan:
     """Return the plan as `lengthwise.by_channel` takes it: channels as rows, tokens as columns."""
     (own_outer, tokens, *shared), row, size = plan.axes, plan.row, plan.variant.itemsize
-    channels = Axis(row.width, Cursor(row.out_step, row.source_step, column=1))
-    row = row._replace(width=tokens.size, out_step=size, source_step=size)
+    step = Cursor(row.out_step, row.source_step, column=1, element=row.element_step)
+    channels = Axis(row.width, step)
+    row = row._replace(
+        width=tokens.size, out_step=size, source_step=size, element_step=tokens.step.element
+    )
     return plan._replace(row=row, axes=(own_outer, channels, *shared))
 
 
@@ -165,6 +179,16 @@ def with_tiles(plan: Plan, config: LoopConfig, walk: Schedule) -> tuple[Row, Sch
         walk._replace(scratch=second + pitches[1] * counts[1]),
         Tiles(*steps, move, first, pitches[0], second, pitches[1]),
     )
+
+
+def with_draws(plan: Plan, config: LoopConfig, walk: Schedule) -> Schedule:
+    """Return the schedule with room for dropout's draws at the end of its scratch memory."""
+    if not plan.variant.drops:
+        return walk
+    lengthwise = {"by_channel": RUN, "transposed": walk.tile}
+    draws = _odd_lines(2 * lengthwise.get(config.tiled, plan.row.columns(plan.variant)))
+    draws += 2 * DRAWS_MARGIN
+    return walk._replace(draws=draws, scratch=_odd_lines(walk.scratch) + UNROLL * draws)
 
 
 def schedule(plan: Plan, config: LoopConfig, policy: StorePolicy, threads: int) -> Schedule:

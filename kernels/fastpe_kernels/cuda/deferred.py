@@ -19,6 +19,9 @@ def resolve(machine: Machine, variant: Variant, a: Arguments) -> Arguments:
         word = value.view(f"int{8 * ITEMSIZE[variant.compute]}").to("int64")
         field = "scale" if variant.combine.adds else "amplitude"
         a = a._replace(row=a.row._replace(**{field: word}))
+    if variant.seed:
+        key = machine.read(a.addresses.seed, variant.seed, "int64")
+        a = a._replace(addresses=a.addresses._replace(key=key))
     if variant.switched:
         other, usual = a.alternative, machine.fetch(a.alternative.flag, "bool").equals(0)
         a = a._replace(

@@ -52,6 +52,18 @@ def _alignment(plan: Plan) -> int:
     return 16 if plan.dense and _multiples(bulk, 16) else 0
 
 
+def _scatters_draws(plan: Plan) -> bool:
+    """Returns whether dropout must take single elements, because out is not contiguous.
+
+    An aligned vector of a contiguous result has the draws of one counter, so it needs one call of
+    the generator.
+    """
+    steps = [(axis.step.out, axis.step.element) for axis in (*plan.axes, *plan.outer)]
+    steps.append((plan.row.out_step, plan.row.element_step))
+    size = plan.variant.itemsize
+    return plan.variant.drops and any(out != element * size for out, element in steps)
+
+
 def _adjacent_tokens(plan: Plan) -> int:
     """Returns how many adjacent tokens one access can move, for `KernelConfig.tokens`.
 
@@ -155,7 +167,9 @@ def prepare(plans: Sequence[Plan], device: int, stream: object) -> Launch:
         *(_upload_waves(each, device) for each in plans), strict=True
     )
     aligns = set(map(_alignment, plans))
-    if aligns == {0} and not plans[0].dense and (along := _along_tokens(plans[0])):
+    if _scatters_draws(plans[0]):
+        chosen = grid.launch_config(plans, int(aligns == {1}), properties)
+    elif aligns == {0} and not plans[0].dense and (along := _along_tokens(plans[0])):
         chosen = grid.lengthwise_launch_config(plans[0], along)
     else:
         chosen = grid.launch_config(plans, 1 if 1 in aligns else min(aligns), properties)

@@ -32,9 +32,9 @@ def _transposed(rows: Sequence[Value]) -> list[Value]:
 
 
 def build(variant: Variant, config: KernelConfig, gpu: primitives.Gpu) -> Part:
-    lanes, dtype, size = arguments.lanes(variant, config), variant.dtype, variant.itemsize
+    lanes, dtype = arguments.lanes(variant, config), variant.dtype
     tokens, encoder = TokenReader(gpu, variant), Encoder(gpu, variant, lanes)
-    combine = Combine(gpu, variant, lanes)
+    combine, by_column = Combine(gpu, variant, lanes), Combine(gpu, variant, 1, config.tokens)
 
     def each_token(a: Arguments, at: Cursor) -> list[Cursor]:
         return [advance(at, a.threads.line, constant(k, "int64")) for k in range(config.tokens)]
@@ -69,10 +69,10 @@ def build(variant: Variant, config: KernelConfig, gpu: primitives.Gpu) -> Part:
         for (first, _), by_token in runs:
             if config.transposed == "out":
                 for k, values in enumerate(_transposed(by_token)):
-                    gpu.write(rows[0].out + (first + k) * a.row.out_step, values, dtype)
+                    by_column.write(a, rows[0], first + k, values)
             else:
                 for each, values in zip(rows, by_token, strict=True):
-                    gpu.write(each.out + first * size, values, dtype)
+                    combine.write(a, each, first, values)
 
     @gpu.part
     def combine_block(a: Arguments, at: Cursor, encoding: _Block) -> Cursor:

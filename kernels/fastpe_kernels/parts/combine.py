@@ -16,7 +16,8 @@ from typing import NamedTuple
 
 from ..dsl.machine import Machine
 from ..dsl.values import Value, fma, unzipped, where, zipped
-from ..plan import Block, Cursor, KernelArguments, Variant
+from ..plan import Block, Cursor, KernelArguments, Variant, Word
+from . import philox
 from .encoder import Columns
 from .tokens import number
 
@@ -29,6 +30,10 @@ class Rows(NamedTuple):
     scale: Value
     #: When columns are paired by halves, the distance in columns between the two of a pair.
     apart: Value
+    #: For dropout, the index in the result of the row's first element.
+    element: Word = None
+    #: The address of the row's draws, if the kernel has made them ahead, as the CPU's does.
+    drawn: Word = None
 
 
 class Combine:
@@ -45,12 +50,13 @@ class Combine:
             # Each column of the earlier blocks covers two channels. The caller's column counts one
             # of them, and this move adds the other.
             at, apart = self.moved(a, at, block.first), block.last - block.first
+        element = at.element if self.variant.drops else None
         if not self.variant.ids:
-            return Rows(at.source, at.out, scale, apart)
+            return Rows(at.source, at.out, scale, apart, element)
         token_id = self.machine.read(at.ids, self.variant.ids, "int64")
         known = token_id.below(a.row.source_rows)  # An unknown id reads row 0 and makes it NaN.
         source = at.source + where(known, token_id, 0) * a.row.source_row_step
-        return Rows(source, at.out, where(known, scale, math.nan), apart)
+        return Rows(source, at.out, where(known, scale, math.nan), apart, element)
 
     def _source(self, a: KernelArguments, rows: Rows | Cursor, column: Value) -> Value:
         step = a.row.source_step if self.lanes == 1 else self.variant.itemsize
@@ -62,9 +68,14 @@ class Combine:
         address: Value = rows.out + column * step
         return address
 
+    def _element(self, a: KernelArguments, rows: Rows | Cursor, column: Value) -> Value:
+        index: Value = rows.element + column * (a.row.element_step if self.lanes == 1 else 1)
+        return index
+
     def moved(self, a: KernelArguments, at: Cursor, column: Value) -> Cursor:
         """Returns the cursor moved along the source and output rows, so that `column` is 0."""
-        return at._replace(source=self._source(a, at, column), out=self._out(a, at, column))
+        source, out, element = (f(a, at, column) for f in (self._source, self._out, self._element))
+        return at._replace(source=source, out=out, element=element)
 
     def runs(self, a: KernelArguments, rows: Rows, column: Value) -> list[tuple[Value, int]]:
         """Returns the first column and the length of each run of columns that one step uses.
@@ -119,7 +130,26 @@ class Combine:
         """Combines what `fetch` loaded with the encoding, and stores the result."""
         results = self.results(rows, fetched, encoding)
         for (first, _), result in zip(self.runs(a, rows, column), results, strict=True):
-            self.machine.write(self._out(a, rows, first), result, self.variant.dtype)
+            self.write(a, rows, first, result)
+
+    def write(self, a: KernelArguments, rows: Rows, column: Value, result: Value) -> None:
+        """Stores a vector of results from `column` on, after any dropout."""
+        if self.variant.drops:
+            result = self._dropped(a, rows, column, result)
+        self.machine.write(self._out(a, rows, column), result, self.variant.dtype)
+
+    def _dropped(self, a: KernelArguments, rows: Rows, column: Value, result: Value) -> Value:
+        if rows.drawn is None:
+            draws = philox.draws(a.addresses.key, self._element(a, rows, column), result.lanes)
+        else:
+            draws = self.machine.load(rows.drawn + 2 * column, "int16", result.lanes)
+        # The draws are compared in the high halves of 32-bit words. Widening a bfloat16 also moves
+        # 16 bits there, and each machine has its fastest way to do that.
+        widened = self.machine.from_bfloat16(draws).view("int32")
+        last, gain = ((a.row.threshold << 16) - 1).to("int32"), number(a.row.gain, self.variant)
+        return self._by_lane(
+            lambda value, draw: [where(last.below(draw), value * gain, 0)], result, widened
+        )[0]
 
     def _arranged(self, values: Sequence[Value]) -> Sequence[Value]:
         """Returns one vector for each run, given one for each column of a pair."""

@@ -14,7 +14,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from ..dsl.machine import Machine
-from ..dsl.values import Value, fma, vector, where
+from ..dsl.values import Value, constant, fma, vector, where
 from ..plan import ITEMSIZE, KernelArguments, Variant, Word
 from . import phases
 from .tokens import Token, number
@@ -47,6 +47,8 @@ class Encoder:
 
     def columns(self, a: KernelArguments, column: Value) -> Columns:
         """Loads what the encoding needs of the run of columns that starts at `column`."""
+        if self.variant.encoding == "none":
+            return Columns()
         found, variant = self._columns(a, column), self.variant
         if variant.reads_rows or variant.encoding == "integer" or variant.compute == "float64":
             return found
@@ -162,6 +164,8 @@ class Encoder:
         There are two for twins, and for the cosines and sines of a rotation.
         """
         variant = self.variant
+        if variant.encoding == "none":  # Adding -0 changes no number, so the compiler removes it.
+            return [[vector([constant(-0.0, variant.compute)] * self.lanes)]] * len(tokens)
         if variant.reads_rows:
             return [self._rows(a, columns.places, token) for token in tokens]
         order = -1 if variant.twins and variant.twins.sine_first else 1

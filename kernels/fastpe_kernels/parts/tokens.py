@@ -28,6 +28,7 @@ def needed(at: Cursor, variant: Variant) -> Cursor:
     ]
     unused += ["column"] + ["table", "sines"] * (variant.encoding != "given")
     unused += ["source"] * (not variant.combine.reads_source and not variant.copies)
+    unused += ["element"] * (not variant.drops)
     unused += ["index"] * bool(variant.positions and not variant.prefixed)
     return at._replace(**dict.fromkeys(unused, constant(0, "int64")))
 
@@ -125,6 +126,8 @@ class TokenReader:
             block = None if variant.rotates else block
             each = tuple(self._position(a, at._replace(positions=p), block) for p in places)
             return Token(coordinates=each, encoded=live, otherwise=zero)
+        if encoding == "none":
+            return Token()
         if encoding == "given":
             return Token(row=at.table, second_row=at.sines)
         if encoding in ("select", "adjacent"):

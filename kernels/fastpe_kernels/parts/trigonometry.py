@@ -6,9 +6,9 @@ the range of one odd polynomial, with no quadrant to select and no sign to resto
 
 from __future__ import annotations
 
+from ..coefficients import COSINE, SINE
 from ..dsl.machine import Machine
 from ..dsl.values import Value, copy_sign, fma
-from ..polynomials import COSINE, SINE
 from .phases import Near
 
 

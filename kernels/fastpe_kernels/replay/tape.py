@@ -170,6 +170,11 @@ class TracedReal(Node):
     def __gt__(self, other: float) -> bool:
         return self.tape.guard(Op.LESS_REAL, float(other), self)
 
+    def fixed(self) -> float:
+        """Returns the number itself, and ties the recording to it."""
+        self.tape.guard(Op.EQUAL_REAL, self, self.value)
+        return float(self.value)
+
 
 def least(a: int, b: int) -> int:
     """Returns `min(a, b)` without adding a guard on which of them is less."""

@@ -1,4 +1,4 @@
-"""The coefficients of the polynomials for sine and cosine, which every backend uses."""
+"""The coefficients that every backend uses: of the sine, the cosine and dropout's generator."""
 
 # These give sin(2 pi r) / r in powers of r**2, for |r| <= 1/4. The float32 terms were fitted one at
 # a time to make up for each other's rounding: the error is 1.3e-7, and r = 1/4 gives exactly 1.
@@ -25,3 +25,8 @@ SINE = {
 # These give cos(2 pi r) in float32, in the same powers and over the same range. The error is
 # 1.9e-7, and r = 0 and r = 1/4 give exactly 1 and 0.
 COSINE = (1.0, -19.739179611206055, 64.93489837646484, -85.24356079101562, 56.24346923828125)
+
+# These define the generator Philox4x32-10. The increments go into the key after each round.
+PHILOX_ROUNDS = 10
+PHILOX_MULTIPLIERS = 0xD2511F53, 0xCD9E8D57
+PHILOX_INCREMENTS = 0x9E3779B9, 0xBB67AE85
