@@ -1,44 +1,77 @@
 """Checking the table that a hand-written module left in a checkpoint against an encoding."""
 
+from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from ..additive import encode
+from ..additive import concat_positional, encode
+from ..encodings import Grid
+
+# The number of values to compare at once, which bounds the memory used.
+_PIECE = 2**17
+
+
+def is_table(stored: Tensor) -> bool:
+    """Return whether the tensor holds floats and has shape (S, D), (1, S, D) or (S, 1, D)."""
+    return stored.is_floating_point() and (
+        stored.ndim == 2 or (stored.ndim == 3 and 1 in stored.shape[:2])
+    )
+
+
+def contradicts(stored: Tensor, batch_first: bool) -> bool:
+    """Return whether the positions lie along the axis that `batch_first` takes for the batch."""
+    return stored.ndim == 3 and stored.shape[0 if batch_first else 1] > 1
+
+
+def _rounding(pieces: tuple[Tensor, ...]) -> float:
+    """Return the precision of the coarsest 16-bit type that holds every value, or else 0."""
+    for dtype in (torch.bfloat16, torch.float16):
+        if all(torch.equal(each.to(dtype).to(each.dtype), each) for each in pieces):
+            return torch.finfo(dtype).eps
+    return 0.0
+
+
+def _exact_pieces(rows: int, dim: int, encoding: Any, step: int) -> Iterator[np.ndarray]:
+    """Yield the encoding's table in float64, `step` rows at a time."""
+    if isinstance(encoding, Grid):  # A grid can only be encoded whole.
+        yield from np.split(encode(rows, dim, encoding, dtype="float64"), range(step, rows, step))
+        return
+    for first in range(0, rows, step):
+        nothing = np.empty((min(step, rows - first), 0))
+        yield concat_positional(nothing, dim, encoding, offset=first)
+
+
+def _first_difference(table: Tensor, encoding: Any) -> str | None:
+    rows, dim = table.shape
+    step = max(_PIECE // dim, 1)
+    pieces = table.split(step)
+    rounding, amplitude = _rounding(pieces), 0.0
+    for index, exact in enumerate(_exact_pieces(rows, dim, encoding, step)):
+        first, stored = index * step, pieces[index].cpu().double().numpy()
+        position = np.arange(len(stored))[:, None] + first + abs(getattr(encoding, "start", 0))
+        amplitude = max(amplitude, np.abs(exact).max())
+        # The tolerance allows for float32 angles, with which such tables are made, and for the
+        # rounding of a table that has been cast to a 16-bit type since.
+        wrong = ~(np.abs(stored - exact) <= (rounding + 1e-6 + 4e-7 * position) * amplitude)
+        if wrong.any():
+            row, column = np.argwhere(wrong)[0]
+            return (
+                f"row {first + row}, column {column} holds {stored[row, column]:.6f}, but "
+                f"{encoding} gives {exact[row, column]:.6f}"
+            )
+    return None
 
 
 def mismatch(stored: Tensor, encoding: Any) -> str | None:
-    """Return why `stored` is not a table of the encoding, or None if it is one.
-
-    A table has shape (S, D), (1, S, D) or (S, 1, D).
-    """
-    shape = tuple(stored.shape)
-    if not stored.is_floating_point() or not (
-        len(shape) == 2 or (len(shape) == 3 and 1 in shape[:2])
-    ):
-        return f"a {stored.dtype} tensor of shape {shape} is not a table of positions"
+    """Return why `stored` is not a table of the encoding, or None if it is one."""
+    if not is_table(stored):
+        return f"a {stored.dtype} tensor of shape {tuple(stored.shape)} is not a table of positions"
     if stored.is_meta or stored.numel() == 0:
         return None
-    table = stored.detach().reshape(-1, shape[-1]).cpu().double()
     try:
-        exact = torch.from_numpy(encode(len(table), shape[-1], encoding, dtype="float64"))
+        return _first_difference(stored.detach().flatten(0, -2), encoding)
     except ValueError as error:
         return str(error)
-    # The tolerance allows for float32 angles, with which such tables are made, and for the rounding
-    # of a table that has been cast to a 16-bit type since.
-    rounding = 0.0
-    for dtype in (torch.float16, torch.bfloat16):
-        if torch.equal(table.to(dtype).double(), table):
-            rounding = torch.finfo(dtype).eps
-    position = torch.arange(len(table), device="cpu")[:, None] + abs(getattr(encoding, "start", 0))
-    allowed = (rounding + 1e-6 + 4e-7 * position) * exact.abs().max()
-    wrong = ~((table - exact).abs() <= allowed)
-    if not wrong.any():
-        return None
-    row, column = wrong.nonzero()[0].tolist()
-    return (
-        f"row {row}, column {column} holds {table[row, column]:.6f}, but {encoding} gives "
-        f"{exact[row, column]:.6f}. fastpe.analysis.identify(table) finds the encoding of a "
-        "sinusoidal table; a learned one needs LearnedPositionalEncoding"
-    )

@@ -1,6 +1,7 @@
 """Modules that give a sequence its positions."""
 
 # Annotations are not postponed here: an fx graph that holds one as a string cannot be pickled.
+import warnings
 from typing import Any
 
 import torch
@@ -12,7 +13,8 @@ from .._run.dispatch import dispatcher
 from .._spec import Spec
 from ..additive import _ADD, _EMBED
 from ..encodings import Grid, Sinusoidal
-from ._stored_table import mismatch
+from ._stored_table import contradicts, mismatch
+from ._tutorial_call import explained
 from .rotary import RotaryEmbedding as RotaryEmbedding  # Released pickles look for it here.
 
 __all__ = [
@@ -108,13 +110,18 @@ class _Additive(nn.Module):
 class PositionalEncoding(_Additive):
     """Adds a sinusoidal encoding to `(B, S, D)`, or to `(S, B, D)` if not `batch_first`.
 
-    It has no width, maximum length or buffer. A checkpoint's `pe` buffer, as the common tutorial
-    module saves it, is checked against the encoding and then dropped.
+    It has no width, maximum length or buffer. The table that a hand-written module saved in a
+    checkpoint, such as the tutorial's `pe`, is checked against the encoding and then dropped.
 
     >>> fastpe.nn.PositionalEncoding()(torch.zeros(1, 1, 4))
     tensor([[[0., 1., 0., 1.]]])
     """
 
+    # `convert` sets these to the name and the shape of the replaced module's table.
+    _table_name = "pe"
+    _table_shape: tuple[int, ...] | None = None
+
+    @explained
     def __init__(
         self,
         encoding: Sinusoidal | Grid | Preset | None = None,
@@ -128,10 +135,34 @@ class PositionalEncoding(_Additive):
         self.encoding = _spec_of(encoding)
 
     def _load_from_state_dict(self, state_dict: dict[str, Tensor], prefix: str, *rest: Any) -> None:
-        stored, errors = state_dict.pop(prefix + "pe", None), rest[-1]
-        if stored is not None and (reason := mismatch(stored, self.encoding)):
-            errors.append(f"{prefix}pe is not this module's encoding: {reason}")
+        for key, stored in list(state_dict.items()):
+            name = key.removeprefix(prefix)
+            # An entry of a subclass's own, or of a child, is for PyTorch to load.
+            is_owned = name in self._parameters or name in self._buffers or "." in name
+            is_other = is_owned or name == "_extra_state" or not isinstance(stored, Tensor)
+            if key.startswith(prefix) and (name == self._table_name or not is_other):
+                reason = mismatch(stored, self.encoding)
+                if reason is None:
+                    self._check_axes(key, state_dict.pop(key))
+                elif name == self._table_name:
+                    del state_dict[key]
+                    rest[-1].append(
+                        f"{key} is not this module's encoding: {reason}. "
+                        "fastpe.analysis.identify(table) finds the encoding of a sinusoidal table; "
+                        "a learned one needs LearnedPositionalEncoding"
+                    )
         super()._load_from_state_dict(state_dict, prefix, *rest)
+
+    def _check_axes(self, key: str, stored: Tensor) -> None:
+        shape = tuple(stored.shape)
+        if shape != self._table_shape and contradicts(stored, self.batch_first):
+            theirs = "(S, B, D)" if self.batch_first else "(B, S, D)"
+            warnings.warn(
+                f"{key} has shape {shape}, which is a table for x of shape {theirs}, but this "
+                f"module has batch_first={self.batch_first} and would encode the batch axis of "
+                f"such an x. Pass batch_first={not self.batch_first} if that is x's shape",
+                stacklevel=2,
+            )
 
     def extra_repr(self) -> str:
         return f"{self.encoding}, {super().extra_repr()}"

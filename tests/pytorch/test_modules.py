@@ -3,6 +3,8 @@
 import copy
 import math
 import pickle
+import re
+import warnings
 
 import pytest
 import torch
@@ -82,7 +84,9 @@ def test_sequence_first_dropout_and_no_state():
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
 def test_a_tutorial_checkpoint_loads_strictly(shape, dtype):
     checkpoint = torch.nn.Sequential(Tutorial(shape).to(dtype)).state_dict()
-    result = torch.nn.Sequential(nn.PositionalEncoding()).load_state_dict(checkpoint)
+    module = nn.PositionalEncoding(batch_first=shape[1] != 1)
+    with warnings.catch_warnings(action="error"):
+        result = torch.nn.Sequential(module).load_state_dict(checkpoint)
     assert (result.missing_keys, result.unexpected_keys, list(checkpoint)) == ([], [], ["0.pe"])
 
 
@@ -96,6 +100,54 @@ def test_a_table_that_is_another_encoding_is_an_error(strict):
     ):
         with pytest.raises(RuntimeError, match="pe is not this module's encoding: row"):
             nn.PositionalEncoding(encoding).load_state_dict({"pe": table}, strict=strict)
+
+
+@pytest.mark.parametrize("key", ["pe", "pos_embedding"])
+@pytest.mark.parametrize("where", ["cpu", "meta"])
+@pytest.mark.parametrize(("shape", "first"), [((5000, 1, 32), True), ((1, 5000, 32), False)])
+def test_a_table_for_the_other_order_of_axes_warns(key, where, shape, first):
+    with pytest.warns(UserWarning, match=f"{key} has shape .* Pass batch_first={not first}"):
+        module = nn.PositionalEncoding(batch_first=first)
+        module.load_state_dict({key: Tutorial(shape).pe.to(where)})
+
+
+def test_under_another_name_only_a_table_of_the_encoding_is_dropped():
+    table = Tutorial((5000, 32)).pe
+    checkpoint = {"0.pos_table": table, "0.weight": table + 1, "0.step": torch.tensor(3)}
+    result = torch.nn.Sequential(nn.PositionalEncoding()).load_state_dict(checkpoint, strict=False)
+    assert result.unexpected_keys == ["0.weight", "0.step"]
+
+    owner = nn.PositionalEncoding()
+    owner.register_buffer("own", torch.zeros_like(table))
+    owner.load_state_dict({"own": table})
+    assert torch.equal(owner.own, table)
+
+
+@pytest.mark.parametrize("encoding", [None, fastpe.Grid((50, 100))])
+@pytest.mark.parametrize("row", [0, 4095, 4096, 4999])
+def test_every_piece_of_a_long_table_is_checked(encoding, row):
+    module = nn.PositionalEncoding(encoding)
+    table = fastpe.encode(5000, 32, encoding, dtype=torch.float32)
+    module.load_state_dict({"pe": table})
+    table[row, 7] += 0.01
+    with pytest.raises(RuntimeError, match=f"row {row}, column 7 holds"):
+        module.load_state_dict({"pe": table})
+
+
+@pytest.mark.parametrize(
+    ("args", "named", "remedy"),
+    [
+        ((64,), {}, ""),
+        ((64, 0.1), {}, "dropout=0.1"),
+        ((64, 5000, 0.2), {}, "dropout=0.2"),
+        ((64,), {"dropout": 0.1, "max_len": 99}, "dropout=0.1"),
+        ((), {"d_model": 64, "batch_first": False}, "batch_first=False"),
+        (("whisper", 0.1), {}, "'whisper', dropout=0.1"),
+    ],
+)
+def test_the_tutorials_arguments_are_answered_with_ours(args, named, remedy):
+    with pytest.raises(TypeError, match=re.escape(f"Write PositionalEncoding({remedy}),")):
+        nn.PositionalEncoding(*args, **named)
 
 
 def test_padding_idx_behaves_as_in_nn_embedding(device):
