@@ -36,11 +36,12 @@ def _spec_of(encoding: Sinusoidal | Grid | Preset | None) -> Spec:
 def _embed(
     ids: Tensor, weight: Tensor, encoding: object, offset: object, positions: object, mask: object,
     scale: object, seq_axis: int, out: None, backend: None, padding_idx: int | None,
+    **dropout: object,
 ) -> Tensor:  # fmt: skip
     """Run `fastpe.embed` with a `padding_idx`.
 
     Pickled fx graphs call this function by its name and with these arguments, so neither may
-    change.
+    change. `dropout` has the keywords of fused dropout, if there is any.
     """
     result: Tensor = dispatcher()(
         _EMBED,
@@ -55,29 +56,49 @@ def _embed(
         out=out,
         backend=backend,
         padding_idx=padding_idx,
+        **dropout,
     )
     return result
 
 
 class _Additive(nn.Module):
-    """The base of the modules that add an encoding to their input and then apply dropout."""
+    """The base of the modules that add an encoding to their input and then apply dropout.
 
-    channel_axis = -1  # A module pickled before `channel_axis` existed gets this default.
+    With `fused_dropout`, the kernel applies it in the same pass, with masks of its own. The `p` and
+    the `training` of `dropout` still decide.
+    """
+
+    # A module that was pickled before these attributes existed gets these defaults.
+    channel_axis = -1
+    fused_dropout = False
 
     def __init__(
-        self, scale: float, dropout: float, batch_first: bool, channel_axis: int = -1
+        self, scale: float, dropout: float, fused: bool, batch_first: bool, channel_axis: int = -1
     ) -> None:
         super().__init__()
         self.channel_axis = values.integer("channel_axis", channel_axis)
         self.scale = values.finite("scale", scale)
         self.dropout = nn.Dropout(dropout)
+        self.fused_dropout = values.flag("fused_dropout", fused)
         self.batch_first = values.flag("batch_first", batch_first)
 
     def _encoding(self) -> object:
         return self.encoding
 
+    def _fused(self) -> dict[str, Any]:
+        """Return the keywords that make the kernel apply dropout, if it should."""
+        layer = self.dropout
+        if self.fused_dropout and type(layer) is nn.Dropout and layer.training and layer.p:
+            return {"dropout": layer.p, "seed": None}
+        return {}
+
     def _drop(self, result: Tensor) -> Tensor:
-        return self.dropout(result) if self.training and self.dropout.p else result
+        """Apply `dropout` unless the kernel has seen to it. A user may put any module there."""
+        if type(self.dropout) is nn.Dropout:
+            is_due = not self.fused_dropout and self.training and self.dropout.p
+        else:
+            is_due = self.fused_dropout or self.training
+        return self.dropout(result) if is_due else result
 
     # The older ONNX exporter passes every default by position, and makes a graph input of each int.
     # So no argument here is keyword-only, and `offset` defaults to None in place of 0.
@@ -99,12 +120,14 @@ class _Additive(nn.Module):
             scale=self.scale,
             seq_axis=None if self.batch_first else 0,
             channel_axis=self.channel_axis,
+            **self._fused(),
         )
         return self._drop(result)
 
     def extra_repr(self) -> str:
         channels = f", channel_axis={self.channel_axis}" * (self.channel_axis != -1)
-        return f"scale={self.scale}, batch_first={self.batch_first}{channels}"
+        fused = ", fused_dropout=True" * self.fused_dropout
+        return f"scale={self.scale}, batch_first={self.batch_first}{channels}{fused}"
 
 
 class PositionalEncoding(_Additive):
@@ -128,10 +151,11 @@ class PositionalEncoding(_Additive):
         *,
         scale: float = 1.0,
         dropout: float = 0.0,
+        fused_dropout: bool = False,
         batch_first: bool = True,
         channel_axis: int = -1,
     ) -> None:
-        super().__init__(scale, dropout, batch_first, channel_axis)
+        super().__init__(scale, dropout, fused_dropout, batch_first, channel_axis)
         self.encoding = _spec_of(encoding)
 
     def _load_from_state_dict(self, state_dict: dict[str, Tensor], prefix: str, *rest: Any) -> None:
@@ -182,12 +206,13 @@ class LearnedPositionalEncoding(_Additive):
         *,
         scale: float = 1.0,
         dropout: float = 0.0,
+        fused_dropout: bool = False,
         batch_first: bool = True,
         channel_axis: int = -1,
         device: torch.device | str | int | None = None,
         dtype: torch.dtype | None = None,
     ) -> None:
-        super().__init__(scale, dropout, batch_first, channel_axis)
+        super().__init__(scale, dropout, fused_dropout, batch_first, channel_axis)
         shape = values.integer("max_length", max_length, 1), values.integer("dim", dim, 1)
         self.weight = nn.Parameter(torch.empty(shape, device=device, dtype=dtype))
         self.reset_parameters()
@@ -223,11 +248,12 @@ class PositionalEmbedding(_Additive):
         max_length: int | None = None,
         scale: float = 1.0,
         dropout: float = 0.0,
+        fused_dropout: bool = False,
         batch_first: bool = True,
         device: torch.device | str | int | None = None,
         dtype: torch.dtype | None = None,
     ) -> None:
-        super().__init__(scale, dropout, batch_first)
+        super().__init__(scale, dropout, fused_dropout, batch_first)
         rows, dim = (
             values.integer("num_embeddings", num_embeddings, 1),
             values.integer("dim", dim, 1),
@@ -265,8 +291,8 @@ class PositionalEmbedding(_Additive):
         """`ids` is `(B, S)`, or `(S, B)` if not `batch_first`. The keywords are `embed`'s."""
         encoding = self.encoding if self.position_weight is None else self.position_weight
         axis = -1 if self.batch_first else 0
-        how = offset, positions, mask, self.scale, axis
-        return self._drop(_embed(ids, self.weight, encoding, *how, None, None, self.padding_idx))
+        how = offset, positions, mask, self.scale, axis, None, None, self.padding_idx
+        return self._drop(_embed(ids, self.weight, encoding, *how, **self._fused()))
 
     def extra_repr(self) -> str:
         rows, dim = self.weight.shape

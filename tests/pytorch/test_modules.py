@@ -80,6 +80,82 @@ def test_sequence_first_dropout_and_no_state():
     assert not module.state_dict()
 
 
+def _with_dropout(name, **options):
+    """A module with dropout, its input, and the function that it stands for."""
+    if name == "embedding":
+        module = nn.PositionalEmbedding(9, 8, padding_idx=0, dropout=0.5, **options)
+        ids = torch.arange(60).reshape(3, 20) % 9
+        return module, ids, lambda **more: fastpe.embed(ids, module.weight, **more)
+    x = torch.rand(3, 20, 8)
+    if name == "learned":
+        module = nn.LearnedPositionalEncoding(20, 8, dropout=0.5, **options)
+        return module, x, lambda **more: fastpe.add_positional(x, module.weight, **more)
+    module = nn.PositionalEncoding(dropout=0.5, **options)
+    return module, x, lambda **more: fastpe.add_positional(x, **more)
+
+
+def _seeded(function):
+    torch.manual_seed(0)
+    return function()
+
+
+each_with_dropout = pytest.mark.parametrize("name", ["sinusoidal", "learned", "embedding"])
+
+
+@each_with_dropout
+def test_by_default_and_from_an_old_pickle_the_masks_are_pytorchs(name):
+    module, x, function = _with_dropout(name)
+    expected = _seeded(lambda: torch.nn.functional.dropout(function(), 0.5))
+    assert torch.equal(_seeded(lambda: module(x)), expected)
+    del module.fused_dropout
+    old = pickle.loads(pickle.dumps(module))
+    assert torch.equal(_seeded(lambda: old(x)), expected) and "fused" not in repr(old)
+
+
+@each_with_dropout
+def test_fused_dropout_is_the_functions_and_follows_the_layer(name):
+    module, x, function = _with_dropout(name, fused_dropout=True)
+    assert torch.equal(_seeded(lambda: module(x)), _seeded(lambda: function(dropout=0.5)))
+    assert not torch.equal(module(x), module(x))
+    module.eval().dropout.train().p = 0.25
+    assert torch.equal(_seeded(lambda: module(x)), _seeded(lambda: function(dropout=0.25)))
+
+
+@each_with_dropout
+def test_fused_dropout_survives_an_fx_trace(name):
+    module, x, _ = _with_dropout(name, fused_dropout=True)
+    traced = pickle.loads(pickle.dumps(torch.fx.symbolic_trace(module)))
+    assert torch.equal(_seeded(lambda: traced(x)), _seeded(lambda: module(x)))
+    assert not torch.equal(traced(x), traced(x))
+
+
+def test_fused_dropout_gives_the_padding_row_no_gradient():
+    module, ids, function = _with_dropout("embedding", fused_dropout=True)
+    _seeded(lambda: module(ids)).sum().backward()
+    (expected,) = torch.autograd.grad(_seeded(lambda: function(dropout=0.5)).sum(), module.weight)
+    assert not module.weight.grad[0].any() and expected[0].any()
+    assert_close(module.weight.grad[1:], expected[1:])
+
+
+@each_with_dropout
+def test_a_layer_that_is_switched_off_draws_nothing(name):
+    module, x, function = _with_dropout(name, fused_dropout=True)
+    state = torch.get_rng_state()
+    module.dropout.eval()
+    assert torch.equal(module(x), function())
+    module.dropout.train().p = 0.0
+    assert torch.equal(module(x), function()) and torch.equal(torch.get_rng_state(), state)
+
+
+@each_with_dropout
+@pytest.mark.parametrize("fused", [False, True])
+@pytest.mark.parametrize("layer", [torch.nn.Identity(), torch.nn.Dropout1d(0.5)])
+def test_another_module_in_place_of_dropout_is_called(name, fused, layer):
+    module, x, function = _with_dropout(name, fused_dropout=fused)
+    module.dropout = layer
+    assert torch.equal(_seeded(lambda: module(x)), _seeded(lambda: layer(function())))
+
+
 @pytest.mark.parametrize("shape", [(5000, 1, 32), (1, 5000, 32), (5000, 32)])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
 def test_a_tutorial_checkpoint_loads_strictly(shape, dtype):
@@ -184,6 +260,7 @@ def test_modules_built_on_the_meta_device_load_afterwards():
     ("make", "error", "message"),
     [
         (lambda: nn.PositionalEncoding(512), TypeError, "encoding must be"),
+        (lambda: nn.PositionalEncoding(fused_dropout=0.1), TypeError, "fused_dropout must be"),
         (lambda: nn.PositionalEncoding(torch.zeros(2, 2)), TypeError, "LearnedPositionalEncoding"),
         (lambda: nn.PositionalEmbedding(9, 8, padding_idx=9), ValueError, "padding_idx is 9"),
         (lambda: nn.LearnedPositionalEncoding(2, 4)(torch.zeros(3, 4)), IndexError, "position 2"),
