@@ -7,6 +7,7 @@ except ModuleNotFoundError as _error:
         raise
     raise ModuleNotFoundError("fastpe.nn needs PyTorch: pip install torch", name="torch") from None
 
+from ._convert import convert
 from .features import FourierEmbedding, NerfEncoding, RandomFourierFeatures
 from .rotary import RotaryEmbedding
 from .sequences import (
@@ -23,4 +24,5 @@ __all__ = [
     "PositionalEncoding",
     "RandomFourierFeatures",
     "RotaryEmbedding",
+    "convert",
 ]
