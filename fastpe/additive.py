@@ -136,6 +136,8 @@ def embed(
     >>> fastpe.embed([[2]], np.arange(6.0).reshape(3, 2), scale=10)
     array([[[40., 51.]]])
     """
+    if dropout:
+        seed = seeds.as_array(seed, weight, ids, encoding, offset, positions, mask, scale)
     return dispatcher()(
         _EMBED,
         ids=ids,
@@ -147,9 +149,7 @@ def embed(
         scale=scale,
         seq_axis=seq_axis,
         dropout=dropout,
-        seed=seeds.as_array(seed, weight, ids, encoding, offset, positions, mask, scale)
-        if dropout
-        else None,
+        seed=seed if dropout else None,
         out=out,
         backend=backend,
     )

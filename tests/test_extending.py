@@ -36,6 +36,7 @@ OPTIONS = {
     "channel_axis": (ADD, 1),
     "usual_axis": (ADD.having(channel_axis=1), True),
     "extra_length": (ROTATE, 9),
+    "threshold": (ADD, 6554),
 }
 
 
@@ -58,8 +59,8 @@ def test_no_input_is_lost_in_an_operator(name):
 
 
 def test_an_unknown_argument_is_not_dropped():
-    with pytest.raises(TypeError, match="dropout"):
-        arguments.add(x=X, dropout=0.1)
+    with pytest.raises(TypeError, match="noise"):
+        arguments.add(x=X, noise=0.1)
 
 
 def test_an_operation_with_a_second_result():
@@ -81,7 +82,7 @@ def test_an_input_that_is_declared_once_is_checked_replayed_and_batched(tmp_path
     shutil.copytree(ROOT / "fastpe", tmp_path / "fastpe")
     path = tmp_path / "fastpe/_call/inputs.py"
     line = '    gate: Annotated[Array, Input(INTEGERS, "tokens")] = None\n'
-    path.write_text(re.sub(r"    factor: .*\n", lambda m: m[0] + line, path.read_text("utf-8")))
+    path.write_text(re.sub(r"    seed: .*\n", lambda m: m[0] + line, path.read_text("utf-8")))
     script = f"""
         import sys
         sys.path.insert(0, {str(tmp_path)!r})

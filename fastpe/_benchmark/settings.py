@@ -105,6 +105,14 @@ def _cpu() -> list[Setting]:
     add("rotary", (1, 32, 4096, 128), huge_pages=True)
     add("train-add", (32, 512, 768), targets={"torch": 2})
     add("train-embed", (32, 512, 768), targets={"torch": 1.5})
+    for dtype, shapes in (
+        ("float32", ((4, 256, 512), (16, 256, 512), (7, 1001, 300), (32, 1024, 512))),
+        ("bfloat16", ((8, 256, 512), (7, 1001, 300), (64, 1024, 512))),
+    ):
+        for shape in shapes:
+            add("dropout", shape, dtype, out=True, targets={"plain add": 1 / 2.5})
+            add("train-dropout", shape, dtype, targets={"torch": 5, "torch.compile": 5})
+    add("train-transformer", (16, 128, 256), targets={"unconverted": 1})
     add("train-gaussian", (262144, 3, 256), targets={"torch": 5})
     add("train-nerf", (262144, 3, 10), targets={"torch": 5})
     for operation in ("llama-prefill", "llama-decoding"):
@@ -154,6 +162,9 @@ def _cuda() -> list[Setting]:
             ("gaussian", (1048576, 3, 256), dtype, True, (("fill", share),)),
         ]
     rows += [
+        ("dropout", (128, 1024, 1024), "float32", True, (("copy", 1 / 1.15),)),
+        ("dropout", (128, 1024, 1024), "bfloat16", True, (("copy", 1 / 1.3),)),
+        ("train-dropout", (64, 1024, 1024), "bfloat16", False, tie),
         ("nerf", (4194304, 3, 10), "float32", True, (("fill", 0.85),)),
         ("rotary", (4, 32, 8192, 128), "bfloat16", False, tie),
         ("rotary-axes", (4, 32, 8192, 128), "bfloat16", True, (("plain rotary", 1 / 1.15),)),

@@ -155,10 +155,8 @@ def philox(counter: Sequence[ArrayLike], key: Sequence[int]) -> np.ndarray:
     """Returns Philox4x32-10 of a counter of four 32-bit words, with the result's on a last axis."""
     a, b, c, d = np.broadcast_arrays(*(np.array(word, np.uint64, ndmin=1) for word in counter))
     for n in range(10):
-        (high_a, low_a), (high_c, low_c) = (
-            divmod(a * 0xD2511F53, 2**32),
-            divmod(c * 0xCD9E8D57, 2**32),
-        )
+        high_a, low_a = divmod(a * 0xD2511F53, 2**32)
+        high_c, low_c = divmod(c * 0xCD9E8D57, 2**32)
         first, second = (key[0] + n * 0x9E3779B9) % 2**32, (key[1] + n * 0xBB67AE85) % 2**32
         a, b, c, d = high_c ^ b ^ first, low_c, high_a ^ d ^ second, low_a
     return np.stack([a, b, c, d], axis=-1).astype("<u4")
@@ -178,10 +176,9 @@ def add(problem: Problem, request: Request) -> np.ndarray:
     total = np.asarray(_factor(request, request.options.scale) * x + _encoding(problem, request))
     if not (threshold := request.options.threshold):
         return total
-    draws = move_channels_last(
-        _draws(int(request.arrays.seed), problem.shape), problem.channel_axis
-    )
-    return np.where(draws >= threshold, total * request.options.gain, 0.0)
+    kept = _draws(int(request.arrays.seed), problem.shape) >= threshold
+    kept = move_channels_last(kept, problem.channel_axis)
+    return np.where(kept, total * request.options.gain, 0.0)
 
 
 def concat(problem: Problem, request: Request) -> np.ndarray:

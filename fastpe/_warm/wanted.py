@@ -48,11 +48,16 @@ def watching(watcher: Watcher, run: bool) -> Iterator[None]:
 def _with_backward(plan: Plan) -> list[Plan]:
     """Returns the plan, and any other that the gradient of its source can have.
 
-    Only a rotation needs a kernel for that gradient, and the keys' gradient often comes transposed.
+    Only dropout and a rotation need a kernel for that gradient. That of the keys often comes
+    transposed.
     """
-    if not plan.variant.rotates:
+    variant, size = plan.variant, plan.variant.itemsize
+    if variant.drops:
+        bare = Variant(variant.combine, "none", variant.dtype, drops=True, seed=variant.seed)
+        row = plan.row._replace(out_step=size, source_step=size)
+        return [plan, plan._replace(variant=bare, row=row, waves=None)]
+    if not variant.rotates:
         return [plan]
-    size = plan.variant.itemsize
     rows = (plan.row._replace(out_step=size, source_step=step) for step in (size, 2 * size))
     return [plan, *(plan._replace(row=row) for row in rows)]
 

@@ -7,10 +7,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from .._arrays.torch import has_kernels
 from .._call import arguments, values
 from .._call.names import Preset
+from .._run import seeds
 from .._run.dispatch import dispatcher
 from .._spec import Spec
+from .._torch import onnx
 from ..additive import _ADD, _EMBED
 from ..encodings import Grid, Sinusoidal
 from ._stored_table import contradicts, mismatch
@@ -36,12 +39,12 @@ def _spec_of(encoding: Sinusoidal | Grid | Preset | None) -> Spec:
 def _embed(
     ids: Tensor, weight: Tensor, encoding: object, offset: object, positions: object, mask: object,
     scale: object, seq_axis: int, out: None, backend: None, padding_idx: int | None,
-    **dropout: object,
+    dropout: float = 0.0,
 ) -> Tensor:  # fmt: skip
     """Run `fastpe.embed` with a `padding_idx`.
 
     Pickled fx graphs call this function by its name and with these arguments, so neither may
-    change. `dropout` has the keywords of fused dropout, if there is any.
+    change, and a new argument needs a default.
     """
     result: Tensor = dispatcher()(
         _EMBED,
@@ -56,7 +59,8 @@ def _embed(
         out=out,
         backend=backend,
         padding_idx=padding_idx,
-        **dropout,
+        dropout=dropout,
+        seed=seeds.as_array(None, weight, ids) if dropout else None,
     )
     return result
 
@@ -85,20 +89,21 @@ class _Additive(nn.Module):
     def _encoding(self) -> object:
         return self.encoding
 
-    def _fused(self) -> dict[str, Any]:
-        """Return the keywords that make the kernel apply dropout, if it should."""
-        layer = self.dropout
-        if self.fused_dropout and type(layer) is nn.Dropout and layer.training and layer.p:
-            return {"dropout": layer.p, "seed": None}
-        return {}
+    def _fused_rate(self, like: Tensor) -> float:
+        """Return the probability of dropout for the kernel, or 0 to leave dropout to `_drop`.
+
+        A user may have put any module in `dropout`. On a device with no kernel, and in an ONNX
+        file, the framework's own dropout is the faster one.
+        """
+        if not self.fused_dropout or type(layer := self.dropout) is not nn.Dropout:
+            return 0.0
+        if not layer.training or onnx.is_exporting():
+            return 0.0
+        return layer.p if not isinstance(like, Tensor) or has_kernels(like) else 0.0
 
     def _drop(self, result: Tensor) -> Tensor:
-        """Apply `dropout` unless the kernel has seen to it. A user may put any module there."""
-        if type(self.dropout) is nn.Dropout:
-            is_due = not self.fused_dropout and self.training and self.dropout.p
-        else:
-            is_due = self.fused_dropout or self.training
-        return self.dropout(result) if is_due else result
+        is_due = self.training or (self.fused_dropout and self.dropout.training)
+        return self.dropout(result) if is_due and getattr(self.dropout, "p", True) else result
 
     # The older ONNX exporter passes every default by position, and makes a graph input of each int.
     # So no argument here is keyword-only, and `offset` defaults to None in place of 0.
@@ -110,7 +115,8 @@ class _Additive(nn.Module):
         mask: Tensor | None = None,
     ) -> Tensor:
         """Return `dropout(scale * x + PE)`. The keywords are those of `fastpe.add_positional`."""
-        result = dispatcher()(
+        rate = self._fused_rate(x)
+        result: Tensor = dispatcher()(
             _ADD,
             x=x,
             encoding=self._encoding(),
@@ -120,9 +126,10 @@ class _Additive(nn.Module):
             scale=self.scale,
             seq_axis=None if self.batch_first else 0,
             channel_axis=self.channel_axis,
-            **self._fused(),
+            dropout=rate,
+            seed=seeds.as_array(None, x) if rate else None,
         )
-        return self._drop(result)
+        return result if rate else self._drop(result)
 
     def extra_repr(self) -> str:
         channels = f", channel_axis={self.channel_axis}" * (self.channel_axis != -1)
@@ -292,7 +299,9 @@ class PositionalEmbedding(_Additive):
         encoding = self.encoding if self.position_weight is None else self.position_weight
         axis = -1 if self.batch_first else 0
         how = offset, positions, mask, self.scale, axis, None, None, self.padding_idx
-        return self._drop(_embed(ids, self.weight, encoding, *how, **self._fused()))
+        rate = self._fused_rate(self.weight)
+        result = _embed(ids, self.weight, encoding, *how, rate)
+        return result if rate else self._drop(result)
 
     def extra_repr(self) -> str:
         rows, dim = self.weight.shape

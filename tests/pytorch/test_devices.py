@@ -71,7 +71,7 @@ def test_the_default_device_leaves_host_arguments_their_values():
     assert_close(got, function())
 
 
-@pytest.mark.parametrize("name", fastpe.nn.__all__)
+@pytest.mark.parametrize("name", [each for each in fastpe.nn.__all__ if each != "convert"])
 def test_a_module_built_on_meta_and_then_given_values(name):
     with torch.device("meta"):
         module, inputs = single_modules()[name]

@@ -1,6 +1,7 @@
 """DTensor and DistributedDataParallel, with two gloo processes on loopback."""
 
 import datetime
+import itertools
 import os
 import sys
 
@@ -76,6 +77,20 @@ def _gradients(mesh):
         assert_close(tuple(each.full_tensor() for each in got), expected)
 
 
+def _dropout(mesh, rank):
+    whole, torch_seeds = torch.full((4, 6, 32), 5.0), (0, rank)
+    for placement, seed in itertools.product((Shard(0), Shard(1), Replicate()), torch_seeds):
+        torch.manual_seed(seed)
+        x = distribute_tensor(whole, mesh, [placement]).requires_grad_()
+        result = fastpe.add_positional(x, dropout=0.5)
+        kept = result.to_local() != 0
+        dist.all_gather(masks := [torch.empty_like(kept) for _ in range(2)], kept)
+        agreement = (masks[0] == masks[1]).float().mean()
+        assert agreement == 1 if placement.is_replicate() else 0.4 < agreement < 0.6
+        result.sum().full_tensor().backward()
+        assert torch.equal(x.grad.to_local(), 2.0 * kept)
+
+
 def _data_parallel_step(rank):
     torch.manual_seed(0)
     model = torch.nn.Sequential(
@@ -97,6 +112,7 @@ def _rank(rank, meeting):
     mesh = init_device_mesh("cpu", (2,))
     _same_bits_without_communication(mesh)
     _gradients(mesh)
+    _dropout(mesh, rank)
     _data_parallel_step(rank)
     dist.barrier()
     dist.destroy_process_group()

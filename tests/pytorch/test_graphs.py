@@ -30,6 +30,8 @@ CAPTURED = {
         x, x.new_ones(3, 8), amplitude=1 / x.shape[1]
     ),
     "array scale": lambda x, p: fastpe.embed(p, x.new_ones(9, 8), scale=p.sum()),
+    "dropout": lambda x, p: fastpe.add_positional(x, dropout=0.1),
+    "dropout with a seed": lambda x, p: fastpe.add_positional(x, dropout=0.1, seed=5),
     "rotation": lambda x, p: fastpe.apply_rotary_qk(x, x, positions=p),
     "longrope": lambda x, p: fastpe.apply_rotary_qk(x, x, LONGROPE, positions=p),
     "longrope at an offset": lambda x, p: fastpe.apply_rotary(x, LONGROPE, offset=p.max()),
@@ -130,6 +132,19 @@ def test_under_reduce_overhead(name):
     for first in range(6):  # The third call is the first replay of the graph.
         positions = torch.arange(first - 2, first + 1, device="cuda")
         assert_close(compiled(x, positions), CALLS[name](x, positions))
+
+
+@pytest.mark.gpu
+def test_dropout_draws_a_new_mask_at_each_replay():
+    torch.compiler.reset()
+    x, graph = torch.ones(4, 64, 64, device="cuda"), torch.cuda.CUDAGraph()
+    CALLS["dropout"](x, None)
+    with torch.cuda.graph(graph):
+        captured = CALLS["dropout"](x, None)
+    compiled = torch.compile(CALLS["dropout"], fullgraph=True, mode="reduce-overhead")
+    for replay in (lambda: graph.replay() or captured, lambda: compiled(x, None)):
+        masks = torch.stack([replay().flatten() == 0 for _ in range(6)])
+        assert len(masks.unique(dim=0)) == 6
 
 
 @pytest.mark.gpu

@@ -128,7 +128,7 @@ def test_an_exported_grid_and_far_positions():
 
 
 @needs_jit
-@pytest.mark.parametrize("name", fastpe.nn.__all__)
+@pytest.mark.parametrize("name", [each for each in fastpe.nn.__all__ if each != "convert"])
 def test_the_older_exporter_on_every_module(name):
     module, inputs = single_modules()[name]
     run = _by_the_older_exporter(module, inputs(5))

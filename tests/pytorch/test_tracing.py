@@ -216,7 +216,7 @@ def test_fx_of_every_call(name):
     assert_close(traced(others), function(*others))
 
 
-@pytest.mark.parametrize("name", fastpe.nn.__all__)
+@pytest.mark.parametrize("name", [each for each in fastpe.nn.__all__ if each != "convert"])
 def test_fx_of_every_module(name):
     module, inputs = single_modules()[name]
     traced = pickle.loads(pickle.dumps(torch.fx.symbolic_trace(module)))

@@ -78,9 +78,11 @@ def cases(dtype, width=32, batch=5, length=37, seed=0):
             Grid((5, 7)),
             positions=values(batch, 5, 7, 2, dtype="f4"),
         ),
+        "add-dropout": case("add_positional", x, scale=0.5, dropout=0.3, seed=2**63 + 2**33 + 5),
         "concat": case("concat_positional", x, width + 8, "marian", offset=5),
         "embed": case("embed", ids, weight, scale=0.75),
         "embed-table": case("embed", ids.astype("i4"), weight, table, positions=abs(integers)),
+        "embed-dropout": case("embed", ids, weight, table, mask=mask, dropout=0.3, seed=-7),
         "encode": case("encode", integers, width, dtype=dtype),
         "encode-timesteps": case("encode", reals, width, "stable-diffusion", dtype=dtype),
         "rotate": case("apply_rotary", heads, Rotary(dim=even), offset=9),
@@ -130,6 +132,8 @@ def assert_case(case, got, portable=False):
         terms = (abs(points.astype("f8")) @ abs(weights.astype("f8")).T + abs(phase)).max(initial=0)
         slack = (points.shape[-1] + 3) * 6e-8 * terms  # the bound of docs/accuracy.md
         return assert_meets_contract(got, case.exact(), 1 + slack / EPSILON["float32"])
+    if "dropout" in case.kwargs:  # The gain and its product are rounded too, with a sum of up to 2.
+        return assert_meets_contract(got, case.exact(), 1.8 / (1 - case.kwargs["dropout"]))
     # A rotation adds two products, each with the encoding's error, and YaRN scales them by 1.14.
     return assert_meets_contract(got, case.exact(), 2.3 if case.name == "apply_rotary" else 1.0)
 

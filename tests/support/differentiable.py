@@ -104,6 +104,15 @@ def calls(device="cpu", dtype=torch.float64):
         "nerf-with-input": (lambda p: f.nerf_features(p, 2, convention="shap-e"), [points]),
         "add-learned-scale": (lambda x, s: f.add_positional(x, scale=s), [x, values()]),
         "embed-learned-scale": (lambda w, s: f.embed(ids, w, scale=s), [values(5, 4), values()]),
+        "add-dropout": (lambda x: f.add_positional(x, scale=2, dropout=0.4, seed=3), [x]),
+        "add-table-dropout": (
+            lambda x, t, s: f.add_positional(x, t, channel_axis=1, scale=s, dropout=0.4, seed=3),
+            [x, values(5, 3), values()],
+        ),
+        "embed-dropout": (
+            lambda w, p: f.embed(ids, w, positions=p, scale=3, dropout=0.4, seed=3),
+            [values(5, 4), values(3)],
+        ),
         "fourier-learned-amplitude": (
             lambda p, w, a: f.fourier_features(p, w, amplitude=a),
             [points, values(3, 2), values()],

@@ -52,7 +52,7 @@ def signatures():
     for module in (fastpe, fastpe.reference, nn, analysis, hf):
         for name in module.__all__:
             found[f"{module.__name__}.{name}"] = public = getattr(module, name)
-            if module is nn:
+            if module is nn and isinstance(public, type):
                 found[f"fastpe.nn.{name}.forward"] = public.forward
     for name in ("from_config", "at_length", "axial"):
         found[f"fastpe.Rotary.{name}"] = getattr(Rotary, name)

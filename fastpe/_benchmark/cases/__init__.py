@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from ..settings import Setting
-from . import features, jax, models, rotations, sequences, tokens
+from . import dropout, features, jax, models, rotations, sequences, tokens
 from .case import Case
 
 
@@ -40,6 +40,7 @@ OPERATIONS = {
     "grid": CaseFactory(sequences.grid, _LONGER),
     "concat": CaseFactory(sequences.concat, _BATCH),
     "embed": CaseFactory(sequences.embed, _BATCH),
+    "dropout": CaseFactory(dropout.forward, _BATCH),
     "encode": CaseFactory(sequences.encode, (32768, 1024)),
     "rotary": CaseFactory(rotations.rotary, _HEADS),
     "rotary-axes": CaseFactory(rotations.rotary_axes, _HEADS),
@@ -49,6 +50,8 @@ OPERATIONS = {
     "nerf": CaseFactory(features.nerf, (*_POINTS, 10)),
     "train-add": CaseFactory(sequences.train_add, _BATCH),
     "train-embed": CaseFactory(sequences.train_embed, _BATCH),
+    "train-dropout": CaseFactory(dropout.training, (16, 256, 512)),
+    "train-transformer": CaseFactory(dropout.training_step, (16, 128, 256)),
     "train-gaussian": CaseFactory(features.train_gaussian, (*_POINTS, 256)),
     "train-nerf": CaseFactory(features.train_nerf, (*_POINTS, 10)),
     "llama-prefill": CaseFactory(models.prefill, (1, 256)),

@@ -17,7 +17,7 @@ from .vectors import Cpu
 
 
 def address(a: Job, scratch: Value, k: ValueLike) -> Value:
-    """Return where the draws of unrolled row `k` start. They are the last part of scratch memory."""
+    """Return where the draws of unrolled row `k` start, at the end of scratch memory."""
     end: Value = scratch + a.schedule.scratch
     return end - a.schedule.draws * (k + 1) + DRAWS_MARGIN
 
@@ -28,29 +28,38 @@ def build(cpu: Cpu) -> Part:
     It makes the draws of unrolled row `k`: those of `count` elements that lie `step` apart in the
     result, from `element` on.
     """
-    # Each round waits for the one before it, so two vectors of counters go at a time.
-    lanes, find = 2 * vector_bytes() // 8, cpu.part(address)
+    lanes, find = vector_bytes() // 8, cpu.part(address)
 
-    def counting() -> Value:
-        return vector([constant(lane, "int64") for lane in range(lanes)])
+    def counting(count: int) -> Value:
+        return vector([constant(lane, "int64") for lane in range(count)])
 
-    @cpu.part
-    def consecutive(a: Job, counter: Value, into: Value) -> None:
-        words = [each.view("int32") for each in philox.words(a.addresses.key, counting() + counter)]
-        low_halves = [lane & -2 | lane % 2 * 2 * lanes for lane in range(2 * lanes)]
-        pairs = (words[k].pick(low_halves, words[k + 1]).view("int64") for k in (0, 2))
-        cpu.store(into, zipped(*pairs))
+    def consecutive(counters: int) -> Part:
+        def store_draws(a: Job, element: Value, into: Value) -> None:
+            found = philox.words(a.addresses.key, counting(counters) + (element >> 3))
+            words = [each.view("int32") for each in found]
+            low_halves = [lane & -2 | lane % 2 * 2 * counters for lane in range(2 * counters)]
+            pairs = (words[k].pick(low_halves, words[k + 1]).view("int64") for k in (0, 2))
+            cpu.store(into, zipped(*pairs))
+
+        return cpu.part(store_draws)
+
+    # Each round waits for the one before it, so two vectors at a time are a fifth faster.
+    one_vector, two_vectors = consecutive(lanes), consecutive(2 * lanes)
 
     @cpu.part
     def scattered(a: Job, element: Value, step: Value, into: Value) -> None:
-        cpu.store(into, philox.draws(a.addresses.key, counting() * step + element))
+        cpu.store(into, philox.draws(a.addresses.key, counting(lanes) * step + element))
 
     @routine
     def draw(a: Job, scratch: int, k: int, element: int, step: int, count: int) -> None:
         into = find(a, scratch, k)
         if step == 1:
-            for done in range(-(element & 7), count, 8 * lanes):
-                consecutive(a, (element + done) >> 3, into + 2 * done)
+            done = -(element & 7)
+            while count - done > 8 * lanes:
+                two_vectors(a, element + done, into + 2 * done)
+                done += 16 * lanes
+            if done < count:
+                one_vector(a, element + done, into + 2 * done)
         else:
             for done in range(0, count, lanes):
                 scattered(a, element + done * step, step, into + 2 * done)

@@ -36,7 +36,7 @@ STAGED_TOKENS = 16
 RUN = 4096
 #: Dropout's draws are made in whole vectors, so they may overrun a row's at either end. A row has
 #: this many spare bytes on each side.
-DRAWS_MARGIN = 256
+DRAWS_MARGIN = 128
 
 Tiling = Literal["", "staged", "transposed", "by_channel"]
 

@@ -143,12 +143,14 @@ class Combine:
             draws = philox.draws(a.addresses.key, self._element(a, rows, column), result.lanes)
         else:
             draws = self.machine.load(rows.drawn + 2 * column, "int16", result.lanes)
-        # The draws are compared in the high halves of 32-bit words. Widening a bfloat16 also moves
-        # 16 bits there, and each machine has its fastest way to do that.
-        widened = self.machine.from_bfloat16(draws).view("int32")
-        last, gain = ((a.row.threshold << 16) - 1).to("int32"), number(a.row.gain, self.variant)
+        if self.machine.unzips(self.variant.dtype, result.lanes):
+            # The draws must be taken apart as the results are. This moves each to the high half of
+            # a 32-bit word, as it does a bfloat16.
+            draws = self.machine.from_bfloat16(draws).view("int32")
+        last_dropped = ((a.row.threshold << draws.width - 16) - 1).to(draws.dtype)
+        gain = number(a.row.gain, self.variant)
         return self._by_lane(
-            lambda value, draw: [where(last.below(draw), value * gain, 0)], result, widened
+            lambda value, draw: [where(last_dropped.below(draw), value * gain, 0)], result, draws
         )[0]
 
     def _arranged(self, values: Sequence[Value]) -> Sequence[Value]:

@@ -1,0 +1,99 @@
+"""Benchmark cases for an add with dropout, alone and in a model's training step."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable
+
+import fastpe
+
+from ..._call.names import Array
+from .. import peers
+from ..settings import Setting
+from .case import Case, last_tokens, pytorch, random, values, with_backward, with_baseline
+
+_RATE = 0.1
+#: These draw other masks than ours, so their results cannot be compared.
+_OWN_MASKS = ("torch", "torch.compile")
+
+
+def forward(setting: Setting) -> Case:
+    x = random(setting, *setting.shape)
+    how = {"dropout": _RATE, "seed": pytorch().tensor(0, device=x.device)}
+    calls = with_baseline("copy", setting, x, lambda out: fastpe.add_positional(x, **how, out=out))
+    spare = pytorch().empty_like(x) if setting.out else None
+    calls["plain add"] = lambda: fastpe.add_positional(x, out=spare)
+    # The first elements have the same mask in a result of any size.
+    first = (*[0] * (x.ndim - 2), slice(16))
+    exact = fastpe.reference.add_positional(x[first], **how)
+    return Case(calls, 2 * x.nbytes, exact, first, unchecked=("copy", "plain add"))
+
+
+def training(setting: Setting) -> Case:
+    torch, x, gradient = pytorch(), random(setting, *setting.shape), random(setting, *setting.shape)
+    pe, scale, (checked, first) = peers.table_for(x), x.shape[-1] ** 0.5, last_tokens(x.shape)
+
+    def by_hand(x: Array, pe: Array) -> Array:
+        return torch.nn.functional.dropout(x * scale + pe, _RATE)
+
+    fast = torch.compile(by_hand, dynamic=False)
+    forwards = {
+        "fastpe": lambda: fastpe.add_positional(x, scale=scale, dropout=_RATE),
+        "torch": lambda: by_hand(x, pe),
+        "torch.compile": lambda: fast(x, pe),
+    }
+    torch.manual_seed(0)
+    unencoded = torch.zeros(x.shape[-2], dtype=torch.bool)
+    exact = fastpe.reference.add_positional(gradient, mask=unencoded, scale=scale, dropout=_RATE)
+    return Case(
+        with_backward(x, gradient, **forwards),
+        4 * x.nbytes,
+        exact[-1, first:],
+        checked,
+        unchecked=_OWN_MASKS,
+        restart=lambda: torch.manual_seed(0),
+        method="events",
+    )
+
+
+def training_step(setting: Setting) -> Case:
+    """Times a step of Adam on a Transformer of two layers, after `convert` and before it."""
+    torch, (*tokens, width), like = pytorch(), setting.shape, random(setting, 1)
+    nn, vocabulary = torch.nn, 1000
+
+    class Encoding(nn.Module):  # type: ignore[name-defined, misc]
+        def __init__(self) -> None:
+            super().__init__()
+            self.dropout = nn.Dropout(_RATE)
+            self.register_buffer("pe", peers.table(tokens[-1], width, like.float())[None])
+
+        def forward(self, x: Array) -> Array:
+            return self.dropout(x * width**0.5 + self.pe[:, : x.shape[1]])
+
+    layer = nn.TransformerEncoderLayer(width, 4, 2 * width, _RATE, batch_first=True)
+    plain = nn.Sequential(
+        nn.Embedding(vocabulary, width),
+        Encoding(),
+        nn.TransformerEncoder(layer, 2),
+        nn.Linear(width, vocabulary),
+    ).to(like)
+    ids = torch.randint(vocabulary, tokens, device=like.device)
+    fastpe.nn.convert(converted := copy.deepcopy(plain))
+
+    def stepper(model: Array) -> Callable[[], Array]:
+        # With a learning rate of 0 the work is the same, and so is the loss at every step.
+        optimizer = torch.optim.Adam(model.parameters(), lr=0.0)
+
+        def step() -> Array:
+            optimizer.zero_grad()
+            loss = nn.functional.cross_entropy(model(ids).flatten(0, -2), ids.flatten())
+            loss.backward()
+            optimizer.step()
+            return loss.detach()
+
+        return step
+
+    calls = {"fastpe": stepper(converted), "unconverted": stepper(plain)}
+    bytes_moved = sum(each.nbytes for each in plain.parameters())
+    # The two draw other masks, but a loss is a mean over so many tokens that it hardly shows.
+    return Case(calls, bytes_moved, values(calls["unconverted"]()), method="events")
