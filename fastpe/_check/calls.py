@@ -85,6 +85,11 @@ def by_operation() -> dict[str, list[Call]]:
             )
         ],
         "embed": [Call("embed", "float64", words, {"scale": 0.5})],
+        "dropout": [
+            Call(
+                add, "float32", {"x": values(*tokens, 68)}, {"dropout": 0.5, "seed": 7}, products=2
+            )
+        ],
         "encode": [Call("encode", "float32", {"positions": 50 * values(37)}, {"dim": 67})],
         "rotary": [
             Call(
