@@ -31,8 +31,9 @@ def apply_rotary(
     any view, such as a slice of a fused QKV tensor, and `out=x` rotates it in place.
 
     `coordinates` are for a `Rotary` with `axes`: shaped like `positions`, plus a last axis. `cos`
-    and `sin` are your own values, one column a pair: a matrix with a row for each position, or of
-    x's rank with a row for each token. The other arguments are those of `add_positional`.
+    and `sin` are your own values, with a column for each pair or for each rotated channel. They
+    are matrices with a row for each position, or have a row for each token: with x's rank, or as
+    `(B, S, n)` if x has four axes. The other arguments are those of `add_positional`.
 
     >>> fastpe.apply_rotary(np.array([[1.0, 0, 0, 0]]), offset=1).round(4)
     array([[0.5403, 0.    , 0.8415, 0.    ]])

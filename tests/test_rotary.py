@@ -276,3 +276,31 @@ def test_bad_input(fields, how, error, message):
     tensors = {name: torch.tensor(v) if hasattr(v, "shape") else v for name, v in how.items()}
     with pytest.raises(error, match=message):
         fastpe.apply_rotary(torch.tensor(X), Rotary(**fields), **tensors, backend="portable")
+
+
+@pytest.mark.parametrize("layout", ["halves", "interleaved"])
+def test_a_column_for_each_channel(place, layout):
+    x, cos, sin = np.random.default_rng(0).uniform(-1, 1, (3, 2, 5, 9, 72)).astype("f4")
+    cos, sin, wide = cos[:, 0], sin[:, 0], x.astype("f8")
+    if layout == "halves":
+        partner = np.concatenate([-wide[..., 36:], wide[..., :36]], axis=-1)
+    else:
+        partner = np.stack([-wide[..., 1::2], wide[..., ::2]], axis=-1).reshape(x.shape)
+    expected, rotary = wide * cos[:, None] + partner * sin[:, None], Rotary(layout=layout)
+    for got in (
+        place.call(fastpe.apply_rotary, x, rotary, cos=cos, sin=sin),
+        fastpe.reference.apply_rotary(x, rotary, cos=cos, sin=sin),
+        place.call(
+            fastpe.apply_rotary, x.swapaxes(1, 2), rotary, cos=cos, sin=sin, seq_axis=1
+        ).swapaxes(1, 2),
+    ):
+        np.testing.assert_allclose(got, expected, rtol=0, atol=2e-7)
+
+
+@pytest.mark.parametrize("step", [2, 3])
+def test_strided_tables_give_the_same_bits(place, step):
+    rng = np.random.default_rng(0)
+    x, whole = rng.uniform(-1, 1, (1, 5, 9, 72)).astype("f4"), rng.random((9, 36 * step), "f4")
+    cos, sin = whole[:, ::step], whole[:, step - 1 :: step]
+    expected = place.call(fastpe.apply_rotary, x, cos=cos.copy(), sin=sin.copy())
+    assert_same_bits(place.call(fastpe.apply_rotary, x, cos=cos, sin=sin), expected)

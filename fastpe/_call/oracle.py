@@ -126,8 +126,10 @@ def _rotary_frequencies(rotary: Rotary, dim: int) -> np.ndarray:
 def _cos_and_sin(problem: Problem, request: Request, rotary: Rotary) -> list[np.ndarray]:
     arrays, where = request.arrays, _positions(problem, request)
     if arrays.cos is not None:
-        rows = ... if problem.axes.cos else where.astype(np.int64)
-        return [each[rows].astype(np.float64) for each in (arrays.cos, arrays.sin)]
+        tables = [each.astype(np.float64) for each in (arrays.cos, arrays.sin)]
+        if problem.axes.cos:
+            return [spread(problem, "cos", each) for each in tables]
+        return [each[where.astype(np.int64)] for each in tables]
     where = where[..., None] if rotary.axes is None else where[..., list(rotary.axes)]
     angles = where * _rotary_frequencies(rotary, problem.encoded)
     return [scalings.amplitude(rotary.scaling) * wave(angles) for wave in (np.cos, np.sin)]
@@ -200,8 +202,9 @@ def rotate(problem: Problem, request: Request) -> np.ndarray:
         blocks = np.split(channels, np.cumsum(rotary.blocks or [], dtype=int)[:-1])
         first, second = np.concatenate([each.reshape(2, -1) for each in blocks], axis=1)
     result = x.copy()
-    result[..., first] = x[..., first] * cos - x[..., second] * sin
-    result[..., second] = x[..., second] * cos + x[..., first] * sin
+    for own, other, sign in ((first, second, -1), (second, first, 1)):
+        k = own - problem.first if cos.shape[-1] == problem.encoded else slice(None)
+        result[..., own] = x[..., own] * cos[..., k] + sign * x[..., other] * sin[..., k]
     return result
 
 

@@ -29,34 +29,41 @@ def _rotated_channels(rotary: Rotary, name: str, shape: Shape) -> tuple[int, int
     return first, rotary.dim or room
 
 
-def _per_token(given: Arrays, name: str, pairs: int) -> bool:
-    """Checks cos and sin, and returns whether they have a row per token and not per position."""
+def _table_axes(given: Arrays, name: str, problem: Problem, width: int) -> tuple[int, ...] | None:
+    """Checks cos and sin, and returns the token axes that theirs lie along.
+
+    That is None if they are matrices with a row for each position.
+    """
     cos, sin, shape = given.cos.shape, given.sin.shape, given.source.shape
     if cos != sin:
         raise ValueError(f"cos has shape {cos} and sin {sin}, but they must have one shape")
-    fits = len(cos) == len(shape) and all(
-        n == 1 or n == m for n, m in zip(cos[:-1], shape, strict=False)
+    axes = problem.axes.source
+    # Models hold (batch, length, width) for heads on either side of the sequence.
+    if len(cos) == 3 and len(shape) == 4 and problem.counted[0] != 0:
+        axes = (0, *problem.counted)
+    fits = len(cos) == len(axes) + 1 and all(
+        n == 1 or n == shape[k] for n, k in zip(cos, axes, strict=False)
     )
-    if not (cos[0] > 0 if len(cos) == 2 else fits) or cos[-1] != pairs:
+    if not (cos[0] > 0 if len(cos) == 2 else fits) or cos[-1] not in (width // 2, width):
         raise ValueError(
-            f"cos has shape {cos}, but to rotate {pairs} pairs of {name} of shape {shape} it needs "
-            f"(positions, {pairs}), or {(*shape[:-1], pairs)} with 1 on any shared axes. Pass one "
-            "column a pair, and Rotary(dim=...) to rotate only some channels"
+            f"cos has shape {cos}, but to rotate {width // 2} pairs of {name} of shape {shape} it "
+            f"needs (positions, {width // 2}), or {(*shape[:-1], width // 2)} with 1 on any shared "
+            f"axes, or the same with {width} columns. Pass Rotary(dim=...) to rotate only some "
+            "channels"
         )
     if len(cos) > 2 and (given.positions is not None or given.offsets is not None):
         raise ValueError(
             "cos and sin have a row for each token, so they take no positions or offset"
         )
-    return len(cos) > 2
+    return axes if len(cos) > 2 else None
 
 
 def shape_rule(options: Options, given: Arrays) -> Problem:
     problem, name = shapes.sequence(options, given), options.name("source")
     assert isinstance(options.encoding, Rotary)
     first, width = _rotated_channels(options.encoding, name, given.source.shape)
-    axes = problem.axes
-    if given.cos is not None and _per_token(given, name, width // 2):
-        axes = axes._replace(cos=axes.source, sin=axes.source)
+    along = None if given.cos is None else _table_axes(given, name, problem, width)
+    axes = problem.axes._replace(cos=along, sin=along)
     return problem._replace(axes=axes, encoded=width, copied=problem.encoded - width, first=first)
 
 

@@ -137,6 +137,15 @@ def _axes(
     return _fold([Axis(n, Cursor(**step)) for n, step in zip(problem.tokens, steps, strict=True)])
 
 
+def _table_stride(given: Arrays) -> int:
+    """Returns the value of `Variant.table_stride`."""
+    tables = [each for each in (given.rows, given.sin) if each and each.shape[-1] > 1]
+    for stride in (1, 2):
+        if all(each.strides[-1] == stride * ITEMSIZE[each.dtype] for each in tables):
+            return stride
+    return 0
+
+
 def plan(
     request: Request,
     problem: Problem,
@@ -175,6 +184,8 @@ def plan(
         prefixed=prefix > 0,
         amplified=table is not None and (amplitude(options) != 1 or amplified_on_device),
         copies=copied > 0,
+        per_channel=given.cos is not None and given.cos.shape[-1] == problem.encoded,
+        table_stride=_table_stride(given),
         drops=options.threshold > 0,
         transient_rates=scalings.is_dynamic_and_extended(rotary.scaling if rotary else None),
         **dtypes,

@@ -21,6 +21,15 @@ def split(xp: ModuleType, x: Array, rotary: Rotary, problem: Problem) -> tuple[A
     return join_columns(xp, firsts), join_columns(xp, seconds)
 
 
+def split_table(
+    xp: ModuleType, table: Array, rotary: Rotary, problem: Problem
+) -> tuple[Array, Array]:
+    """Return the entries of cos or sin for the first channel of each pair, and for the second."""
+    if table.shape[-1] != problem.encoded:
+        return table, table
+    return split(xp, table, rotary, problem._replace(first=0))
+
+
 def join_columns(xp: ModuleType, arrays: list[Array]) -> Array:
     """Concatenate the arrays along their last axis."""
     # PyTorch's other names for `cat` cannot take a batch of gradients, and NumPy 1 has no `concat`.

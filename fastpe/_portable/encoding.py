@@ -181,7 +181,7 @@ def looked_up(tokens: Tokens, table: Array) -> Array:
     if name_of(table) == "float64":  # The device may lack float64, so it is cast before it moves.
         table = cast(table, dtype)
     if tokens.problem.axes.cos is not None:
-        return space.real(table, dtype)
+        return space.real(shapes.spread(tokens.problem, "cos", table), dtype)
     if not space.plain_angles:
         return rows(
             space, table, tokens.with_offsets(phases.of_integers(tokens.coordinates())), dtype

@@ -81,9 +81,10 @@ def _rotate(tokens: Tokens) -> Array:
         found = (encoding.looked_up(tokens, each) for each in (arrays.cos, arrays.sin))
         cosine, sine = (scaled(space, *each) for each in zip(found, factors, strict=True))
     a, b = (cast(each, tokens.compute) for each in channels.split(space.xp, x, rotary, problem))
-    first, second = (
-        cast(each, problem.dtype) for each in (a * cosine - b * sine, b * cosine + a * sine)
-    )
+    cosines, sines = (channels.split_table(space.xp, t, rotary, problem) for t in (cosine, sine))
+    sines = sines[::-1] if options.backwards else sines
+    rotated = a * cosines[0] - b * sines[0], b * cosines[1] + a * sines[1]
+    first, second = (cast(each, problem.dtype) for each in rotated)
     return channels.join(space.xp, first, second, x, rotary, problem)
 
 

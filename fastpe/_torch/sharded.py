@@ -77,6 +77,8 @@ def _changes_for_shards(
     changes: dict[str, Array] = {
         name: each.given(name) for name in INPUTS if INPUTS[name].shape == "tokens"
     }
+    if problem.axes.cos:
+        changes |= {name: each.given(name) for name in ("cos", "sin")}
     if arrays.offsets is not None and problem.axes.offsets == ():
         changes["offsets"] = arrays.offsets.reshape(())
     grid = options.encoding
@@ -142,7 +144,7 @@ def _evaluate(request: Request, run: Callable[[Request], Tensor]) -> Tensor:
         if array is None:
             return None
         axes = getattr(problem.axes, name) or ()
-        if INPUTS[name].shape == "tokens" or len(axes) == len(problem.tokens):
+        if INPUTS[name].shape == "tokens" or (axes and name != "offsets"):
             full = name == options.operation.tokens_from
             shape = zip(array.shape, problem.tokens, strict=False)
             axes = [k if full or n == size else None for k, (n, size) in enumerate(shape)]

@@ -118,6 +118,10 @@ class Variant(NamedTuple):
     copies: bool = False
     #: Whether dropout is applied to the result of an add.
     drops: bool = False
+    #: Whether a rotation's cosines and sines have a column for each channel, and not for each pair.
+    per_channel: bool = False
+    #: How many elements apart the columns of `table` and `sines` lie: 1, 2, or 0 for any other.
+    table_stride: int = 1
     table: str | None = None
     sines: str | None = None
     weights: str | None = None
@@ -428,15 +432,11 @@ class Plan(NamedTuple):
 
     @property
     def dense(self) -> bool:
-        """Whether the columns of every row that is read or written in bulk are adjacent."""
+        """Whether the columns of the source and of out are adjacent."""
         row, variant = self.row, self.variant
-        tables = (variant.table, row.table_step), (variant.sines, row.sines_step)
         return bool(
             (variant.combine.reduces or row.out_step == variant.itemsize)
             and (not self.reads_source or row.source_step == variant.itemsize)
-            and all(
-                step == ITEMSIZE[dtype] for dtype, step in tables if dtype and variant.reads_rows
-            )
         )
 
     @property

@@ -65,7 +65,9 @@ def _same_bits_without_communication(mesh):
 
 def _gradients(mesh):
     axes = {"add-real": 1, "add-table": 1, "rotate-real": 2, "fourier": 0, "add-learned-scale": 1}
-    for name, axis in (axes | {"rotate-by-rows": 2, "rotate-by-tokens": 2}).items():
+    for name, axis in (
+        axes | {"rotate-by-rows": 2, "rotate-by-tokens": 2, "rotate-by-channels": 2}
+    ).items():
         function, inputs = calls()[name]
         whole = leaves(inputs)
         expected = torch.autograd.grad(function(*whole).square().sum(), whole)

@@ -96,6 +96,12 @@ def cases(dtype, width=32, batch=5, length=37, seed=0):
         "rotate-given": case(
             "apply_rotary", heads, Rotary(dim=even), cos=cos, sin=sin, positions=abs(integers)
         ),
+        "rotate-full-tables": case(
+            "apply_rotary",
+            heads,
+            Rotary(blocks=of_axes.blocks, first=of_axes.first, dim=24 if width > 16 else 2),
+            **dict(zip(("cos", "sin"), values(2, *tokens, 24 if width > 16 else 2), strict=True)),
+        ),
         "fourier": case(
             "fourier_features", points, weights, dim=width, phase=values(len(weights), dtype="f4")
         ),

@@ -84,6 +84,14 @@ def calls(device="cpu", dtype=torch.float64):
             lambda x, c, s: f.apply_rotary(x, cos=c, sin=s),
             [heads, values(1, 2, 3, 3), values(1, 2, 3, 3)],
         ),
+        "rotate-by-channels": (
+            lambda x, c, s: f.apply_rotary(x, Rotary(blocks=[4, 2], first=1), cos=c, sin=s),
+            [values(2, 2, 3, 8), values(2, 3, 6), values(2, 3, 6)],
+        ),
+        "rotate-pairs-by-channels": (
+            lambda x, c, s: f.apply_rotary(x, last, cos=c, sin=s, positions=ids),
+            [heads, values(5, 4), values(5, 4)],
+        ),
         "rotate-both": (
             lambda q, k: torch.cat(f.apply_rotary_qk(q, k, scaled, positions=ids), dim=1),
             [heads, values(2, 1, 3, 6)],

@@ -7,6 +7,7 @@ from collections.abc import Collection, Iterator
 import torch
 from torch import Tensor
 
+from ..._call import shapes
 from ..._call.request import Arrays
 from ..._portable import channels
 from ...encodings import Rotary
@@ -42,13 +43,26 @@ def _factors(saved: SavedCall) -> tuple[float, float]:
     return amplitude, -amplitude if saved.request.options.backwards else amplitude
 
 
-def _to_rows(saved: SavedCall, each_token: Tensor) -> Tensor:
-    """Return the gradient of cos or sin, by summing those of the tokens that use each row."""
-    shape = saved.layouts.cos.shape
-    if saved.problem.axes.cos is not None:
-        return each_token.sum_to_size(shape)
-    rows = tokens.positions(saved.problem, saved.request, each_token.device)
+def _to_rows(saved: SavedCall, first: Tensor, second: Tensor) -> Tensor:
+    """Return the gradient of cos or sin, given each token's for the two channels of its pairs."""
+    shape, problem = saved.layouts.cos.shape, saved.problem
+    if shape[-1] == problem.encoded:
+        each_token = channels.join(
+            torch, first, second, first, _rotary(saved), problem._replace(first=0)
+        )
+    else:
+        each_token = first + second
+    if problem.axes.cos is not None:
+        sizes = dict(zip(problem.axes.cos, shape, strict=False))
+        spread = [sizes.get(k, 1) for k in range(len(problem.tokens))]
+        return each_token.sum_to_size(*spread, shape[-1]).reshape(shape)
+    rows = tokens.positions(problem, saved.request, each_token.device)
     return lookups.sum_rows(each_token.sum_to_size(*rows.shape, shape[-1]), rows, saved.layouts.cos)
+
+
+def _for_sines(saved: SavedCall, first: Tensor, second: Tensor) -> tuple[Tensor, Tensor]:
+    """Exchange the channels of a pair if the rotation is the transpose, as it does their sines."""
+    return (second, first) if saved.request.options.backwards else (first, second)
 
 
 def _vjp(saved: SavedCall, gradient: Tensor, wanted: Collection[str]) -> dict[str, Tensor]:
@@ -63,9 +77,9 @@ def _vjp(saved: SavedCall, gradient: Tensor, wanted: Collection[str]) -> dict[st
         (a, b), (by_a, by_b) = _pairs(saved, request.arrays.source), _pairs(saved, gradient)
         on_cos, on_sin = _factors(saved)
         if "cos" in wanted:
-            found["cos"] = _to_rows(saved, by_a * a + by_b * b) * on_cos
+            found["cos"] = _to_rows(saved, by_a * a, by_b * b) * on_cos
         if "sin" in wanted:
-            found["sin"] = _to_rows(saved, by_b * a - by_a * b) * on_sin
+            found["sin"] = _to_rows(saved, *_for_sines(saved, -by_a * b, by_b * a)) * on_sin
     return found
 
 
@@ -86,12 +100,13 @@ def _jvp(saved: SavedCall, tangents: Arrays, zero: Tensor) -> Iterator[Tensor]:
             if saved.problem.axes.cos is None:
                 rows = tokens.positions(saved.problem, saved.request, tangent.device)
                 tangent = lookups.rows(tangent, rows)
+            else:
+                tangent = shapes.spread(saved.problem, field, tangent)
             change = tangent.to(a.dtype) * factor
-            yield (
-                joined(a * change, b * change)
-                if field == "cos"
-                else joined(-b * change, a * change)
-            )
+            of_a, of_b = channels.split_table(torch, change, _rotary(saved), saved.problem)
+            if field == "sin":
+                (a, b), (of_a, of_b) = (-b, a), _for_sines(saved, of_a, of_b)
+            yield joined(a * of_a, b * of_b)
 
 
 _WITH_X = ("source", *positions.WHERE)

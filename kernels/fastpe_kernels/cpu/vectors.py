@@ -10,6 +10,7 @@ from llvmlite import ir
 from ..dsl.machine import Machine, Part
 from ..dsl.values import (
     Value,
+    ValueLike,
     branch,
     builder,
     call,
@@ -20,6 +21,7 @@ from ..dsl.values import (
     where,
     zipped,
 )
+from ..plan import ITEMSIZE
 from .contexts import cpu_part
 from .target import converts_float16, has, is_x86, vector_bytes
 
@@ -103,6 +105,15 @@ class Cpu(Machine):
         narrow, wide = (partial(_stream, address, value, size) for size in (16, vector_bytes()))
         stream = partial(branch, self.streams.equals(16), narrow, wide)
         branch(~self.streams.equals(0), stream, partial(_store, address, value))
+
+    def fetch_spaced(self, address: Value, step: ValueLike, dtype: str, lanes: int) -> Value:
+        if lanes == 1 or isinstance(step, Value) or step != 2 * ITEMSIZE[dtype]:
+            return super().fetch_spaced(address, step, dtype, lanes)
+        # The second vector starts one element early, so that it ends with the last one wanted.
+        low, high = (
+            self.fetch(address + k * ITEMSIZE[dtype], dtype, lanes) for k in (0, lanes - 1)
+        )
+        return low.pick([2 * k + (2 * k >= lanes) for k in range(lanes)], high)
 
     def any_bits(self, words: Value, mask: int) -> Value:
         return _any(~(words & mask).equals(0))

@@ -47,7 +47,7 @@ def _alignment(plan: Plan) -> int:
     bulk = starts["source"] + [count * variant.itemsize for count in columns]
     if not variant.combine.reduces:
         bulk += starts["out"]
-    if variant.reads_rows:
+    if variant.reads_rows and variant.table_stride == 1:
         bulk += starts["table"] + starts["sines"]
     return 16 if plan.dense and _multiples(bulk, 16) else 0
 

@@ -21,7 +21,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 from ..plan import ITEMSIZE, unflatten
-from .values import Value, where
+from .values import Value, ValueLike, vector, where
 
 #: A function of `Value`s, or the wrapper through which Numba code calls it with plain numbers.
 Part = Callable[..., Any]
@@ -92,6 +92,10 @@ class Machine(ABC):
         """Load array elements unconverted: 16-bit floats and unsigned types come as plain ints."""
         native = dtype in ("float32", "float64")
         return self.load(address, dtype if native else f"int{8 * ITEMSIZE[dtype]}", lanes)
+
+    def fetch_spaced(self, address: Value, step: ValueLike, dtype: str, lanes: int) -> Value:
+        """Do what `fetch` does, for elements that lie `step` bytes apart."""
+        return vector([self.fetch(address + step * k, dtype) for k in range(lanes)])
 
     def widen(self, stored: Value, dtype: str, to: str) -> Value:
         """Convert elements of type `dtype`, as `fetch` returned them, to numbers of type `to`."""

@@ -195,5 +195,7 @@ class Combine:
 
 
 def _rotate(*operands: Value) -> list[Value]:
-    x, y, cosine, sine = operands
-    return [fma(x, cosine, -(y * sine)), fma(y, cosine, x * sine)]
+    """Rotates the pair (x, y). Each of its channels may have a cosine and a sine of its own."""
+    x, y, *waves = operands
+    cosines, sines = waves[: len(waves) // 2], waves[len(waves) // 2 :]
+    return [fma(x, cosines[0], -(y * sines[0])), fma(y, cosines[-1], x * sines[-1])]

@@ -14,7 +14,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from ..dsl.machine import Machine
-from ..dsl.values import Value, constant, fma, vector, where
+from ..dsl.values import Value, constant, fma, unzipped, vector, where
 from ..plan import ITEMSIZE, KernelArguments, Variant, Word
 from . import phases
 from .tokens import Token, number
@@ -144,24 +144,45 @@ class Encoder:
         fixed = (self.fixed_phase(columns, token.coordinates) for token in tokens)
         return [[fixed_cosine(p - k * quarter_turn(p)) for k in range(count)] for p in fixed]
 
+    def _read(self, row: Value, dtype: str, step: Value, first: Value, count: int) -> Value:
+        """Reads `count` columns of a table's row."""
+        machine, stride = self.machine, self.variant.table_stride
+        apart = stride * ITEMSIZE[dtype] or step
+        if stride == 1 and self.lanes > 1:
+            stored = machine.fetch(row + first * apart, dtype, count)
+        else:
+            stored = machine.fetch_spaced(row + first * apart, apart, dtype, count)
+        return machine.widen(stored, dtype, self.variant.compute)
+
     def _rows(self, a: KernelArguments, column: Value, token: Token) -> list[Value]:
         """Reads a token's encoding from the table, followed by its sines for a rotation."""
         variant = self.variant
 
-        def read(row: Value, dtype: str, step: Value) -> Value:
-            address = row + column * (step if self.lanes == 1 else ITEMSIZE[dtype])
-            return self.machine.read(address, dtype, variant.compute, self.lanes)
+        def read(row: Value, dtype: str, step: Value) -> list[Value]:
+            """Returns one vector, or one for each channel of a pair."""
+            if not variant.per_channel:
+                return [self._read(row, dtype, step, column, self.lanes)]
+            if variant.pairing == "pairs":
+                return list(unzipped(self._read(row, dtype, step, 2 * column, 2 * self.lanes)))
+            # Each earlier pair has two columns, and `column` counts only one of them.
+            starts = token.block[:2] if token.block else (0, a.row.width)
+            return [self._read(row, dtype, step, column + each, self.lanes) for each in starts]
 
-        found = [read(token.row, str(variant.table), a.row.table_step)]
+        found = read(token.row, str(variant.table), a.row.table_step)
         if variant.rotates:
             sines = read(token.second_row, str(variant.sines), a.row.sines_step)
-            found.append(sines * number(a.row.scale, variant))
+            sign = number(a.row.scale, variant)
+            # The gradient takes the transpose, in which the two channels exchange their sines.
+            found += [
+                where(sign < 0, *each) * sign for each in zip(sines[::-1], sines, strict=True)
+            ]
         return [masked(token, amplify(a, variant, each)) for each in found]
 
     def values(self, a: KernelArguments, columns: Columns, *tokens: Token) -> list[list[Value]]:
         """Returns each token's encoding: one vector, or two in the order of their columns.
 
-        There are two for twins, and for the cosines and sines of a rotation.
+        There are two for twins, and for the cosines and sines of a rotation. If each channel of a
+        pair has its own, there are four: both cosines, and then both sines.
         """
         variant = self.variant
         if variant.encoding == "none":  # Adding -0 changes no number, so the compiler removes it.

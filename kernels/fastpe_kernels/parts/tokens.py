@@ -55,6 +55,8 @@ class Token(NamedTuple):
     row: Word = None
     #: The address of the row of a rotation's given sines.
     second_row: Word = None
+    #: With a column for each channel, the token's `Block` if the channels are paired within blocks.
+    block: Block | None = None
     #: This is false if every column of the encoding is `otherwise`, as for a masked token. It is
     #: None if that cannot happen in this variant.
     encoded: Value | None = None
@@ -128,8 +130,9 @@ class TokenReader:
             return Token(coordinates=each, encoded=live, otherwise=zero)
         if encoding == "none":
             return Token()
+        block = block if variant.per_channel else None
         if encoding == "given":
-            return Token(row=at.table, second_row=at.sines)
+            return Token(row=at.table, second_row=at.sines, block=block)
         if encoding in ("select", "adjacent"):
             return Token(row=at.positions, encoded=live, otherwise=zero)
         if encoding != "table":
@@ -141,7 +144,9 @@ class TokenReader:
             row=a.addresses.table + index * a.row.table_row_step, encoded=inside, otherwise=nan
         )
         if variant.rotates:
-            token = token._replace(second_row=a.addresses.sines + index * a.row.sines_row_step)
+            token = token._replace(
+                second_row=a.addresses.sines + index * a.row.sines_row_step, block=block
+            )
         if live is None:
             return token
         return token._replace(encoded=inside & live, otherwise=where(live, nan, zero))
