@@ -8,7 +8,7 @@ from fastpe_kernels.errors import BackendError
 from . import reference
 from ._run.backends import available_backends, get_num_threads, set_num_threads
 from .additive import add_positional, concat_positional, embed, encode
-from .encodings import Grid, Rotary, Sinusoidal
+from .encodings import Grid, RMSNorm, Rotary, Sinusoidal
 from .features import fourier_features, nerf_features
 from .positions import packed_positions, padded_coordinates, padded_positions
 from .rotary import apply_rotary, apply_rotary_qk
@@ -24,6 +24,7 @@ __version__ = "0.1.0"
 __all__ = [
     "BackendError",
     "Grid",
+    "RMSNorm",
     "Rotary",
     "Sinusoidal",
     "__version__",

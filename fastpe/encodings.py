@@ -13,7 +13,7 @@ from ._config import reading
 from ._plan.frequencies import radians
 from ._spec import SIZE, Spec
 
-__all__ = ["Grid", "Rotary", "Sinusoidal"]
+__all__ = ["Grid", "RMSNorm", "Rotary", "Sinusoidal"]
 
 
 @dataclass(frozen=True, eq=False)
@@ -325,3 +325,30 @@ class Rotary(Spec):
         """
         last = self.blocks, self.first, self.amplitude
         return Rotary(self.base, self.layout, self.dim, scaling, self.frequencies, axes, *last)
+
+
+@dataclass(frozen=True, eq=False)
+class RMSNorm(Spec):
+    """Scales each head before it is rotated: `x / sqrt(mean(x**2) + eps) * (weight + offset)`.
+
+    Pass it as `norm=` to `apply_rotary`, and the model's own weight as `norm_weight=`.
+
+    Args:
+        eps: added to the mean. It must be greater than 0.
+        weight_offset: added to the weight. Gemma and Qwen3.5 store their weights less 1.
+        across_heads: whether the mean is over all of a token's heads, as in OLMo 2 and Wan.
+
+    >>> fastpe.apply_rotary(np.array([[3.0, 4.0]]), norm=fastpe.RMSNorm()).round(4)
+    array([[0.8485, 1.1314]])
+    """
+
+    eps: float = 1e-6
+    weight_offset: float = 0.0
+    across_heads: bool = False
+
+    def __post_init__(self) -> None:
+        self._settle(
+            eps=values.positive("eps", self.eps),
+            weight_offset=values.finite("weight_offset", self.weight_offset),
+            across_heads=values.flag("across_heads", self.across_heads),
+        )

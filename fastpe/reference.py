@@ -10,6 +10,8 @@ array([[0.      , 1.      ],
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from ._arrays.dtypes import float_name, numpy_dtype
@@ -20,7 +22,7 @@ from ._call.names import ArrayLike, ColumnLayout, Convention, Like
 from ._call.request import Arrays, Layout, Request
 from ._run import indices, lengths, seeds
 from .additive import Encoding
-from .encodings import Rotary
+from .encodings import RMSNorm, Rotary
 from .positions import packed_positions, padded_coordinates, padded_positions
 from .weights import gaussian_weights, positional_weights, power2_weights
 
@@ -140,6 +142,8 @@ def apply_rotary(
     cos: ArrayLike | None = None,
     sin: ArrayLike | None = None,
     seq_axis: int = -2,
+    norm: RMSNorm | None = None,
+    norm_weight: ArrayLike | None = None,
 ) -> np.ndarray:
     """`fastpe.apply_rotary` in float64."""
     return _evaluate(arguments.rotate(**locals()))
@@ -156,9 +160,14 @@ def apply_rotary_qk(
     cos: ArrayLike | None = None,
     sin: ArrayLike | None = None,
     seq_axis: int = -2,
+    norm: RMSNorm | None = None,
+    norm_weight: Sequence[ArrayLike | None] | None = None,
 ) -> tuple[np.ndarray, np.ndarray]:
     """`fastpe.apply_rotary_qk` in float64."""
-    queries, keys = arguments.rotate_both(**locals())
+    given = dict(locals())
+    if norm_weight is not None:
+        given["norm_weight"], given["key_weight"] = arguments.split_weights(norm_weight)
+    queries, keys = arguments.rotate_both(**given)
     return _evaluate(queries), _evaluate(keys)
 
 

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from ._call import arguments
 from ._call.names import ArrayLike, Backend, Like, Numbers, Result
 from ._run.dispatch import dispatcher, public
-from .encodings import Rotary
+from .encodings import RMSNorm, Rotary
 
 __all__ = ["apply_rotary", "apply_rotary_qk"]
 
@@ -22,6 +22,8 @@ def apply_rotary(
     cos: ArrayLike | None = None,
     sin: ArrayLike | None = None,
     seq_axis: int = -2,
+    norm: RMSNorm | None = None,
+    norm_weight: ArrayLike | None = None,
     out: ArrayLike | None = None,
     backend: Backend | None = None,
 ) -> Result:
@@ -33,7 +35,11 @@ def apply_rotary(
     `coordinates` are for a `Rotary` with `axes`: shaped like `positions`, plus a last axis. `cos`
     and `sin` are your own values, with a column for each pair or for each rotated channel. They
     are matrices with a row for each position, or have a row for each token: with x's rank, or as
-    `(B, S, n)` if x has four axes. The other arguments are those of `add_positional`.
+    `(B, S, n)` if x has four axes.
+
+    `norm` scales each head before it is rotated, in the same pass. The heads are the last axis that
+    is neither the channels nor `seq_axis`, and `norm_weight` is `(D,)`, `(H, D)` or `(H * D,)`.
+    The other arguments are those of `add_positional`.
 
     >>> fastpe.apply_rotary(np.array([[1.0, 0, 0, 0]]), offset=1).round(4)
     array([[0.5403, 0.    , 0.8415, 0.    ]])
@@ -48,6 +54,8 @@ def apply_rotary(
         cos=cos,
         sin=sin,
         seq_axis=seq_axis,
+        norm=norm,
+        norm_weight=norm_weight,
         out=out,
         backend=backend,
     )
@@ -64,10 +72,14 @@ def apply_rotary_qk(
     cos: ArrayLike | None = None,
     sin: ArrayLike | None = None,
     seq_axis: int = -2,
+    norm: RMSNorm | None = None,
+    norm_weight: Sequence[ArrayLike | None] | None = None,
     out: Sequence[ArrayLike] | None = None,
     backend: Backend | None = None,
 ) -> tuple[Result, Result]:
-    """`apply_rotary` of q and of k, with the same bits, in one launch. `out` is a pair.
+    """`apply_rotary` of q and of k, with the same bits, in one launch.
+
+    `norm_weight` and `out` are pairs, with one array for q and one for k.
 
     >>> q, k = fastpe.apply_rotary_qk(np.ones((1, 8, 5, 64)), np.ones((1, 2, 5, 64)), offset=7)
     >>> np.array_equal(q[:, :2], k)
@@ -76,6 +88,7 @@ def apply_rotary_qk(
     if out is not None and (not isinstance(out, (tuple, list)) or len(out) != 2):
         raise TypeError("out must be a pair of arrays, one for q and one for k")
     out_q, out_k = (None, None) if out is None else out
+    of_q, of_k = (None, None) if norm_weight is None else arguments.split_weights(norm_weight)
     return dispatcher()(
         _ROTATE_BOTH,
         q=q,
@@ -87,6 +100,9 @@ def apply_rotary_qk(
         cos=cos,
         sin=sin,
         seq_axis=seq_axis,
+        norm=norm,
+        norm_weight=of_q,
+        key_weight=of_k,
         out_q=out_q,
         out_k=out_k,
         backend=backend,

@@ -37,6 +37,7 @@ OPTIONS = {
     "usual_axis": (ADD.having(channel_axis=1), True),
     "extra_length": (ROTATE, 9),
     "threshold": (ADD, 6554),
+    "norm": (ROTATE, fastpe.RMSNorm(0.5, 1, True)),
 }
 
 
@@ -82,7 +83,7 @@ def test_an_input_that_is_declared_once_is_checked_replayed_and_batched(tmp_path
     shutil.copytree(ROOT / "fastpe", tmp_path / "fastpe")
     path = tmp_path / "fastpe/_call/inputs.py"
     line = '    gate: Annotated[Array, Input(INTEGERS, "tokens")] = None\n'
-    path.write_text(re.sub(r"    seed: .*\n", lambda m: m[0] + line, path.read_text("utf-8")))
+    path.write_text(re.sub(r"    normed: .*\n", lambda m: m[0] + line, path.read_text("utf-8")))
     script = f"""
         import sys
         sys.path.insert(0, {str(tmp_path)!r})

@@ -94,12 +94,18 @@ def _cpu() -> list[Setting]:
     add("rotary", (1, 32, 4096, 128), out=True, targets={"copy": 1 / 1.25})
     add("rotary", (1, 32, 4096, 128), "bfloat16", out=True, targets={"copy": 1 / 1.5})
     for operation, dtype in itertools.product(
-        ("rotary-axes", "rotary-given"), ("float32", "bfloat16")
+        ("rotary-axes", "rotary-given", "rotary-channels", "rotary-strided"),
+        ("float32", "bfloat16"),
     ):
         add(operation, (1, 32, 4096, 128), dtype, out=True, targets={"plain rotary": 1 / 1.15})
     for out in (False, True):
         add("rotary-transposed", (1, 512, 32, 128), "bfloat16", out=out, targets={"copy": 1 / 1.5})
     add("rotary-transposed", (1, 384, 24, 128), "bfloat16", targets={"clone": 1 / 1.8})
+    for dtype in ("float32", "bfloat16"):
+        for shape in ((1, 512, 16, 128), (3, 701, 14, 80), (1, 4096, 32, 128)):
+            wanted = {"plain rotary": 1 / 1.35, "torch.compile": 1 / 0.6}
+            add("rotary-norm", shape, dtype, targets=wanted)
+            add("train-rotary-norm", shape, dtype, targets={"torch.compile": 1 / 0.6})
     add("embed", (32, 512, 768), huge_pages=True)
     add("gaussian", (262144, 3, 256), huge_pages=True)
     add("rotary", (1, 32, 4096, 128), huge_pages=True)
@@ -136,6 +142,7 @@ def _cpu() -> list[Setting]:
     ):
         add(operation, shape, targets={"torch": 1 / slack})
     add("rotary-qk-token", (1, 32, 1, 128), targets={"two calls": 1 / 0.6})
+    add("rotary-norm-token", (1, 1, 16, 128), targets={"torch": 4, "plain rotary": 1 / 1.6})
     add("rotary-dynamic-token", (1, 32, 1, 128), targets={"torch": 1})
     add("compiled-token", (1, 4, 512), targets={"torch.compile": 1 / 1.5})
     return settings
@@ -169,6 +176,8 @@ def _cuda() -> list[Setting]:
         ("rotary", (4, 32, 8192, 128), "bfloat16", False, tie),
         ("rotary-axes", (4, 32, 8192, 128), "bfloat16", True, (("plain rotary", 1 / 1.15),)),
         ("rotary-given", (4, 32, 8192, 128), "bfloat16", True, (("plain rotary", 1 / 1.15),)),
+        ("rotary-norm", (4, 8192, 32, 128), "bfloat16", False, (("copy", 1 / 1.15), *tie)),
+        ("train-rotary-norm", (4, 8192, 32, 128), "bfloat16", False, tie),
         ("llama-prefill", (1, 2048), "bfloat16", False, (("unpatched", 1),)),
         ("llama-decoding", (1, 256), "bfloat16", False, (("unpatched", 1.1),)),
         ("rotary-qk-token", (1, 32, 1, 128), "bfloat16", False, (("two calls", 1 / 0.6),)),

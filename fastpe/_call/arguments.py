@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 
 from .._spec import LEARNED, Fourier, Nerf, Spec
-from ..encodings import Grid, Rotary, Sinusoidal, _sinusoidal
+from ..encodings import Grid, RMSNorm, Rotary, Sinusoidal, _sinusoidal
 from . import operations, values
 from .names import BACKENDS, CONVENTIONS, Array
 from .request import Arrays, Operation, Options, Pair, Request
@@ -76,6 +76,15 @@ def _backend(name: str, backend: object) -> str | None:
     return None if backend is None else values.choice(name, backend, BACKENDS)
 
 
+def checked_norm(name: str, norm: object) -> RMSNorm | None:
+    if norm is not None and not isinstance(norm, RMSNorm):
+        raise TypeError(
+            f"{name} must be None or a fastpe.RMSNorm, not {type(norm).__name__}: pass "
+            "norm=fastpe.RMSNorm(eps), and a module's weight as norm_weight"
+        )
+    return norm
+
+
 #: For each argument that is an array, its field of `Arrays`.
 _ARRAYS = {"x": "source", "weight": "source"} | {field: field for field in Arrays._fields}
 #: For each argument that needs a check, its field of `Options` and that check.
@@ -86,6 +95,7 @@ _OPTIONS: dict[str, tuple[str, Callable[[str, Any], object]]] = {
     "dim": ("width", values.width),
     "seq_axis": ("axis", values.integer),
     "channel_axis": ("channel_axis", values.fixed),
+    "norm": ("norm", checked_norm),
     "backend": ("backend", _backend),
 }
 
@@ -170,6 +180,13 @@ def rotate(rotary: object = None, coordinates: object = None, **given: object) -
     else:
         given["positions"] = coordinates
     return _request(operations.ROTATE, rotary, given)
+
+
+def split_weights(norm_weight: object) -> tuple[Array, Array]:
+    """Returns the weights of q and of k, given the `norm_weight` of `apply_rotary_qk`."""
+    if not isinstance(norm_weight, (tuple, list)) or len(norm_weight) != 2:
+        raise TypeError("norm_weight must be a pair of arrays, one for q and one for k")
+    return norm_weight[0], norm_weight[1]
 
 
 def rotate_both(

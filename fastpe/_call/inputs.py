@@ -67,6 +67,12 @@ class Arrays(NamedTuple):
     factor: Annotated[Array, Input(NUMBERS, "scalar")] = None
     #: The seed of dropout's mask.
     seed: Annotated[Array, Input(INTEGERS, "scalar")] = None
+    #: The weight of a rotation's norm.
+    norm_weight: Annotated[Array, Input(REALS, bulky=True)] = None
+    #: Where one request stands for both q and k, the weight of k's norm.
+    key_weight: Annotated[Array, Input(REALS, bulky=True)] = None
+    #: In the backward pass of a norm, whose source is a gradient, the array that was normed.
+    normed: Annotated[Array, Input(REALS, bulky=True)] = None
 
     @property
     def rows(self) -> Array:

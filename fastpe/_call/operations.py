@@ -73,6 +73,17 @@ ROTATE = Operation(
 _OF_QUERIES, _OF_KEYS = (
     dataclasses.replace(ROTATE, arguments={**ROTATE.arguments, "source": name}) for name in "qk"
 )
+#: The vjp of `ROTATE` with a norm. Its source is the gradient of the rotation. Its results are the
+#: gradient of x, and `Options.width` rows that add up to the gradient of the weight.
+NORM_PULLBACK = dataclasses.replace(
+    ROTATE,
+    name="norm_pullback",
+    shape_rule=rotations.gradient_of_norm,
+    formula=None,
+    derivative=None,
+    in_place=False,
+    results=2,
+)
 FEATURES = Operation(
     "features",
     _OF_POINTS,
@@ -97,7 +108,10 @@ PULLBACK = Operation(
 )
 
 OPERATIONS = MappingProxyType(
-    {each.name: each for each in (ADD, CONCAT, EMBED, ENCODE, ROTATE, FEATURES, PULLBACK)}
+    {
+        each.name: each
+        for each in (ADD, CONCAT, EMBED, ENCODE, ROTATE, NORM_PULLBACK, FEATURES, PULLBACK)
+    }
 )
 
 
@@ -120,7 +134,10 @@ def paired(request: Request, keys: Array, out: Array = None) -> Pair:
         # This is max(more, 0) without a comparison, which would tie a traced program to one side.
         after_q = (abs(more) + more) // 2
         after_k = after_q - more
+    weight, request = request.arrays.key_weight, request.having(key_weight=None)
     return Pair(
         request.having(operation=_OF_QUERIES, extra_length=after_q),
-        request.having(operation=_OF_KEYS, source=keys, out=out, extra_length=after_k),
+        request.having(
+            operation=_OF_KEYS, source=keys, norm_weight=weight, out=out, extra_length=after_k
+        ),
     )

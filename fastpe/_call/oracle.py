@@ -13,7 +13,7 @@ from numpy.typing import ArrayLike
 
 from .._spec import Cells, Fourier, Learned, Nerf
 from ..encodings import Grid, Rotary, Sinusoidal
-from . import scalings
+from . import rotations, scalings
 from .request import Problem, Request, Shape
 from .shapes import spread
 from .views import move_channels_last, normalized
@@ -195,6 +195,13 @@ def encode(problem: Problem, request: Request) -> np.ndarray:
 def rotate(problem: Problem, request: Request) -> np.ndarray:
     x, rotary = request.arrays.source.astype(np.float64), request.options.encoding
     assert isinstance(rotary, Rotary)
+    if (norm := request.options.norm) is not None:
+        axes = rotations.mean_axes(request.options, problem)
+        x = x / np.sqrt(np.mean(x**2, axes, keepdims=True) + norm.eps)
+        if (weight := request.arrays.norm_weight) is not None:
+            x = x * (
+                rotations.spread_weight(problem, weight).astype(np.float64) + norm.weight_offset
+            )
     cos, sin = (rotary.amplitude * each for each in _cos_and_sin(problem, request, rotary))
     channels = problem.first + np.arange(problem.encoded)
     first, second = channels[::2], channels[1::2]

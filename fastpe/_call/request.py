@@ -15,6 +15,7 @@ import numpy as np
 from fastpe_kernels.plan import Combination
 
 from .._spec import Spec
+from ..encodings import RMSNorm
 from .inputs import INPUTS
 from .inputs import Arrays as Arrays
 from .names import Array, Backend
@@ -51,7 +52,9 @@ class Problem(NamedTuple):
     #: The channel axis of the source and the result, or -1 if it is the last. `shape` has the
     #: channels on that axis, while every other field counts as if they were last.
     channel_axis: int = -1
-    #: Any results after the first, each with its field of the kernels' `Addresses`.
+    #: With a norm, the token axis of the heads, if there is one.
+    heads: int | None = None
+    #: Any results after the first, each with its field of `Addresses`. They start as zeros.
     extra: tuple[tuple[str, Layout], ...] = ()
 
 
@@ -123,6 +126,8 @@ class Options(NamedTuple):
     #: The probability of dropout, in units of 2**-16. An element is zeroed if its random 16-bit
     #: draw is below this.
     threshold: int = 0
+    #: What scales the source before a rotation.
+    norm: RMSNorm | None = None
 
     @property
     def gain(self) -> float:
@@ -174,10 +179,17 @@ class Request(NamedTuple):
 
 
 class Pair(NamedTuple):
-    """Rotations of queries and of keys, which differ only in their source and their out."""
+    """Rotations of queries and of keys, which differ only in their source, norm weight and out."""
 
     queries: Request
     keys: Request
+
+    def joined(self) -> tuple[Request, Array]:
+        """Returns the request and the keys from which `operations.paired` makes this pair."""
+        keys = self.keys.arrays
+        if keys.norm_weight is None:
+            return self.queries, keys.source
+        return self.queries.having(key_weight=keys.norm_weight), keys.source
 
 
 def each_of(asked: Request | Pair) -> tuple[Request, ...]:

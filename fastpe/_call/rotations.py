@@ -1,12 +1,14 @@
-"""The shape rule of a rotation, which also works out which channels form its pairs."""
+"""The shape rule of a rotation, which also works out its pairs and its norm's heads."""
 
 from __future__ import annotations
 
 import itertools
+import math
 
 from ..encodings import Rotary
 from . import shapes, values
-from .request import Arrays, Options, Problem, Shape
+from .names import Array
+from .request import Arrays, Layout, Options, Problem, Shape
 
 
 def _rotated_channels(rotary: Rotary, name: str, shape: Shape) -> tuple[int, int]:
@@ -58,13 +60,71 @@ def _table_axes(given: Arrays, name: str, problem: Problem, width: int) -> tuple
     return axes if len(cos) > 2 else None
 
 
+def _heads(options: Options, given: Arrays, problem: Problem) -> int | None:
+    """Checks the norm's weight, and returns the last token axis that is not the sequence."""
+    weight, shape = given.norm_weight, given.source.shape
+    if options.norm is None:
+        if weight is not None:
+            raise ValueError("norm_weight is given, but norm is None: pass norm=fastpe.RMSNorm()")
+        return None
+    heads, allowed = None, [shape[-1:]]
+    if others := [k for k in range(len(problem.tokens)) if k not in problem.counted]:
+        heads = others[-1]
+        allowed += [(shape[heads], shape[-1]), (shape[heads] * shape[-1],)]
+    if weight is not None and not any(weight.shape == each for each in allowed):
+        raise ValueError(
+            f"norm_weight has shape {weight.shape}, but {options.name('source')} of shape {shape} "
+            f"with seq_axis={options.axis} needs {' or '.join(map(str, allowed))}"
+        )
+    return heads
+
+
+def per_head(problem: Problem, weight: Array) -> bool:
+    """Whether a norm's weight, or its `Layout`, has a row for each of several heads."""
+    return weight is not None and math.prod(weight.shape) != problem.shape[-1]
+
+
+def spread_weight(problem: Problem, weight: Array) -> Array:
+    """Returns a norm's weight in a shape that broadcasts against x."""
+    if problem.heads is None or not per_head(problem, weight):
+        return weight.reshape(problem.shape[-1])
+    ones = [1] * (len(problem.tokens) - 1 - problem.heads)
+    return weight.reshape(problem.tokens[problem.heads], *ones, problem.shape[-1])
+
+
+def mean_axes(options: Options, problem: Problem) -> tuple[int, ...]:
+    """Returns the axes of x that the norm takes its mean over."""
+    across = options.norm is not None and options.norm.across_heads
+    return (problem.heads, -1) if across and problem.heads is not None else (-1,)
+
+
 def shape_rule(options: Options, given: Arrays) -> Problem:
     problem, name = shapes.sequence(options, given), options.name("source")
     assert isinstance(options.encoding, Rotary)
     first, width = _rotated_channels(options.encoding, name, given.source.shape)
     along = None if given.cos is None else _table_axes(given, name, problem, width)
     axes = problem.axes._replace(cos=along, sin=along)
-    return problem._replace(axes=axes, encoded=width, copied=problem.encoded - width, first=first)
+    problem = problem._replace(axes=axes, heads=_heads(options, given, problem))
+    return problem._replace(encoded=width, copied=problem.encoded - width, first=first)
+
+
+def heads_apart(options: Options, problem: Problem, weight: Array) -> int:
+    """Returns the number of heads if the norm has to tell them apart, and otherwise 1."""
+    apart = per_head(problem, weight) or len(mean_axes(options, problem)) > 1
+    return problem.tokens[problem.heads] if apart and problem.heads is not None else 1
+
+
+def gradient_of_norm(options: Options, given: Arrays) -> Problem:
+    """The shape rule of `NORM_PULLBACK`."""
+    assert options.width is not None
+    problem = shape_rule(options._replace(width=None), given)
+    columns = 0 if given.norm_weight is None else problem.shape[-1]
+    columns *= heads_apart(options, problem, given.norm_weight)
+    partials = Layout(
+        (options.width, columns), "float64" if problem.dtype == "float64" else "float32"
+    )
+    axes = problem.axes._replace(normed=problem.axes.source)
+    return problem._replace(axes=axes, extra=(("partials", partials),))
 
 
 def runs(rotary: Rotary, problem: Problem) -> list[tuple[int, int]]:

@@ -12,7 +12,7 @@ from types import ModuleType
 import numpy as np
 
 from .._call.names import Array
-from ..encodings import Rotary
+from ..encodings import RMSNorm, Rotary
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -67,6 +67,7 @@ def by_operation() -> dict[str, list[Call]]:
         "k": values(2, 2, 37, 32),
         "positions": rng.integers(-50, 50, (2, 37)),
     }
+    normed = {"x": values(2, 5, 7, 40), "norm_weight": values(40)}
     projected = {"points": values(*tokens, 3), "weights": 8 * values(18, 3), "phase": values(18)}
     add = "add_positional"
     return {
@@ -110,6 +111,7 @@ def by_operation() -> dict[str, list[Call]]:
                 products=2,
             )
         ],
+        "rotary, norm": [Call("apply_rotary", "float32", normed, {"norm": RMSNorm()}, products=8)],
         "fourier": [Call("fourier_features", "float32", projected, {"dim": 35})],
         "nerf": [Call("nerf_features", "float32", {"points": values(*tokens, 3)}, {"levels": 5})],
     }

@@ -24,6 +24,7 @@ from fastpe_kernels.plan import (
     Combination,
     Cursor,
     EncodingKind,
+    Norm,
     Plan,
     Row,
     Switch,
@@ -34,6 +35,7 @@ from fastpe_kernels.replay.tape import bits_of
 
 from .._call import scalings, views
 from .._call.request import Arrays, Layout, Options, Problem, Request
+from .._call.rotations import mean_axes, per_head
 from .._call.shapes import grid_of, is_integer
 from .._spec import Fourier, Learned, Nerf
 from ..encodings import Grid, Rotary, Sinusoidal
@@ -123,18 +125,49 @@ def _fold(axes: list[Axis]) -> tuple[Axis, ...]:
 
 
 def _axes(
-    problem: Problem, given: Arrays, out: Layout, elements: Layout | None, counts: bool
+    problem: Problem, given: Arrays, out: Layout, elements: Layout | None, variant: Variant
 ) -> tuple[Axis, ...]:
-    """Returns the loops over the tokens. `counts` says whether the kernel needs a token's index."""
+    """Returns the loops over the tokens. `elements` has the strides by which dropout counts."""
+    counts = (given.positions is None and variant.encoding != "given") or variant.prefixed
     steps = [{"out": stride} for stride in out.strides[:-1]]
     for step, stride in zip(steps, elements.strides if elements else (), strict=False):
         step["element"] = stride
+    if problem.heads is not None and any(variant.norm or ()):
+        steps[problem.heads]["head"] = 1
     for field, layout in given.given():
         for k, axis in enumerate(getattr(problem.axes, field) or ()):
             steps[axis][_in_kernel(field)] = layout.strides[k] if layout.shape[k] > 1 else 0
     for axis in problem.counted if counts else ():
         steps[axis]["index"] = math.prod(problem.tokens[k] for k in problem.counted if k > axis)
     return _fold([Axis(n, Cursor(**step)) for n, step in zip(problem.tokens, steps, strict=True)])
+
+
+def _norm(options: Options, problem: Problem, weight: Layout | None) -> Norm | None:
+    if options.norm is None:
+        return None
+    across = options.norm.across_heads and problem.heads is not None
+    return Norm(across and problem.tokens[problem.heads or 0] > 1, per_head(problem, weight))
+
+
+def _with_norm(
+    row: Row, options: Options, problem: Problem, weight: Layout | None, compute: str
+) -> Row:
+    """Returns the row with the numbers of its norm."""
+    assert options.norm is not None
+    count = math.prod(int(problem.shape[axis]) for axis in mean_axes(options, problem))
+    numbers = {
+        "eps": options.norm.eps,
+        "share": 1 / count,
+        "weight_offset": options.norm.weight_offset,
+    }
+    row = row._replace(**{name: bits_of(number, compute) for name, number in numbers.items()})
+    if weight is not None:
+        apart = weight.strides[0] * (problem.shape[-1] if len(weight.shape) == 1 else 1)
+        row = row._replace(norm_weight_step=weight.strides[-1], norm_weight_head_step=apart)
+    if partials := dict(problem.extra).get("partials"):
+        rows, columns = partials.shape
+        row = row._replace(partials=rows, partial_bytes=columns * ITEMSIZE[compute])
+    return row
 
 
 def _table_stride(given: Arrays) -> int:
@@ -170,7 +203,7 @@ def plan(
     if kind == "select":
         given = given._replace(weights=None, phase=None)
 
-    copied = 0 if target is Target.IN_PLACE else problem.copied
+    copied = 0 if target is Target.IN_PLACE and options.norm is None else problem.copied
     prefix = encoding.prefix if isinstance(encoding, Grid) else 0
     dtypes = {_in_kernel(field): each.dtype for field, each in given.given() if field != "source"}
     rotary = encoding if isinstance(encoding, Rotary) else None
@@ -186,6 +219,7 @@ def plan(
         copies=copied > 0,
         per_channel=given.cos is not None and given.cos.shape[-1] == problem.encoded,
         table_stride=_table_stride(given),
+        norm=_norm(options, problem, given.norm_weight),
         drops=options.threshold > 0,
         transient_rates=scalings.is_dynamic_and_extended(rotary.scaling if rotary else None),
         **dtypes,
@@ -223,8 +257,9 @@ def plan(
         elements = views.layout_last(contiguous(problem.shape, "int8", None), problem.channel_axis)
         gain = bits_of(options.gain, variant.compute)
         row = row._replace(element_step=step(elements, -1), threshold=options.threshold, gain=gain)
-    counts = (given.positions is None and kind != "given") or prefix > 0
-    axes = _axes(problem, given, out, elements, counts)
+    if options.norm is not None:
+        row = _with_norm(row, options, problem, given.norm_weight, variant.compute)
+    axes = _axes(problem, given, out, elements, variant)
     first = {_in_kernel(field): address for field, address in addresses.items()}
     offset = request.offset + start(options)
     return Plan(variant, Addresses(offset, **first), row, axes, table, target)

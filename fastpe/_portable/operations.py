@@ -11,7 +11,7 @@ from .._call.names import FLOATS, Array
 from .._call.request import Arrays, Layout, Problem, Request
 from .._spec import Learned
 from ..encodings import Rotary
-from . import channels, dropout, encoding, phases
+from . import channels, dropout, encoding, norm, phases
 from .encoding import Tokens, scaled
 from .space import Space, cast, name_of
 
@@ -73,6 +73,12 @@ def _rotate(tokens: Tokens) -> Array:
     space, problem, (options, arrays, *_) = tokens
     rotary, x, half = options.encoding, space.put(arrays.source), problem.encoded // 2
     assert isinstance(rotary, Rotary)
+    wide = cast(x, tokens.compute)
+    if options.norm is not None:
+        weight = arrays.norm_weight
+        weight = None if weight is None else space.real(weight, tokens.compute)
+        wide = norm.weighted(options, problem, wide * norm.inverse(options, problem, wide), weight)
+        x = cast(wide, problem.dtype)
     if arrays.cos is None:
         both = encoding.of(tokens)
         cosine, sine = both[..., :half], both[..., half:]
@@ -80,7 +86,7 @@ def _rotate(tokens: Tokens) -> Array:
         factors = rotary.amplitude, -rotary.amplitude if options.backwards else rotary.amplitude
         found = (encoding.looked_up(tokens, each) for each in (arrays.cos, arrays.sin))
         cosine, sine = (scaled(space, *each) for each in zip(found, factors, strict=True))
-    a, b = (cast(each, tokens.compute) for each in channels.split(space.xp, x, rotary, problem))
+    a, b = channels.split(space.xp, wide, rotary, problem)
     cosines, sines = (channels.split_table(space.xp, t, rotary, problem) for t in (cosine, sine))
     sines = sines[::-1] if options.backwards else sines
     rotated = a * cosines[0] - b * sines[0], b * cosines[1] + a * sines[1]

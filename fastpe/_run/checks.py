@@ -84,6 +84,8 @@ def check_apart(tape: Tape, queries: Request, keys: Request) -> None:
     for out, other, clash in (
         (queries.out, keys.arrays.source, "out[0] overlaps k"),
         (keys.out, queries.arrays.source, "out[1] overlaps q"),
+        (queries.out, keys.arrays.norm_weight, "out[0] overlaps norm_weight[1]"),
+        (keys.out, queries.arrays.norm_weight, "out[1] overlaps norm_weight[0]"),
         (queries.out, keys.out, "out[0] overlaps out[1]"),
     ):
         if out is not None and other is not None and overlap.overlap(tape, out, other):

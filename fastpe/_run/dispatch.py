@@ -45,6 +45,9 @@ def _route(function: Callable[..., Array], miss: Miss) -> Array:
     if miss.key is None and tracing.is_proxy(*miss.arguments):
         named = dict(zip(miss.names, miss.arguments, strict=True))
         outs = tuple(named.pop(name, None) for name in ("out_q", "out_k"))
+        if "key_weight" in named:
+            weights = named["norm_weight"], named.pop("key_weight")
+            named["norm_weight"] = None if all(each is None for each in weights) else weights
         return tracing.defer(function, **named, **{} if outs[0] is None else {"out": outs})
     asked = miss.request()
     arrays = [array for each in each_of(asked) for array in each.arrays if array is not None]

@@ -11,6 +11,7 @@ happen in Python at every call has to go through `tape.call`, `tape.ask` or `tap
 from __future__ import annotations
 
 import logging
+import operator
 
 import numpy as np
 
@@ -48,6 +49,7 @@ def _allocate(tape: Tape, problem: Problem, request: Request) -> dict[str, Trace
     }
     for field, layout in problem.extra:
         results[field] = like.library.allocate(tape, layout.shape, layout.dtype, like)
+        tape.call(operator.setitem, results[field], ..., 0)
     return results
 
 
@@ -229,6 +231,7 @@ def execute(asked: Request | Pair) -> Array:
     if isinstance(asked, Request):
         options, arrays, offset, out = _readable(asked)
         return _result_for_caller(asked, replay.call(_SINGLE, offset, out, *options, *arrays))
-    (options, arrays, offset, out), keys = map(_readable, asked)
-    results = replay.call(_PAIR, keys.arrays.source, keys.out, offset, out, *options, *arrays)
+    ready = Pair(*map(_readable, asked))
+    (options, arrays, offset, out), keys = ready.joined()
+    results = replay.call(_PAIR, keys, ready.keys.out, offset, out, *options, *arrays)
     return tuple(map(_result_for_caller, asked, results))

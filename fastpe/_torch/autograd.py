@@ -25,10 +25,10 @@ from .._arrays.dtypes import short_name
 from .._arrays.torch import has_kernels
 from .._call import shapes, views
 from .._call.names import Array
-from .._call.request import Arrays, Layout, Operation, Options, Request
+from .._call.request import Arrays, Layout, Options, Request
 from .._run.pipeline import execute, execute_ready
 from . import batching, derivatives, internals
-from .derivatives.saved import SavedCall
+from .derivatives.saved import Rule, SavedCall
 from .schemas import call_operator
 from .state import holds_values, needs_gradient
 
@@ -65,9 +65,9 @@ def _wanted_fields(needs_input_grad: tuple[bool, ...]) -> list[str]:
 
 
 @functools.cache
-def _inputs_to_save(operation: Operation, needs_input_grad: tuple[bool, ...]) -> tuple[bool, ...]:
+def _inputs_to_save(rule: Rule, needs_input_grad: tuple[bool, ...]) -> tuple[bool, ...]:
     """Return whether the backward pass needs each input, or an empty tuple if it needs none."""
-    keeps = derivatives.rule(operation).keeps
+    keeps = rule.keeps
     names = {name for field in _wanted_fields(needs_input_grad) for name in keeps.get(field, ())}
     kept = tuple(field in names for field in Arrays._fields[: len(needs_input_grad) - 1])
     return kept if any(kept) else ()
@@ -77,7 +77,7 @@ def _save_for_backward(ctx: Context, settings: Settings, arrays: tuple[Tensor | 
     """Save the settings, each input's shape and dtype, and the inputs that the vjp will read."""
     ctx.call = settings, [each if each is None else (each.shape, each.dtype) for each in arrays]
     ctx.set_materialize_grads(False)
-    if kept := _inputs_to_save(settings.options.operation, ctx.needs_input_grad):
+    if kept := _inputs_to_save(derivatives.rule(settings.options), ctx.needs_input_grad):
         ctx.save_for_backward(*[a if k else None for a, k in zip(arrays, kept, strict=False)])
 
 
@@ -111,7 +111,7 @@ def _backward(ctx: Context, gradient: Tensor | None) -> tuple[Tensor | None, ...
     found = {}
     if gradient is not None:
         saved = _saved_call(ctx, ctx.saved_tensors)
-        vjp = derivatives.rule(saved.request.options.operation).vjp
+        vjp = derivatives.rule(saved.request.options).vjp
         with torch.autocast("cuda" if gradient.is_cuda else "cpu", enabled=False):
             axis = saved.problem.channel_axis
             found = vjp(

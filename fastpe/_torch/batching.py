@@ -52,9 +52,11 @@ def mapped(request: Request, dims: Arrays, size: int, run: Callable[[Request], T
     batched = {name for name, _ in dims.given()}
     per_token = {name for name, _ in problem.axes.given()}
     own_rates = shapes.follows_length(options.encoding) and batched != {"source"}
-    if batched - per_token or own_rates or options.threshold:
-        # Each example has its own table, weights or frequencies, or counts its elements from 0 for
-        # dropout. So each needs its own launch.
+    # An x with no axis for the heads would take the mapped axis for them.
+    headless = options.norm is not None and options.norm.across_heads and problem.heads is None
+    if batched - per_token or own_rates or headless or options.threshold:
+        # Each example has its own table, weights, frequencies or mean, or counts its elements from
+        # 0 for dropout. So each needs its own launch.
         results = [
             run(request.having(**{name: getattr(arrays, name)[i] for name in batched}))
             for i in range(size)

@@ -178,7 +178,7 @@ def with_plain_tensors(run: Callable[[Request], Tensor], asked: Request | Pair) 
 
         results = [sharded.evaluate(each, run) for each in requests]
     elif isinstance(asked, Pair) and _uses_pair_operator(asked, run):
-        results = list(call_pair_operator(requests[0], requests[1].arrays.source))
+        results = list(call_pair_operator(*Pair(*requests).joined()))
     else:
         results = [run(each) for each in requests]
     for result, out in zip(results, outs):  # noqa: B905 (dynamo)

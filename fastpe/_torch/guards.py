@@ -38,14 +38,14 @@ def can_record(miss: Miss, request: Request | Pair) -> bool:
     if isinstance(request, Pair):
         if not (all(can_record(miss, each) for each in request) and pairs.can_join(request)):
             return False
-        sources = [each.arrays.source for each in request]
-        if not all(isinstance(each, Tensor) for each in sources):
+        if not all(isinstance(each.arrays.source, Tensor) for each in request):
             return False
         ordinary = (
             each.out is None and all(isinstance(a, Tensor | None) for a in each.arrays)
             for each in request
         )
-        return not any(map(needs_gradient, sources)) or all(ordinary)
+        tensors = [a for each in request for a in each.arrays if isinstance(a, Tensor)]
+        return not any(map(needs_gradient, tensors)) or all(ordinary)
     if internals.forward_level() >= 0 or not miss.can_record(request):
         return False
     arrays = [each for each in (*request.arrays, request.out) if each is not None]
@@ -75,13 +75,13 @@ def run_guarded(tape: Tape, asked: Request | Pair) -> TracedObject:
     real = [each for each in tensors if each.value.is_floating_point()]
     if not (tape.ask(torch.is_grad_enabled) and any(tape.ask(_requires_grad, t) for t in real)):
         return pipeline.run(tape, asked)
-    request = each_of(asked)[0]
+    request, keys = asked.joined() if isinstance(asked, Pair) else (asked, None)
     arrays = list(request.arrays)
     while arrays[-1] is None:  # Each argument costs `apply` a tenth of a microsecond.
         arrays.pop()
     settings = tape.call(autograd.Settings, request.options, request.offset)
     if isinstance(asked, Pair):
-        for each in filter(None, arrays[1:]):
+        for each in pairs.constants(request.arrays):
             tape.expect(False, _requires_grad, each)
-        return tape.effect(pairs.apply, settings, asked.keys.arrays.source, *arrays)
+        return tape.effect(pairs.apply, settings, keys, *arrays)
     return tape.effect(autograd.apply_replayed, settings, *arrays)

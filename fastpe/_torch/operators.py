@@ -56,8 +56,8 @@ def _unrecorded_pair(pair: Pair) -> Tensor | tuple[Tensor, ...]:
     """Rotate q and k at the autograd key, without a recording: together if possible, else apart."""
     if onnx.is_exporting() or portable.is_wanted(pair.queries) or not pairs.can_join(pair):
         return tuple(map(_unrecorded, pair))
-    queries, keys = pair.queries, pair.keys.arrays.source
-    if needs_gradient(queries.arrays.source) or needs_gradient(keys):
+    queries, keys = pair.joined()
+    if any(each is not None and needs_gradient(each) for each in (keys, *queries.arrays)):
         return pairs.apply(
             autograd.Settings(queries.options, queries.offset), keys, *queries.arrays
         )
@@ -129,16 +129,17 @@ def register(operation: Operation) -> None:
     _register(operation.name, schemas.schema(operation.results), *bound)
 
 
-def _fake_pair(keys: Tensor, queries: Tensor, *rest: object) -> tuple[Tensor, Tensor]:
+def _fake_pair(keys: Tensor, queries: Tensor, *rest: object) -> tuple[Tensor, ...]:
     tokens.check_together(queries, keys)
-    return _fake(ROTATE, queries, *rest), _fake(ROTATE, keys, *rest)
+    return tuple(_fake(ROTATE, *each) for each in schemas.apart((keys, queries, *rest)))
 
 
 def _vmap_pair(
     info: batching.Info, dims: tuple[int | None, ...], *given: object
 ) -> tuple[object, ...]:
     """Map the rotations of q and k separately. The arguments start with k, the results with q."""
-    each = (_vmap(ROTATE, info, (dims[k], *dims[2:]), given[k], *given[2:]) for k in (1, 0))
+    both = zip(schemas.apart(dims), schemas.apart(given), strict=True)
+    each = (_vmap(ROTATE, info, axes, *arguments) for axes, arguments in both)
     return tuple(zip(*each, strict=True))
 
 

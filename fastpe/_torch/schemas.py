@@ -13,6 +13,7 @@ end, with a default.
 from __future__ import annotations
 
 from collections.abc import Callable
+from typing import cast
 
 import torch
 from torch import Tensor
@@ -23,7 +24,7 @@ from .._call import operations
 from .._call.names import Array
 from .._call.request import Arrays, Operation, Options, Pair, Request
 from .._call.shapes import follows_length
-from ..encodings import Rotary
+from ..encodings import RMSNorm, Rotary
 
 _ARGUMENTS = {
     "source": "Tensor?",
@@ -54,6 +55,10 @@ _OPTIONAL = {
     "extra_length": ("SymInt", 0),
     "threshold": ("int", 0),
     "seed": ("Tensor?", None),
+    "norm": ("str?", None),  # This is the text of an `RMSNorm`.
+    "norm_weight": ("Tensor?", None),
+    "key_weight": ("Tensor?", None),
+    "normed": ("Tensor?", None),
 }
 #: These fields of `Arrays` are passed in an argument of another name, as in the first release.
 _RENAMED = {"cos": "table", "sin": "phase", "weights": "table", "factor": "varying_scale"}
@@ -120,6 +125,8 @@ def to_arguments(request: Request) -> dict[str, object]:
         rare["extra_length"] = options.extra_length
     if options.threshold:
         rare["threshold"] = options.threshold
+    if options.norm is not None:
+        rare["norm"] = options.norm._text
     if options.channel_axis != -1:
         rare |= {"channel_axis": options.channel_axis, "usual_axis": options.usual_axis}
     if isinstance(encoding, Rotary):
@@ -201,6 +208,7 @@ def from_arguments(operation: Operation, named: dict[str, Array]) -> Request:
         usual_axis=bool(named.get("usual_axis")),
         extra_length=named.get("extra_length", 0),
         threshold=named.get("threshold", 0),
+        norm=cast(RMSNorm, _spec.parse(named["norm"])) if named.get("norm") else None,
     )
     return Request(options, arrays_in(operation, named), named["offset"])
 
@@ -239,6 +247,15 @@ def call_operator(request: Request) -> Tensor:
 
 def to_pair(keys: Tensor, *given: object) -> Pair:
     return operations.paired(to_request(operations.ROTATE, *given), keys)
+
+
+def apart(given: tuple[Array, ...]) -> list[tuple[Array, ...]]:
+    """Split the arguments of `rotate_qk`, or one fact about each, into those of two rotations."""
+    queries = by_name(given[1:])
+    keys = queries | {"source": given[0]}
+    if "norm_weight" in queries:
+        keys["norm_weight"] = queries.get("key_weight")
+    return [tuple(each.values())[: _NAMES.index("key_weight")] for each in (queries, keys)]
 
 
 def call_pair_operator(queries: Request, keys: Tensor) -> tuple[Tensor, ...]:

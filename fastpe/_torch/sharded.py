@@ -19,7 +19,7 @@ from torch import Size, Tensor
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
 
-from .._call import shapes
+from .._call import rotations, shapes
 from .._call.inputs import INPUTS
 from .._call.names import Array
 from .._call.request import Arrays, Problem, Request
@@ -96,6 +96,25 @@ def _changes_for_shards(
     return changes
 
 
+def _with_heads(
+    request: Request, problem: Problem, placements: list[Placement]
+) -> tuple[Request, Problem]:
+    """Prepare a call with a norm, so that a weight for each head is sharded as the heads are."""
+    assert problem.heads is not None
+    across = len(rotations.mean_axes(request.options, problem)) > 1
+    if across and any(each.is_shard(problem.heads) for each in placements):
+        raise ValueError(
+            f"{request.options.name('source')} is sharded by heads, but the norm takes its mean "
+            "across them: redistribute it first, or apply the norm yourself"
+        )
+    if not rotations.per_head(problem, weight := request.arrays.norm_weight):
+        return request, problem
+    if isinstance(weight, DTensor) and weight.ndim == 1:  # Its shards need not be whole heads.
+        weight = weight.redistribute(placements=[Replicate()] * len(placements))
+    problem = problem._replace(axes=problem.axes._replace(norm_weight=(problem.heads,)))
+    return request.having(norm_weight=weight.reshape(-1, problem.shape[-1])), problem
+
+
 def _seed_of_shard(seed: Tensor, mesh: DeviceMesh, placements: list[Placement]) -> Tensor:
     """Return a seed for dropout that differs between shards, and is the same in their replicas."""
     if not isinstance(seed, DTensor):
@@ -136,6 +155,8 @@ def _evaluate(request: Request, run: Callable[[Request], Tensor]) -> Tensor:
         request = request._replace(options=fixed)
     request = request.having(**_changes_for_shards(request, problem, some.device, placements))
 
+    if problem.heads is not None:
+        request, problem = _with_heads(request, problem, placements)
     seed = request.arrays.seed
     request = request.having(seed=None)
 
@@ -144,7 +165,7 @@ def _evaluate(request: Request, run: Callable[[Request], Tensor]) -> Tensor:
         if array is None:
             return None
         axes = getattr(problem.axes, name) or ()
-        if INPUTS[name].shape == "tokens" or (axes and name != "offsets"):
+        if INPUTS[name].shape == "tokens" or (axes and name not in ("offsets", "norm_weight")):
             full = name == options.operation.tokens_from
             shape = zip(array.shape, problem.tokens, strict=False)
             axes = [k if full or n == size else None for k, (n, size) in enumerate(shape)]

@@ -58,6 +58,9 @@ def _with_backward(plan: Plan) -> list[Plan]:
         return [plan, plan._replace(variant=bare, row=row, waves=None)]
     if not variant.rotates:
         return [plan]
+    if variant.norm:  # Its backward pass gets adjacent columns.
+        row = plan.row._replace(out_step=size, source_step=size)
+        return [plan, plan._replace(variant=variant._replace(normed=variant.dtype), row=row)]
     rows = (plan.row._replace(out_step=size, source_step=step) for step in (size, 2 * size))
     return [plan, *(plan._replace(row=row) for row in rows)]
 

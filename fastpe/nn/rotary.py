@@ -7,10 +7,10 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from .._call import tracing, values
+from .._call import arguments, tracing, values
 from .._call.shapes import follows_length
 from .._torch.tokens import adopt
-from ..encodings import Rotary
+from ..encodings import RMSNorm, Rotary
 from ..rotary import apply_rotary, apply_rotary_qk
 
 __all__ = ["RotaryEmbedding"]
@@ -51,7 +51,9 @@ def _rotate_ends(
         )
     if skipped == 0:
         return apply_rotary_qk(q, k, rotary, seq_axis=seq_axis, **where)
-    keys = apply_rotary(k, rotary, seq_axis=seq_axis, **where)
+    norm, weights = where.pop("norm", None), where.pop("norm_weight", None)
+    of_q, of_k = (None, None) if weights is None else arguments.split_weights(weights)
+    keys = apply_rotary(k, rotary, seq_axis=seq_axis, norm=norm, norm_weight=of_k, **where)
 
     offset = where.pop("offset")
     given: dict[str, Any] = {name: adopt(each) for name, each in where.items() if each is not None}
@@ -75,21 +77,26 @@ def _rotate_ends(
         if offset is None or isinstance(offset, np.integer):
             offset = int(offset or 0)
         offset = (offset if values.is_integer(offset) else adopt(offset).long()) + skipped
-    queries = apply_rotary(q, rotary, seq_axis=seq_axis, offset=offset, **given)
+    queries = apply_rotary(
+        q, rotary, seq_axis=seq_axis, offset=offset, norm=norm, norm_weight=of_q, **given
+    )
     return queries.narrow(seq_axis, 0, length).contiguous(), keys
 
 
 class RotaryEmbedding(nn.Module):
     """Rotates queries and keys, which may have different numbers of heads. It holds no cache.
 
-    A q shorter than its k has k's first positions, or with `align="end"` its last.
+    A q shorter than its k has k's first positions, or with `align="end"` its last. With `norm`,
+    each head is normed first. The module owns no weight for that: pass the model's to `forward`.
 
     >>> q, k = fastpe.nn.RotaryEmbedding()(torch.ones(1, 8, 5, 64), torch.ones(1, 2, 5, 64))
     >>> torch.equal(q[:, :2], k)
     True
     """
 
-    align = "start"  # A module pickled before `align` existed gets this default.
+    # A module that was pickled before these attributes existed gets these defaults.
+    align = "start"
+    norm: RMSNorm | None = None
 
     def __init__(
         self,
@@ -97,6 +104,7 @@ class RotaryEmbedding(nn.Module):
         *,
         seq_axis: int = -2,
         align: Literal["start", "end"] = "start",
+        norm: RMSNorm | None = None,
     ) -> None:
         super().__init__()
         if not isinstance(rotary, Rotary | None):
@@ -104,6 +112,7 @@ class RotaryEmbedding(nn.Module):
         self.rotary = rotary or Rotary()
         self.seq_axis = values.integer("seq_axis", seq_axis)
         self.align = values.choice("align", align, ("start", "end"))
+        self.norm = arguments.checked_norm("norm", norm)
 
     def forward(
         self,
@@ -114,10 +123,12 @@ class RotaryEmbedding(nn.Module):
         coordinates: Tensor | None = None,
         cos: Tensor | None = None,
         sin: Tensor | None = None,
+        norm_weight: tuple[Tensor | None, Tensor | None] | None = None,
     ) -> tuple[Tensor, Tensor]:
         """The keywords are those of `fastpe.apply_rotary_qk`, and describe k's tokens."""
         where: dict[str, Any] = {"offset": 0 if offset is None else offset, "positions": positions}
         where |= {"coordinates": coordinates, "cos": cos, "sin": sin}
+        where |= {"norm": self.norm, "norm_weight": norm_weight}
         if self.align == "end":
             both = _rotate_ends(q, k, self.rotary, self.seq_axis, **where)
         else:
@@ -125,4 +136,5 @@ class RotaryEmbedding(nn.Module):
         return both[0], both[1]
 
     def extra_repr(self) -> str:
-        return f"{self.rotary}, seq_axis={self.seq_axis}, align={self.align!r}"
+        norm = "" if self.norm is None else f", norm={self.norm}"
+        return f"{self.rotary}, seq_axis={self.seq_axis}, align={self.align!r}{norm}"

@@ -34,8 +34,10 @@ def with_four_axes(plan: Plan) -> Plan:
     outer: list[Axis] = []
     for shared in (False, True):
         group = [axis for axis in plan.axes if axis.shared == shared]
+        # A norm may take its mean across the heads, so the kernels must find them innermost.
+        group.sort(key=lambda axis: axis.step.head)
         while len(group) > 2:
-            outer.append(group.pop(group.index(min(group))))
+            outer.append(group.pop(group.index(min(group[: len(group) - group[-1].step.head]))))
         kept += [Axis() for _ in range(2 - len(group))] + group
     return plan._replace(axes=tuple(kept), outer=tuple(outer))
 

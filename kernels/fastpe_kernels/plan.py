@@ -87,6 +87,15 @@ class Twins(NamedTuple):
     sine_first: bool
 
 
+class Norm(NamedTuple):
+    """The choices about an RMSNorm, which scales each row of the source before it is rotated."""
+
+    #: Whether one mean is taken over all of a token's heads.
+    across: bool
+    #: Whether each head has a weight of its own.
+    per_head: bool
+
+
 class Variant(NamedTuple):
     """The choices that are compiled into a kernel.
 
@@ -122,6 +131,11 @@ class Variant(NamedTuple):
     per_channel: bool = False
     #: How many elements apart the columns of `table` and `sines` lie: 1, 2, or 0 for any other.
     table_stride: int = 1
+    norm: Norm | None = None
+    norm_weight: str | None = None
+    #: If this is set, the kernel is the backward pass of a norm, and this is the dtype of the array
+    #: that was normed. The source is then the gradient, which is rotated back first.
+    normed: str | None = None
     table: str | None = None
     sines: str | None = None
     weights: str | None = None
@@ -150,6 +164,11 @@ class Variant(NamedTuple):
     def reads_rows(self) -> bool:
         """Whether the encoding is read from a table, and not computed from waves."""
         return self.encoding in ("table", "given")
+
+    @property
+    def norms_source(self) -> bool:
+        """Whether the kernel is the forward pass of a norm."""
+        return self.norm is not None and not self.normed
 
     @property
     def anchored(self) -> bool:
@@ -183,8 +202,7 @@ class Variant(NamedTuple):
 class Addresses(NamedTuple):
     """What changes between two runs of a plan: the position offset and the arrays' addresses.
 
-    `index`, `column` and `element` are not addresses. They are where those fields of a `Cursor`
-    start.
+    The fields from `index` on are where those fields of a `Cursor` start.
     """
 
     offset: Word = 0
@@ -202,9 +220,16 @@ class Addresses(NamedTuple):
     seed: Word = 0
     #: The 64 bits of dropout's seed.
     key: Word = 0
+    norm_weight: Word = 0
+    normed: Word = 0
+    #: A matrix of zeros, to which the kernel adds the gradient of `norm_weight`. Only one CPU
+    #: thread or one team of GPU threads adds to a row, so the order of the additions is fixed.
+    partials: Word = 0
     index: Word = 0
     column: Word = 0
     element: Word = 0
+    head: Word = 0
+    sums: Word = 0
 
 
 class Cursor(NamedTuple):
@@ -226,10 +251,15 @@ class Cursor(NamedTuple):
     column: Word = 0
     #: For dropout, the row-major index in the result of the token's first column.
     element: Word = 0
+    normed: Word = 0
+    #: The index of the token's head, if a norm has to tell the heads apart.
+    head: Word = 0
+    #: On the CPU, where in scratch memory a norm keeps its numbers for this row.
+    sums: Word = 0
 
     def of_data(self) -> Cursor:
         """Returns a copy with 0 in every field that the encoding depends on."""
-        return Cursor(self.out, self.source, self.ids, element=self.element)
+        return self._replace(positions=0, mask=0, offsets=0, index=0, table=0, sines=0, column=0)
 
 
 class Axis(NamedTuple):
@@ -277,6 +307,16 @@ class Row(NamedTuple):
     threshold: Word = 0
     #: The factor on the elements that dropout keeps, also as bits.
     gain: Word = 0
+    #: For a norm, the bits of its epsilon, of 1 over the number of values in a mean, and of what is
+    #: added to its weight.
+    eps: Word = 0
+    share: Word = 0
+    weight_offset: Word = 0
+    norm_weight_step: Word = 0
+    norm_weight_head_step: Word = 0
+    #: The number of rows in `Addresses.partials`, and the bytes in each.
+    partials: Word = 0
+    partial_bytes: Word = 0
 
     def columns(self, variant: Variant) -> int:
         """Returns the number of columns that are written, both encoded and copied."""
@@ -432,11 +472,12 @@ class Plan(NamedTuple):
 
     @property
     def dense(self) -> bool:
-        """Whether the columns of the source and of out are adjacent."""
+        """Whether the columns of the source, of out and of a norm's weight are adjacent."""
         row, variant = self.row, self.variant
         return bool(
             (variant.combine.reduces or row.out_step == variant.itemsize)
             and (not self.reads_source or row.source_step == variant.itemsize)
+            and (not variant.norm_weight or row.norm_weight_step == ITEMSIZE[variant.norm_weight])
         )
 
     @property

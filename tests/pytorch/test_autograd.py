@@ -1,5 +1,6 @@
 """Derivatives of every order and mode, and PyTorch's rules for `out=`."""
 
+import functools
 import math
 
 import pytest
@@ -121,6 +122,8 @@ def test_backward_saves_only_what_it_needs(tensor_backend):
     table, points = torch.rand(8, 16, requires_grad=True), torch.rand(99, 3, requires_grad=True)
     assert _saved_bytes(fastpe.add_positional, x, table) == 0
     assert _saved_bytes(fastpe.apply_rotary, x) == 0
+    normed = functools.partial(fastpe.apply_rotary, norm=fastpe.RMSNorm(), norm_weight=table[0])
+    assert _saved_bytes(normed, x) == x.nbytes + table[0].nbytes
     assert _saved_bytes(fastpe.embed, ids, table) == ids.nbytes
     assert _saved_bytes(fastpe.nerf_features, points, 10) == points.nbytes
 

@@ -79,6 +79,22 @@ def _gradients(mesh):
         assert_close(tuple(each.full_tensor() for each in got), expected)
 
 
+def _norm_sharded_by_heads(mesh):
+    x, weights = torch.rand(2, 4, 3, 8), torch.rand(4, 8)
+    sharded = distribute_tensor(x, mesh, [Shard(1)])
+    for weight, placement in itertools.product(
+        (weights[0], weights, weights.flatten()), (Replicate(), Shard(0))
+    ):
+        found = []
+        for inputs in ((x, weight), (sharded, distribute_tensor(weight, mesh, [placement]))):
+            q, w = leaves(inputs)
+            result = fastpe.apply_rotary(q, norm=fastpe.RMSNorm(), norm_weight=w)
+            found.append([result, *torch.autograd.grad(result, (q, w), inputs[0])])
+        assert_close([each.full_tensor() for each in found[1]], found[0])
+    with pytest.raises(ValueError, match="sharded by heads"):
+        fastpe.apply_rotary(sharded, norm=fastpe.RMSNorm(across_heads=True))
+
+
 def _dropout(mesh, rank):
     whole, torch_seeds = torch.full((4, 6, 32), 5.0), (0, rank)
     for placement, seed in itertools.product((Shard(0), Shard(1), Replicate()), torch_seeds):
@@ -114,6 +130,7 @@ def _rank(rank, meeting):
     mesh = init_device_mesh("cpu", (2,))
     _same_bits_without_communication(mesh)
     _gradients(mesh)
+    _norm_sharded_by_heads(mesh)
     _dropout(mesh, rank)
     _data_parallel_step(rank)
     dist.barrier()

@@ -48,7 +48,7 @@ def test_opcheck(device, name):
         function(*leaves(inputs)).sum().backward()
     assert record.calls
     for operator, args in dict(reversed(record.calls)).items():
-        real = operator != torch.ops.fastpe.pullback.default  # only ever the last derivative
+        real = "pullback" not in operator.name()  # only ever the last derivative
         fresh = [
             a.detach().requires_grad_(real and a.is_floating_point()) if torch.is_tensor(a) else a
             for a in args

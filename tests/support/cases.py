@@ -6,7 +6,7 @@ import ml_dtypes
 import numpy as np
 
 import fastpe
-from fastpe import Grid, Rotary, Sinusoidal
+from fastpe import Grid, RMSNorm, Rotary, Sinusoidal
 
 EPSILON = {"float32": 3e-7, "float64": 2e-15}
 YARN = {"rope_type": "yarn", "factor": 4, "original_max_position_embeddings": 64}
@@ -102,6 +102,18 @@ def cases(dtype, width=32, batch=5, length=37, seed=0):
             Rotary(blocks=of_axes.blocks, first=of_axes.first, dim=24 if width > 16 else 2),
             **dict(zip(("cos", "sin"), values(2, *tokens, 24 if width > 16 else 2), strict=True)),
         ),
+        "rotate-norm": case(
+            "apply_rotary", heads, Rotary(dim=even), norm=RMSNorm(), norm_weight=values(width)
+        ),
+        "rotate-norm-across": case(
+            "apply_rotary",
+            values(batch, length, 3, width),
+            Rotary(layout="interleaved", dim=16 if width > 16 else 2, first=width // 32 * 8),
+            positions=integers,
+            seq_axis=1,
+            norm=RMSNorm(0.01, -0.25, across_heads=True),
+            norm_weight=values(3 * width),
+        ),
         "fourier": case(
             "fourier_features", points, weights, dim=width, phase=values(len(weights), dtype="f4")
         ),
@@ -140,6 +152,8 @@ def assert_case(case, got, portable=False):
         return assert_meets_contract(got, case.exact(), 1 + slack / EPSILON["float32"])
     if "dropout" in case.kwargs:  # The gain and its product are rounded too, with a sum of up to 2.
         return assert_meets_contract(got, case.exact(), 1.8 / (1 - case.kwargs["dropout"]))
+    if "norm" in case.kwargs:  # The bound of docs/accuracy.md, for a pair of the largest values.
+        return assert_meets_contract(got, case.exact(), 4 * abs(case.exact()).max(initial=0))
     # A rotation adds two products, each with the encoding's error, and YaRN scales them by 1.14.
     return assert_meets_contract(got, case.exact(), 2.3 if case.name == "apply_rotary" else 1.0)
 

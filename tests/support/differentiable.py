@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import fastpe
-from fastpe import Grid, Rotary, Sinusoidal
+from fastpe import Grid, RMSNorm, Rotary, Sinusoidal
 
 from .cases import YARN
 
@@ -99,6 +99,20 @@ def calls(device="cpu", dtype=torch.float64):
         "rotate-both-real": (
             lambda q, k, p: torch.cat(f.apply_rotary_qk(q, k, scaled, positions=p), dim=1),
             [heads, values(2, 1, 3, 6), values(3)],
+        ),
+        "rotate-norm": (
+            lambda x, w: f.apply_rotary(x, paired, norm=RMSNorm(0.1, 1), norm_weight=w),
+            [heads, values(6)],
+        ),
+        "rotate-norm-by-tables": (
+            lambda x, w, c, s: f.apply_rotary(x, cos=c, sin=s, norm=RMSNorm(), norm_weight=w),
+            [heads, values(12), values(3, 6), values(3, 6)],
+        ),
+        "rotate-both-norm": (
+            lambda q, k, v, w: torch.cat(
+                f.apply_rotary_qk(q, k, norm=RMSNorm(across_heads=True), norm_weight=(v, w)), dim=1
+            ),
+            [heads, values(2, 3, 3, 6), values(2, 6), values(6)],
         ),
         "fourier": (
             lambda p, w, s: f.fourier_features(p, w, phase=s, dim=5, amplitude=0.5),

@@ -232,7 +232,7 @@ def _cupy(emulator):
             return ndarray(self.memory, self.view[index])
 
         def __setitem__(self, index, value):
-            self.view[index] = value.view
+            self.view[index] = getattr(value, "view", value)
 
         def astype(self, dtype, copy=True):
             return asarray(self.view.astype(dtype))

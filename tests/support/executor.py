@@ -1,7 +1,8 @@
 """Runs PTX on the CPU: translates it to C, and checks every access for bounds and alignment.
 
-It serves kernels with no barriers or shared memory, whose threads can run one after another. An
-instruction that it does not know is an error, never a no-op.
+It serves kernels with no shared memory. Their threads run one after another, unless they shuffle or
+wait for their warp. Each lane of a warp then runs to its next such instruction, where all the lanes
+in its mask must have arrived too. An instruction that it does not know is an error, never a no-op.
 """
 
 import ctypes
@@ -34,6 +35,8 @@ typedef uint64_t u64; typedef int64_t s64; typedef uint32_t u32; typedef int32_t
 typedef uint16_t u16; typedef int16_t s16; typedef uint8_t u8; typedef int8_t s8;
 typedef struct { u64 first, size, writes; } Region;
 typedef struct { const Region *regions; u64 count, executed, fault, address; } State;
+/* A thread that can stop. `site` is the instruction that it waits at: 0 at first, -1 at its end. */
+typedef struct { s64 site; u64 mask, sent, source, got, special[7], saved[SAVED]; } Lane;
 static inline float f32(u64 r) { u32 b = r; float f; memcpy(&f, &b, 4); return f; }
 static inline double f64(u64 r) { double f; memcpy(&f, &r, 8); return f; }
 static inline u64 of_f32(float f) { u32 b; memcpy(&b, &f, 4); return b; }
@@ -68,16 +71,41 @@ static __attribute__((noinline)) int bad(State *s, u64 at, u64 size, int write) 
 }
 """
 _DRIVER = r"""
+static void run_warp(State *s, const u64 *param, Lane *warp, int lanes) {
+  for (u64 running = field(lanes); running && !s->fault;) {
+    for (int k = 0; k < lanes; k++) if (running >> k & 1) thread(s, param, warp + k);
+    int waiting = running = 0;
+    for (int k = 0; k < lanes && !s->fault; k++) {
+      Lane *own = warp + k;
+      int met = 1;
+      if (own->site < 0) continue;
+      waiting = 1, s->address = own->mask;
+      if (!(own->mask >> k & 1) || !(own->mask >> own->source & 1)) s->fault = 4;
+      for (int other = 0; other < 32; other++) if (own->mask >> other & 1) {
+        if (other >= lanes || warp[other].site < 0) s->fault = 5;
+        else met &= warp[other].site == own->site && warp[other].mask == own->mask;
+      }
+      if (met && !s->fault) own->got = warp[own->source].sent, running |= (u64)1 << k;
+    }
+    if (waiting && !running && !s->fault) s->fault = 6;
+  }
+}
 void run(State *s, const u64 *param, u64 first, u64 last, const u64 *size) {
+  Lane warp[32];
   for (u64 block = first; block < last; block++)
-    for (u64 tid = 0; tid < size[3] * size[4] && !s->fault; tid++) {
+    for (u64 tid = 0, count = size[3] * size[4]; tid < count && !s->fault; tid++) {
       u64 special[] = {block % size[0], block / size[0] % size[1], block / size[0] / size[1],
                        size[3], size[4], tid % size[3], tid / size[3]};
-      thread(s, param, special);
+      warp[tid % 32].site = 0;
+      memcpy(warp[tid % 32].special, special, sizeof special);
+      if (tid % 32 == 31 || tid == count - 1) run_warp(s, param, warp, tid % 32 + 1);
     }
 }
 """
 _FAULTS = {1: "misaligned access", 2: "read out of bounds", 3: "write out of bounds"}
+_FAULTS |= {4: "a lane outside its own mask", 5: "a mask with a lane that has returned"}
+_FAULTS |= {6: "lanes that wait at different instructions"}
+_LANE = "((special[5] + special[6] * special[3]) & 31)"
 _SPECIAL = ["%ctaid.x", "%ctaid.y", "%ctaid.z", "%ntid.x", "%ntid.y", "%tid.x", "%tid.y"]
 _INFIX = {"add": "+", "sub": "-", "mul": "*", "mul.lo": "*", "and": "&", "or": "|", "xor": "^"}
 _COMPARE = {"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">="}
@@ -202,7 +230,7 @@ def _compute(name, kind, target, *operands):
     forms = {key: f"{a} {symbol} {b}" for key, symbol in _INFIX.items()}
     forms |= {"neg": f"-{a}", "not": f"~{a}"}
     if real:
-        forms["abs"] = f"fabs({a})"
+        forms |= {"abs": f"fabs({a})", "rsqrt.approx": f"1 / sqrt({a})"}
         forms["fma.rn"] = f"{'fmaf' if bits == 32 else 'fma'}({a}, {b}, {c})"
     else:
         forms |= {"abs": f"{a} < 0 ? -{a} : {a}", "mad.lo": f"{a} * {b} + {c}"}
@@ -228,7 +256,7 @@ def _packed(name, target, *operands):
 def _statement(opcode, operands):
     name, _, kind = opcode.rpartition(".")
     if opcode == "ret":
-        return "s->executed += n; return;"
+        return "s->executed += n; lane->site = -1; return;"
     if opcode in ("bra", "bra.uni"):
         return f"goto {operands[0].replace('$', '')};"
     if kind == "f32x2":
@@ -243,6 +271,21 @@ def _statement(opcode, operands):
     if name.startswith("cvt."):
         return _convert(opcode, name.rpartition(".")[2], kind, *operands)
     return _move(kind, *operands) if name == "mov" else _compute(name, kind, *operands)
+
+
+def _in_step(site, opcode, operands):
+    """Stops the thread at a shuffle or a warp's barrier, and goes on once the warp has met."""
+    sent, source, after = "0", _LANE, ""
+    if opcode == "shfl.sync.bfly.b32":
+        target, value, distance, last = (*operands[0].split("|")[:1], *map(_raw, operands[1:4]))
+        # The last operand has no segments here. A lane beyond it would read its own value.
+        other = f"({_LANE} ^ ({distance} & 31))"
+        sent, source = value, f"{last} > 31 ? 32 : {other} <= {last} ? {other} : {_LANE}"
+        after = _set(target, "b32", "lane->got")
+    return (
+        f"lane->mask = (u32){_raw(operands[-1])}; lane->sent = {sent}; lane->source = {source}; "
+        f"lane->site = {site}; s->executed += n; return; case {site}: {after};"
+    )
 
 
 def instructions(ptx):
@@ -264,20 +307,27 @@ def instructions(ptx):
 
 def translate(ptx):
     declared = re.findall(r"\.reg \S+\s+%([a-z]+)<(\d+)>", ptx)
-    names = ", ".join(f"_{prefix}{i}" for prefix, count in declared for i in range(int(count)))
+    names = [f"_{prefix}{i}" for prefix, count in declared for i in range(int(count))]
     words = ", ".join(re.findall(r"\.param \S+ (\w+)", ptx))  # each names its place in the block
-    lines = [f"enum {{ {words} }}; u64 n = 0, tmp, {names};"]
-    for guard, opcode, operands in instructions(ptx):
+    stops = re.search(r"shfl\.|bar\.warp", ptx)
+    # A thread that stops keeps its registers in its `Lane`.
+    kept = "".join(f"\n#define {name} lane->saved[{k}]" for k, name in enumerate(names))
+    lines = [f"enum {{ {words} }}; u64 n = 0, tmp, *special = lane->special;"]
+    lines += [kept if stops else f"u64 {', '.join(names)};", "switch (lane->site) { case 0:;"]
+    for site, (guard, opcode, operands) in enumerate(instructions(ptx), 1):
         if opcode is None:
             lines.append(f"{operands.replace('$', '')}:;")
             continue
-        statement = _statement(opcode, operands)
+        waits = opcode in ("shfl.sync.bfly.b32", "bar.warp.sync")
+        statement = _in_step(site, opcode, operands) if waits else _statement(opcode, operands)
         if not statement:
             raise NotImplementedError(f"the executor does not know {opcode} {operands}")
         condition = "" if guard is None else f"if ({'!' * ('!' in guard)}{_raw(guard.lstrip('!'))})"
         lines.append(f"n++; {condition} {{ {statement} }}")
-    head = "static void thread(State *s, const u64 *param, const u64 *special) {"
-    return "\n".join([_PRELUDE, head, *lines, "}", _DRIVER])
+    head = "static void thread(State *s, const u64 *param, Lane *lane) {"
+    return "\n".join(
+        [f"#define SAVED {len(names) if stops else 1}", _PRELUDE, head, *lines, "}}", _DRIVER]
+    )
 
 
 @functools.cache

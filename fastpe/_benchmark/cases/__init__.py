@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from ..settings import Setting
-from . import dropout, features, jax, models, rotations, sequences, tokens
+from . import dropout, features, jax, models, norms, rotations, sequences, tokens
 from .case import Case
 
 
@@ -25,7 +25,7 @@ class CaseFactory(NamedTuple):
 MAX_ELEMENTS = 2**34
 
 _BATCH, _LONGER, _TOKEN, _POINTS = (32, 512, 768), (32, 1024, 768), (1, 1, 512), (262144, 3)
-_HEADS = (1, 32, 4096, 128)
+_HEADS, _QWEN = (1, 32, 4096, 128), (1, 512, 16, 128)
 
 OPERATIONS = {
     "add": CaseFactory(sequences.add, _BATCH, any_rank=True),
@@ -45,13 +45,17 @@ OPERATIONS = {
     "rotary": CaseFactory(rotations.rotary, _HEADS),
     "rotary-axes": CaseFactory(rotations.rotary_axes, _HEADS),
     "rotary-given": CaseFactory(rotations.rotary_given, _HEADS),
+    "rotary-channels": CaseFactory(rotations.rotary_channels, _HEADS),
+    "rotary-strided": CaseFactory(rotations.rotary_strided, _HEADS),
     "rotary-transposed": CaseFactory(rotations.rotary_transposed, (1, 512, 32, 128)),
+    "rotary-norm": CaseFactory(norms.forward, _QWEN),
     "gaussian": CaseFactory(features.gaussian, (*_POINTS, 256)),
     "nerf": CaseFactory(features.nerf, (*_POINTS, 10)),
     "train-add": CaseFactory(sequences.train_add, _BATCH),
     "train-embed": CaseFactory(sequences.train_embed, _BATCH),
     "train-dropout": CaseFactory(dropout.training, (16, 256, 512)),
     "train-transformer": CaseFactory(dropout.training_step, (16, 128, 256)),
+    "train-rotary-norm": CaseFactory(norms.training, _QWEN),
     "train-gaussian": CaseFactory(features.train_gaussian, (*_POINTS, 256)),
     "train-nerf": CaseFactory(features.train_nerf, (*_POINTS, 10)),
     "llama-prefill": CaseFactory(models.prefill, (1, 256)),
@@ -69,6 +73,7 @@ OPERATIONS = {
     "rotary-token": CaseFactory(tokens.rotary, (1, 32, 1, 128)),
     "rotary-positions-token": CaseFactory(tokens.rotary_positions, (1, 32, 1, 128)),
     "rotary-qk-token": CaseFactory(tokens.rotary_pair, (1, 32, 1, 128)),
+    "rotary-norm-token": CaseFactory(norms.forward, (1, 1, 16, 128)),
     "rotary-dynamic-token": CaseFactory(tokens.rotary_dynamic, (1, 32, 1, 128)),
     "new-length-token": CaseFactory(tokens.new_length, (1, 2, 64)),
     "compiled-token": CaseFactory(tokens.in_compiled, (1, 4, 512)),

@@ -65,3 +65,15 @@ def rotary_given(setting: Setting) -> Case:
     *_, length, width = setting.shape
     cos, sin = (random(setting, length, width // 2) for _ in range(2))
     return _against_plain_rotary(setting, fastpe.Rotary(), cos=cos, sin=sin)
+
+
+def rotary_channels(setting: Setting) -> Case:
+    """Builds a case whose cos and sin have a column for each channel, as a model's do."""
+    cos, sin = (random(setting, *setting.shape[-2:]) for _ in range(2))
+    return _against_plain_rotary(setting, fastpe.Rotary(), cos=cos, sin=sin)
+
+
+def rotary_strided(setting: Setting) -> Case:
+    """Builds a case whose cos and sin alternate in memory, as the parts of a complex table do."""
+    both = random(setting, *setting.shape[-2:])
+    return _against_plain_rotary(setting, fastpe.Rotary(), cos=both[:, ::2], sin=both[:, 1::2])

@@ -5,8 +5,8 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from ..._call.request import Arrays, Derivative, Operation
-from . import features, rotation, sequences
+from ..._call.request import Arrays, Derivative, Options
+from . import features, norm, rotation, sequences
 from .dropout import dropped
 from .saved import Rule, SavedCall
 
@@ -19,16 +19,17 @@ _RULES = {
 }
 
 
-def rule(operation: Operation) -> Rule:
-    assert operation.derivative is not None, "it is only ever the last derivative"
-    return _RULES[operation.derivative]
+def rule(options: Options) -> Rule:
+    derivative = options.operation.derivative
+    assert derivative is not None, "it is only ever the last derivative"
+    return _RULES[derivative] if options.norm is None else norm.RULE
 
 
 def jvp(saved: SavedCall, tangents: Arrays) -> Tensor:
     """Return the result's tangent, which is the sum of the terms that the rule yields."""
     some = next(each for each in tangents if each is not None)
     zero = some.new_zeros((), dtype=getattr(torch, saved.problem.dtype))
-    terms = rule(saved.request.options.operation).jvp(saved, tangents, zero)
+    terms = rule(saved.request.options).jvp(saved, tangents, zero)
     # Starting from `zero` makes the sum a new tensor. If it were an input's own tangent, a later
     # in-place operation on the result would change that too.
     total: Tensor = sum(terms, zero)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterator, Mapping
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
@@ -23,7 +24,8 @@ class SavedCall(NamedTuple):
     run: Callable[[Request], Tensor]
 
 
-class Rule(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class Rule:
     """How to differentiate an operation, in backward and in forward mode."""
 
     #: This takes the result's gradient and the wanted fields of `Arrays`, and returns their

@@ -139,6 +139,8 @@ class Schedule(NamedTuple):
     scratch: Word
     #: The bytes of scratch memory for one row's draws, if there is dropout.
     draws: Word = 0
+    #: Where in scratch memory a norm's numbers for the rows of an item start.
+    sums: Word = 0
 
 
 class Tiles(NamedTuple):

@@ -10,7 +10,8 @@
 
 The loop over columns is in `row.py`, and the ways to get `pe` are in `encoders.py`.
 Channels-first data takes the loops in `lengthwise.py`, and other strided data takes the loop in
-`tiles.py`. `schedule.py` explains chunks, items, tiles and groups.
+`tiles.py`. `norm.py` adds an RMSNorm to a rotation. `schedule.py` explains chunks, items, tiles and
+groups.
 """
 
 from __future__ import annotations
@@ -19,7 +20,7 @@ from ..dsl.machine import Part
 from ..dsl.values import Value
 from ..parts import tokens
 from ..plan import Cursor, Variant
-from . import encoders, lengthwise, pullback, row, tiles, vectors
+from . import encoders, lengthwise, norm, pullback, row, tiles, vectors
 from .job import PROGRESS, STEPS, Job, LoopConfig
 from .routines import routine
 
@@ -84,6 +85,14 @@ def build(variant: Variant, config: LoopConfig) -> Part:
     cpu = vectors.Cpu(short_nans=kind in ("integer", "none") or narrow_rows)
     encoder = encoders.choose(cpu, variant, config.paired)
     walk = _WALKS[config.tiled](cpu, variant, config)
+    walk = norm.wrap(cpu, variant, walk) if variant.norm else walk
+    has_partials = variant.normed is not None
+
+    @cpu.part
+    def with_partial(a: Job, chunk: Value) -> Job:
+        """Point the job at this chunk's row of `Addresses.partials`."""
+        row = a.addresses.partials + chunk * a.row.partial_bytes
+        return a._replace(addresses=a.addresses._replace(partials=row))
 
     @cpu.part
     def corner(a: Job, own_outer: Value, own: Value, shared_outer: Value) -> Cursor:
@@ -120,6 +129,8 @@ def build(variant: Variant, config: LoopConfig) -> Part:
                 prepare(a, scratch + slot * schedule.slot, column)
         while chunk < schedule.chunks:
             item = schedule.items * chunk // schedule.chunks
+            if has_partials:
+                a = with_partial(read(job), chunk)
             while item < schedule.items * (chunk + 1) // schedule.chunks:
                 rest, tile = divmod(item, schedule.tiles)
                 rest, group = divmod(rest, schedule.groups)

@@ -56,7 +56,7 @@ def _store_policy(plan: Plan, tiled: Tiling) -> StorePolicy:
     size, variant = plan.out_bytes, plan.variant
     if size < SMALL_BYTES or not (plan.dense or lengthwise):
         return StorePolicy()
-    one_array = plan.target is Target.IN_PLACE or variant.combine.reduces
+    one_array = plan.target is Target.IN_PLACE or variant.combine.reduces or variant.normed
     if memory.stays_in_cache(size):
         return StorePolicy() if one_array else policies.within_cache(size)
     if one_array:
@@ -98,13 +98,15 @@ def _job(tape: Tape, plan: Plan, tensors: bool) -> Job:
     if plan.rates is not None:
         waves = waves._replace(rates=plan.rates)
     tape.keep(arrays)
-    walk, chunks = schedule.schedule(plan, config, policy, count), count
+    # The weight's gradient is summed in an order that must not depend on the number of threads.
+    sums_weights = plan.variant.normed is not None
+    walk, chunks = schedule.schedule(plan, config, policy, 1 if sums_weights else count), count
     # If OpenMP starts more threads than get work, add no chunks: the spare ones must find none.
     if team.parallel and count == team.size:
         chunks *= greatest(1, size // (count * CHUNK_BYTES))
-    walk = walk._replace(chunks=least(walk.items, chunks))
+    walk = walk._replace(chunks=plan.row.partials if sums_weights else least(walk.items, chunks))
     row, walk, tiles = schedule.with_tiles(plan, config, walk)
-    walk = schedule.with_draws(plan, config, walk)
+    plan, walk = schedule.with_sums(plan, schedule.with_draws(plan, config, walk))
     kernel = compiler.address("cpu.kernel", plan.variant, config)
     return Job(plan.addresses, Progress(), row, waves, walk, kernel, team, tiles, *plan.axes)
 

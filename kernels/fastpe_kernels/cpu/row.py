@@ -94,6 +94,8 @@ class RowSteps:
         upcoming = (find(a, self._cursor(a, following, k)) if self.variant.ids else rows).source
         if self.variant.drops:
             rows = rows._replace(drawn=draws.address(a, scratch, k))
+        if self.variant.norms_source:
+            rows = rows._replace(inverse=self.machine.load(at.sums, self.variant.compute))
         memory = self.encoder.block_memory(a, self.slot(a, scratch, k), block)
         return RowState(rows, self.encoder.locate(a, at, block), memory, upcoming)
 

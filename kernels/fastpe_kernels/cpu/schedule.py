@@ -45,13 +45,15 @@ TILED_BYTES = 64 << 10
 GROUP_BYTES = 32
 #: The tokens in a tile of transposed heads. From 8 to 16 are fastest, by a tenth.
 HOPPING_TOKENS = 16
+#: An item with a norm is read twice, so it has about this many bytes, unless it needs more heads.
+NORMED_BYTES = 32 << 10
 
 
 def tiled(plan: Plan) -> Tiling:
     """Return which loop serves rows whose columns are not adjacent, or "" for the ordinary loop."""
     variant, row, (_, own, *_) = plan.variant, plan.row, plan.axes
     adjacent = row._replace(out_step=variant.itemsize, source_step=variant.itemsize)
-    if variant.combine.reduces:
+    if variant.combine.reduces or variant.norm:
         return ""
     # A source whose step between columns is 0 cannot be staged, because a step of 0 in `Tiles` says
     # that the columns are adjacent.
@@ -191,6 +193,32 @@ def with_draws(plan: Plan, config: LoopConfig, walk: Schedule) -> Schedule:
     return walk._replace(draws=draws, scratch=_odd_lines(walk.scratch) + UNROLL * draws)
 
 
+def with_sums(plan: Plan, walk: Schedule) -> tuple[Plan, Schedule]:
+    """Make room in scratch memory for a norm's two numbers for each row of an item."""
+    if not plan.variant.norm:
+        return plan, walk
+    (own_outer, own, shared_outer, shared), size = plan.axes, 2 * ITEMSIZE[plan.variant.compute]
+    own = own._replace(step=own.step._replace(sums=size))
+    shared = shared._replace(step=shared.step._replace(sums=size * walk.tile))
+    walk = walk._replace(sums=walk.scratch, scratch=walk.scratch + size * walk.tile * walk.group)
+    return plan._replace(axes=(own_outer, own, shared_outer, shared)), walk
+
+
+def _normed_item(plan: Plan, config: LoopConfig) -> tuple[int, int]:
+    """Return the rows in a group, and the most tokens in a tile, of a rotation with a norm."""
+    variant, (*_, shared) = plan.variant, plan.axes
+    assert variant.norm is not None
+    if not config.shares:
+        return 1, UNROLL * STEPS
+    together = variant.norm.across and shared.step.head
+    group = (
+        shared.size if together or _runs_across(plan, "source") or _runs_across(plan) else UNROLL
+    )
+    group = group if together else least(group, 16 * UNROLL)
+    row_bytes = plan.row.columns(variant) * variant.itemsize
+    return group, greatest(NORMED_BYTES // (group * row_bytes), 1)
+
+
 def schedule(plan: Plan, config: LoopConfig, policy: StorePolicy, threads: int) -> Schedule:
     """Return a schedule whose items divide evenly among `threads` threads.
 
@@ -204,7 +232,9 @@ def schedule(plan: Plan, config: LoopConfig, policy: StorePolicy, threads: int) 
     group = config.unroll if config.shares else 1
     longest = greatest(UNROLL * STEPS, TILE_BYTES // row_bytes)
     across = config.shares and _runs_across(plan)
-    if across:
+    if variant.norm:
+        group, longest = _normed_item(plan, config)
+    elif across:
         group, longest = 64 * UNROLL, STEPS
     elif config.tiled == "by_channel":
         group, longest = shared.size, greatest(1, TILE_BYTES // row_bytes)
@@ -231,6 +261,8 @@ def schedule(plan: Plan, config: LoopConfig, policy: StorePolicy, threads: int) 
         # a size would need one more recording.
         uneven = least(others % threads, 1) * least(greatest(8 * threads - others, 0), 1)
         tile += uneven * (-(-own.size // (threads * -(-own.size // (threads * longest)))) - tile)
+    if variant.norm and variant.norm.across and own.step.head:
+        tile = own.size  # The heads have encodings of their own, but they still share a mean.
     if config.tiled in ("staged", "transposed"):
         # Round the tile up, so that every tile starts on a cache line.
         tile = least(-(-tile // STEPS) * STEPS, longest)

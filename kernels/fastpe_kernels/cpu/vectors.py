@@ -174,6 +174,9 @@ class Cpu(Machine):
     def multiply_high(self, a: Value, b: Value) -> Value:
         return (a.to("int128", signed=False) * b.to("int128", signed=False) >> 64).to("int64")
 
+    def inverse_sqrt(self, value: Value) -> Value:
+        return Value(builder().fdiv(constant(1, value.dtype).raw, llvm_call("sqrt", value).raw))
+
     def nearest_integer(self, value: Value) -> Value:
         return llvm_call("rint", value)
 

@@ -47,7 +47,7 @@ def lanes(variant: Variant, config: KernelConfig) -> int:
 
 def unroll(variant: Variant) -> int:
     """Returns how many rows a thread loads before it stores any, which puts 64 bytes in flight."""
-    return 2 if variant.pairing == "halves" else 4
+    return 2 if variant.pairing == "halves" and not variant.norm else 4
 
 
 class Digit(NamedTuple):
@@ -87,6 +87,8 @@ class ThreadMap(NamedTuple):
     #: If `KernelConfig.tokens` is set, this is the step from one token to the next, and `columns`
     #: counts runs of tokens.
     line: Cursor = Cursor()
+    #: With a norm, `columns` counts the threads of a team, and `1 << row_bits` of them share a row.
+    row_bits: Word = 0
 
 
 class Alternative(NamedTuple):

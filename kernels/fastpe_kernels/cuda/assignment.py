@@ -8,7 +8,7 @@ takes 128 threads, and each thread takes 4 rows along the batch. Then thread 131
 
 so it has slot 5 of its row (columns 20 to 23), position 5, and run 1 of the batch (rows 4 to 7).
 
-`_by_division` divides those digits out, which works for any layout. In a *lean* kernel each digit
+`by_division` divides those digits out, which works for any layout. In a *lean* kernel each digit
 is an axis of the grid, so `_by_axes` only has to read them.
 """
 
@@ -68,11 +68,16 @@ def _by_axes(a: Arguments, blocks: Blocks, config: KernelConfig) -> Assignment:
     return inside, slot.to("int64", signed=False), at, left
 
 
-def _by_division(machine: Machine, a: Arguments, blocks: Blocks) -> Assignment:
+def thread_number(blocks: Blocks) -> Value:
+    """Returns this thread's number in a flat grid."""
     block, size, thread = (
         n.to("int64", False) for n in (blocks[0], special("ntid.x"), special("tid.x"))
     )
-    threads, number = a.threads, block * size + thread
+    return block * size + thread
+
+
+def by_division(machine: Machine, a: Arguments, number: Value) -> Assignment:
+    threads = a.threads
     rest, slot = divide(machine, number, threads.columns, threads.columns_reciprocal)
     at, left = origin(a.addresses), threads.loop.size
     for digit in (threads.first, threads.second, threads.third, threads.last):
@@ -87,9 +92,10 @@ def assign(
     machine: Machine, a: Arguments, blocks: Blocks, variant: Variant, config: KernelConfig
 ) -> Assignment:
     """Returns whether the thread has work, its slot in a row, its first token and its row count."""
-    inside, slot, at, left = (
-        _by_axes(a, blocks, config) if config.lean else _by_division(machine, a, blocks)
-    )
+    if config.lean:
+        inside, slot, at, left = _by_axes(a, blocks, config)
+    else:
+        inside, slot, at, left = by_division(machine, a, thread_number(blocks))
     most = a.threads.rows.to(left.dtype)
     first = needed(at, variant)._replace(column=at.column) if config.tokens else needed(at, variant)
     return inside, slot, first, _narrow(where(left < most, left, most))

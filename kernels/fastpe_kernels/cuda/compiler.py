@@ -95,10 +95,10 @@ def _compile(variant: Variant, config: KernelConfig, architecture: int) -> bytes
             from cuda.core import Program, ProgramOptions
             from numba import cuda
 
-            from . import kernel, lengthwise, permuted, primitives, pullback
+            from . import kernel, lengthwise, norm, permuted, primitives, pullback
 
             gpu = primitives.Gpu(architecture, aligned=config.align != 1)
-            module = pullback if variant.combine.reduces else kernel
+            module = pullback if variant.combine.reduces else norm if variant.norm else kernel
             module = permuted if config.transposed else lengthwise if config.tokens else module
             function = module.build(variant, config, gpu)
             signature = (numba.typeof(unflatten(Both if config.joined else Arguments, np.int64)),)

@@ -52,6 +52,8 @@ def _loop_axis(plan: Plan) -> Axis:
     That is a shared axis if one is long enough to be worth it, and otherwise the axis whose rows
     are nearest to each other in memory.
     """
+    if plan.variant.norm and plan.variant.norm.across:
+        return next(axis for axis in plan.axes if axis.step.head)
     enough = [axis for axis in plan.axes if axis.size >= arguments.unroll(plan.variant)]
     shared = [axis for axis in enough if axis.shared and plan.dense]
     if not enough:
@@ -97,11 +99,25 @@ def _lean_shape(threads: ThreadMap) -> tuple[int, Dimensions] | None:
     return None if sparse or (shape.y | shape.z) > _MOST_BLOCKS else (count, shape)
 
 
+def _team_map(plan: Plan, loop: Axis, others: list[Axis]) -> ThreadMap:
+    """Returns the thread map for `norm.py`. It must not depend on the dtype or the alignment.
+
+    A thread has about 16 columns of each row, and a mean across the heads takes a whole warp.
+    """
+    assert plan.variant.norm is not None
+    bits = min(max(int(plan.row.columns(plan.variant)) // 16, 1), _WARP).bit_length() - 1
+    across, group = plan.variant.norm.across, arguments.unroll(plan.variant)
+    team, rows = (_WARP, loop.size) if across else (1 << bits, group)
+    return _with_digits(team, 0, rows, loop, others)._replace(row_bits=bits)
+
+
 def _thread_map(plan: Plan, config: KernelConfig, loop: Axis, device: Device) -> ThreadMap:
     variant, row = plan.variant, plan.row
     encoded = row.width // arguments.lanes(variant, config)
     columns = encoded + row.copied // arguments.copy_lanes(variant, config)
     others = [axis for axis in plan.axes if axis is not loop]
+    if variant.norm:
+        return _team_map(plan, loop, others)
     around = math.prod(axis.size for axis in others)
     if variant.combine.reduces:
         rows = columns = encoded = 1
@@ -180,22 +196,24 @@ def launch_config(plans: list[Plan], align: int, device: Device) -> LaunchConfig
     """Returns the launch configuration for one plan, or for two that have the same variant."""
     variant, loops = plans[0].variant, list(map(_loop_axis, plans))
     reuses = loops[0].shared and loops[0].size > 1 and not variant.combine.reduces
-    if reuses:
+    if variant.norm:
+        reuses = all(loop.shared for loop in loops)
+    elif reuses:
         # Both plans run one kernel, so both must loop along a shared axis, even if the keys have
         # only a single head.
         loops = [loop if loop.shared else p.axes[-1] for p, loop in zip(plans, loops, strict=True)]
     config = KernelConfig(align, reuses)
     threads = [_thread_map(p, config, loop, device) for p, loop in zip(plans, loops, strict=True)]
     adjacent = plans[0].row.coordinate_step in (0, ITEMSIZE.get(str(variant.positions)))
-    if align == 16 and adjacent and all(each.columns == threads[0].columns for each in threads):
+    alike = all(each.columns == threads[0].columns for each in threads)
+    if align == 16 and adjacent and alike and not variant.norm:
         leans = list(filter(None, map(_lean_shape, threads)))
         if len(leans) == len(plans):
             single = all(each.rows == 1 for each in threads)
             config = KernelConfig(align, reuses and not single, leans[0][0], single)
             return _join_grids(config, threads, [shape for _, shape in leans])
-    shapes = [
-        Dimensions(-(-each.total // BLOCK_THREADS), 1, 1, BLOCK_THREADS, 1) for each in threads
-    ]
+    totals = [plans[0].row.partials * t.columns if variant.normed else t.total for t in threads]
+    shapes = [Dimensions(-(-each // BLOCK_THREADS), 1, 1, BLOCK_THREADS, 1) for each in totals]
     return _join_grids(config, threads, shapes)
 
 
@@ -207,7 +225,7 @@ def all_configs(variant: Variant, vectors: bool, joined: bool) -> list[KernelCon
     reusing = [False] if variant.combine.reduces else [False, True]
     aligns = (0, 1, 16) if vectors else (0, 1)
     configs = [KernelConfig(align, reuses) for align in aligns for reuses in reusing]
-    for lean in (2, 3) if vectors else ():
+    for lean in (2, 3) if vectors and not variant.norm else ():
         configs.append(KernelConfig(16, False, lean, single=True))
         if not variant.combine.reduces:  # A thread that sums a row always has just that one.
             configs += [KernelConfig(16, reuses, lean) for reuses in reusing]

@@ -59,11 +59,18 @@ class Gpu(Machine):
 
     def store(self, address: Value, value: Value) -> None:
         size = value.lanes * value.width // 8
+        if size > 16:
+            for k, half in enumerate(value.halves()):
+                self.store(address + k * size // 2, half)
+            return
         raw = value.view("int32").raw if value.width == 16 and value.lanes > 1 else value.raw
         builder().store(raw, _pointer(address, raw.type), align=size if self.aligned else 1)
 
     def multiply_high(self, a: Value, b: Value) -> Value:
         return _ptx("mul.hi.u64 $0, $1, $2;", "int64", a, b)
+
+    def inverse_sqrt(self, value: Value) -> Value:
+        return _ptx(f"rsqrt.approx.f{value.width} $0, $1;", value.dtype, value)
 
     def nearest_integer(self, value: Value) -> Value:
         text = f"cvt.rni.f{value.width}.f{value.width} $0, $1;"
@@ -106,6 +113,26 @@ class Gpu(Machine):
 def multiply_add(a: Value, b: Value, word: Value) -> Value:
     """Returns `a * b + word` for two int32 and an int64, in one instruction. NVVM uses five."""
     return _ptx("mad.wide.s32 $0, $1, $2, $3;", "int64", a, b, word)
+
+
+def exchange(value: Value, distance: Value) -> Value:
+    """Returns the value of the lane whose number is this one's xor `distance`.
+
+    Every lane of the warp must make this call together.
+    """
+    result = ir.LiteralStructType([llvm_type("int32"), llvm_type("bool")])
+    everyone, butterfly, last_lane = (constant(n, "int32").raw for n in (-1, 3, 31))
+    words = []
+    for word in value.view("int32").each():
+        given = everyone, butterfly, word.raw, distance.to("int32").raw, last_lane
+        found = call("llvm.nvvm.shfl.sync.i32", result, *given)
+        words.append(Value(builder().extract_value(found, 0)))
+    return vector(words).view(value.dtype)
+
+
+def synchronize_warp() -> None:
+    """Waits for every lane of the warp, after which each can read what the others have stored."""
+    call("llvm.nvvm.bar.warp.sync", ir.VoidType(), constant(-1, "int32").raw)
 
 
 def special(name: str) -> Value:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from ..dsl.machine import Machine, Part
@@ -56,6 +57,14 @@ class RowSteps:
         token = self.tokens.locate(a, at, block) if self.config.reuses else None
         return Registers(self.encoder.columns(a, column), block, token)
 
+    def encodings(
+        self, a: Arguments, cursors: Sequence[Cursor], registers: Registers
+    ) -> list[list[Value]]:
+        if registers.token is not None:
+            return self.encoder.values(a, registers.columns, registers.token) * len(cursors)
+        tokens = [self.tokens.locate(a, each, registers.block) for each in cursors]
+        return self.encoder.values(a, registers.columns, *tokens)
+
     def combiner(self, count: int) -> Part:
         """Returns a part that combines `count` rows and returns the cursor of the next one."""
 
@@ -64,11 +73,7 @@ class RowSteps:
             *cursors, following = self._cursors(a, at, count)
             rows = [combine.rows(a, each, registers.block) for each in cursors]
             fetched = [combine.fetch(a, each, column) for each in rows]
-            if registers.token is None:
-                tokens = [self.tokens.locate(a, each, registers.block) for each in cursors]
-                encodings = self.encoder.values(a, registers.columns, *tokens)
-            else:
-                encodings = self.encoder.values(a, registers.columns, registers.token) * count
+            encodings = self.encodings(a, cursors, registers)
             for each, x, encoding in zip(rows, fetched, encodings, strict=True):
                 combine.finish(a, each, column, x, encoding)
             return following

@@ -56,6 +56,9 @@ class Machine(ABC):
     @abstractmethod
     def nearest_integer(self, value: Value) -> Value: ...
 
+    @abstractmethod
+    def inverse_sqrt(self, value: Value) -> Value: ...
+
     def any_bits(self, words: Value, mask: int) -> Value:
         """Return whether any lane of `words` has one of the bits of `mask` set."""
         return ~(functools.reduce(operator.or_, words.each()) & mask).equals(0)

@@ -230,6 +230,40 @@ def branch(
     return list(map(Value, joined))
 
 
+def accumulate(
+    stop: Value,
+    sums: Sequence[Value],
+    add: Callable[[Value, Sequence[Value]], Sequence[Value]],
+    start: ValueLike = 0,
+    step: ValueLike = 1,
+) -> list[Value]:
+    """Return the sums after `sums = add(k, sums)` for each k in `range(start, stop, step)`.
+
+    This loop runs at run time. One in Numba cannot keep vectors in registers from turn to turn.
+    """
+    into, starts = builder(), [constant(0, "int64") + start, *sums]
+    before, (test, body, after) = into.block, (into.append_basic_block() for _ in range(3))
+    into.branch(test)
+    into.position_at_end(test)
+    phis = [into.phi(each.raw.type) for each in starts]
+    k, *current = map(Value, phis)
+    into.cbranch((k < stop).raw, body, after)
+    into.position_at_end(body)
+    for phi, first, following in zip(phis, starts, [k + step, *add(k, current)], strict=True):
+        phi.add_incoming(first.raw, before)
+        phi.add_incoming(following.raw, into.block)
+    into.branch(test)
+    into.position_at_end(after)
+    return current
+
+
+def repeat(
+    stop: Value, body: Callable[[Value], object], start: ValueLike = 0, step: ValueLike = 1
+) -> None:
+    """Call `body(k)` for each k in `range(start, stop, step)`, at run time."""
+    accumulate(stop, [], lambda k, nothing: (body(k), nothing)[1], start, step)
+
+
 def when(condition: Value) -> AbstractContextManager[object]:
     """Return a context whose code runs only if the condition holds at run time."""
     guarded: AbstractContextManager[object] = builder().if_then(condition.raw)

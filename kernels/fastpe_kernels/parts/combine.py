@@ -10,6 +10,7 @@ it waits for any of them:
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -17,7 +18,7 @@ from typing import NamedTuple
 from ..dsl.machine import Machine
 from ..dsl.values import Value, fma, unzipped, where, zipped
 from ..plan import Block, Cursor, KernelArguments, Variant, Word
-from . import philox
+from . import norm, philox
 from .encoder import Columns
 from .tokens import number
 
@@ -34,6 +35,9 @@ class Rows(NamedTuple):
     element: Word = None
     #: The address of the row's draws, if the kernel has made them ahead, as the CPU's does.
     drawn: Word = None
+    #: For a norm, the row's `Factors.inverse`, which the kernel fills in, and its weight's address.
+    inverse: Word = None
+    weight: Word = None
 
 
 class Combine:
@@ -42,17 +46,20 @@ class Combine:
     def __init__(self, machine: Machine, variant: Variant, lanes: int, tokens: int = 1) -> None:
         """If `lanes` is 1, a vector may instead hold one column of several adjacent `tokens`."""
         self.machine, self.variant, self.lanes, self.tokens = machine, variant, lanes, tokens
+        self._weighs = variant.norms_source and variant.norm_weight is not None
 
     def rows(self, a: KernelArguments, at: Cursor, block: Block | None = None) -> Rows:
         """Returns the rows of the token at the cursor, looking up its id if the call has ids."""
         scale, apart = number(a.row.scale, self.variant), a.row.width
+        weight = norm.weight_row(self.variant, a, at) if self._weighs else None
         if block is not None and self.variant.rotates:
             # Each column of the earlier blocks covers two channels. The caller's column counts one
             # of them, and this move adds the other.
             at, apart = self.moved(a, at, block.first), block.last - block.first
+            weight = None if weight is None else weight + block.first * a.row.norm_weight_step
         element = at.element if self.variant.drops else None
         if not self.variant.ids:
-            return Rows(at.source, at.out, scale, apart, element)
+            return Rows(at.source, at.out, scale, apart, element, weight=weight)
         token_id = self.machine.read(at.ids, self.variant.ids, "int64")
         known = token_id.below(a.row.source_rows)  # An unknown id reads row 0 and makes it NaN.
         source = at.source + where(known, token_id, 0) * a.row.source_row_step
@@ -93,14 +100,28 @@ class Combine:
         return [(first, variant.span * self.lanes)]
 
     def fetch(self, a: KernelArguments, rows: Rows, column: Value) -> tuple[Value, ...]:
+        """Returns each run of the source, followed by each run of a norm's weight if any."""
         if not self.variant.combine.reads_source:
             return ()
-        return tuple(
-            self.machine.fetch(
-                self._source(a, rows, first), self.variant.dtype, count * self.tokens
-            )
-            for first, count in self.runs(a, rows, column)
+        runs = (self._fetch_run(a, rows, *run) for run in self.runs(a, rows, column))
+        return tuple(itertools.chain(*zip(*runs, strict=True)))
+
+    def _fetch_run(self, a: KernelArguments, rows: Rows, first: Value, count: int) -> list[Value]:
+        """Loads a run of the source, followed by the same columns of a norm's weight if any."""
+        machine, variant = self.machine, self.variant
+        x = machine.fetch(self._source(a, rows, first), variant.dtype, count * self.tokens)
+        return (
+            [x, norm.weight(machine, variant, a, rows.weight, first, count)]
+            if self._weighs
+            else [x]
         )
+
+    def _normed(self, rows: Rows, x: Value, *weight: Value) -> Value:
+        """Converts what `_fetch_run` loaded to the numbers that are combined."""
+        x = self._widen([x])[0]
+        if not self.variant.norms_source:
+            return x
+        return self._by_lane(lambda v, *w: [math.prod(w, start=v * rows.inverse)], x, *weight)[0]
 
     def _widen(self, fetched: Sequence[Value]) -> list[Value]:
         return [self.machine.widen(x, self.variant.dtype, self.variant.compute) for x in fetched]
@@ -109,7 +130,8 @@ class Combine:
         self, rows: Rows, fetched: Sequence[Value], encoding: Sequence[Value]
     ) -> Sequence[Value]:
         """Returns the result for each run of columns, not yet rounded to the output's dtype."""
-        x, variant = self._widen(fetched), self.variant
+        count, variant = len(fetched) // (1 + self._weighs), self.variant
+        x = [self._normed(rows, *fetched[k::count]) for k in range(count)]
         if not variant.combine.reads_source:
             return self._arranged(encoding)
         if variant.combine.adds:
@@ -168,13 +190,17 @@ class Combine:
         even, odd = (formula(*each) for each in zip(*map(unzipped, operands), strict=True))
         return list(map(zipped, even, odd))
 
-    def fetch_copy(self, a: KernelArguments, rows: Rows, column: Value) -> Value:
-        return self.machine.fetch(
-            self._source(a, rows, column), self.variant.dtype, self.lanes * self.tokens
-        )
+    def fetch_copy(self, a: KernelArguments, rows: Rows, column: Value) -> Sequence[Value]:
+        return self._fetch_run(a, rows, column, self.lanes)
 
-    def finish_copy(self, a: KernelArguments, rows: Rows, column: Value, fetched: Value) -> None:
-        self.machine.store(self._out(a, rows, column), fetched)
+    def finish_copy(
+        self, a: KernelArguments, rows: Rows, column: Value, fetched: Sequence[Value]
+    ) -> None:
+        """Stores columns that have no encoding. They keep their bits, unless they are normed."""
+        if self.variant.norms_source:
+            self.write(a, rows, column, self._normed(rows, *fetched))
+        else:
+            self.machine.store(self._out(a, rows, column), *fetched)
 
     def accumulate_vjp(
         self, fetched: Sequence[Value], slope: Value, columns: Columns, sums: Sequence[Value]
