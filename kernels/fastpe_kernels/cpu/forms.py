@@ -36,7 +36,8 @@ def forms(plan: Plan) -> set[Form]:
     """Returns all but the `HELPERS` that a plan with four axes can need, at any size."""
     found: set[Form] = set()
     # A rotation's heads and a gradient often come transposed, with gaps between their tokens.
-    hopping = {False, plan.variant.rotates or plan.variant.encoding == "none"}
+    may_hop = plan.variant.rotates or plan.variant.encoding == "none"
+    hopping = {False, may_hop and not plan.variant.norms_source}
     for each in _resized(plan):
         tiled = schedule.tiled(each)
         shaped = launch.shaped(each, tiled)

@@ -82,7 +82,8 @@ def build(variant: Variant, config: LoopConfig) -> Part:
     kind, slots = variant.encoding, config.slots
     anchored, expanded = variant.anchored and config.tiled != "by_channel", kind == "weights"
     narrow_rows = variant.reads_rows and {variant.table, variant.sines} <= {"bfloat16", None}
-    cpu = vectors.Cpu(short_nans=kind in ("integer", "none") or narrow_rows)
+    narrow_encoding = kind in ("integer", "none") or narrow_rows
+    cpu = vectors.Cpu(short_nans=narrow_encoding and variant.norm_weight in ("bfloat16", None))
     encoder = encoders.choose(cpu, variant, config.paired)
     walk = _WALKS[config.tiled](cpu, variant, config)
     walk = norm.wrap(cpu, variant, walk) if variant.norm else walk

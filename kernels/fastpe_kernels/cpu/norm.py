@@ -11,12 +11,13 @@ item has all the heads of its tokens. `parts/norm.py` has the formulas.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import operator
+from collections.abc import Callable, Iterator, Sequence
 
 from ..dsl.machine import Part
 from ..dsl.values import Value, accumulate, constant, fma, repeat, unzipped, vector, where
 from ..parts import norm
-from ..parts.tokens import number
+from ..parts.tokens import advance, number
 from ..plan import ITEMSIZE, Cursor, Variant
 from .job import Job
 from .routines import routine
@@ -28,8 +29,8 @@ from .vectors import Cpu, stack
 _LANES = 32
 
 
-def _row_sums(cpu: Cpu, variant: Variant) -> Part:
-    """Return a part that stores the sum of x * x at `at.sums`, and for backward of g * w * x."""
+def _summer(cpu: Cpu, variant: Variant) -> Callable[[Job, Cursor], Iterator[Value]]:
+    """Return a function that yields a row's sum of x * x, and for backward that of g * w * x."""
     compute, half = variant.compute, _LANES // 2
 
     def split(values: Value) -> Sequence[Value]:
@@ -72,7 +73,7 @@ def _row_sums(cpu: Cpu, variant: Variant) -> Part:
         repeat(where(is_direct, 0, constant(_LANES, "int64")), move)
         return cpu.fetch(where(is_direct, row + first * size, copy), dtype, _LANES)
 
-    def store_sums(a: Job, at: Cursor) -> None:
+    def row_sums(a: Job, at: Cursor) -> Iterator[Value]:
         width = a.row.columns(variant)
         whole = where(a.schedule.dense.equals(0), 0, width >> 5)
 
@@ -91,51 +92,47 @@ def _row_sums(cpu: Cpu, variant: Variant) -> Part:
         zeros = [vector([constant(0, compute)] * half)] * (4 if variant.normed else 2)
         sums = accumulate(whole, zeros, add_vector)
         sums = accumulate((width + (_LANES - 1) >> 5) - whole, sums, add_rest)
-        for k, (first, second) in enumerate(zip(sums[::2], sums[1::2], strict=True)):
+        for first, second in zip(sums[::2], sums[1::2], strict=True):
             if variant.dtype != "bfloat16":
                 first, second = unzipped(first.pick(range(_LANES), second))
             total = first + second
             while total.lanes > 1:
                 low, high = total.halves()
                 total = low + high
-            cpu.store(at.sums + k * ITEMSIZE[compute], total)
+            yield total
 
-    return cpu.part(store_sums)
+    return row_sums
 
 
 def _measurer(cpu: Cpu, variant: Variant) -> Part:
     """Return a routine that puts the `Factors` of each row of an item at its `Cursor.sums`."""
     assert variant.norm is not None
-    compute, size, across = variant.compute, ITEMSIZE[variant.compute], variant.norm.across
-    store_sums, place, kinds = (
-        _row_sums(cpu, variant),
-        cpu.part(Job.place),
-        1 + bool(variant.normed),
-    )
+    across, kinds = variant.norm.across, 1 + bool(variant.normed)
+    row_sums, place = _summer(cpu, variant), cpu.part(Job.place)
 
     @cpu.part
-    def to_factors(a: Job, first: Value, step: Value, count: Value) -> None:
-        """Replace the sums of `count` rows, which share one mean, by their factors."""
+    def measure_run(a: Job, at: Cursor, step: Cursor, count: Value) -> None:
+        """Store the factors of `count` rows that lie `step` apart."""
+
+        def store(k: Value, sums: Sequence[Value]) -> None:
+            found = norm.factors(cpu, variant, a, sums)
+            cpu.store(at.sums + k * step.sums, vector(found[:kinds]))
 
         def add(k: Value, sums: Sequence[Value]) -> list[Value]:
-            return [s + cpu.load(first + k * step + n * size, compute) for n, s in enumerate(sums)]
+            return list(map(operator.add, sums, row_sums(a, advance(at, step, k))))
 
-        totals = accumulate(count, [constant(-0.0, compute)] * kinds, add)
-        found = vector(norm.factors(cpu, variant, a, totals)[:kinds])
-        repeat(count, lambda k: cpu.store(first + k * step, found))
+        zeros = [constant(-0.0, variant.compute)] * kinds
+        totals = accumulate(count, zeros, add) if across else None
+        repeat(count, lambda k: store(k, totals or add(k, zeros)))
 
     @routine
     def measure(a: Job, at: Cursor, count: int, first: int, end: int) -> None:
         own, shared, rows = a.own.step, a.shared.step, end - first
-        # The inner loop takes the heads if they share a mean, and otherwise follows the memory.
+        # A run has the heads if they share a mean, and otherwise follows the memory.
         by_token = shared.head if across else abs(shared.source) < abs(own.source) and rows > 1
-        for outer in range(count if by_token else rows):
-            start = place(a, at, outer, first) if by_token else place(a, at, 0, first + outer)
-            inner, step = (rows, shared.sums) if by_token else (count, own.sums)
-            for k in range(inner):
-                store_sums(a, place(a, start, 0 if by_token else k, k if by_token else 0))
-            for k in range(1 if across else inner):
-                to_factors(a, start.sums + k * step, step, inner if across else 1)
+        for k in range(count if by_token else rows):
+            start = place(a, at, k if by_token else 0, first if by_token else first + k)
+            measure_run(a, start, shared if by_token else own, rows if by_token else count)
 
     return measure
 

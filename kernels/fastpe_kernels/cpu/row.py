@@ -124,8 +124,9 @@ class RowSteps:
         out for 16-bit types, whose kernels wait for arithmetic and not for memory.
         """
         how, size = self._combine(a, self.wide), self.variant.itemsize
+        reads = self.variant.combine.reads_source and not self.variant.norms_source
         for state in states if size > 2 else ():
-            rows = [state.rows.out, state.rows.source][: 1 + self.variant.combine.reads_source]
+            rows = [state.rows.out] + [state.rows.source] * reads
             for first, count in how.runs(a, state.rows, column):
                 for row, line in itertools.product(rows, range(0, count * size, 64)):
                     prefetch(row + first * size + (line + NEAR_BYTES))
@@ -135,7 +136,11 @@ class RowSteps:
         along = column * (variant.span * variant.itemsize)
         sources = [each.upcoming for each in states if variant.combine.reads_source]
         outs, size = [each.rows.out for each in states], variant.span * vector_bytes()
-        if self.config.hops:
+        if variant.norms_source:
+            # These rows have just been summed, so it is the next item's that are not in the cache.
+            prefetch_rows(sources, along + a.own.step.source * walk.tile, size)
+            sources = []
+        elif self.config.hops:
             prefetch_rows(sources, along + a.own.step.source, size)
             sources = []
         if not self.config.by_policy:

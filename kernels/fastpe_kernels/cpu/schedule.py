@@ -46,7 +46,7 @@ GROUP_BYTES = 32
 #: The tokens in a tile of transposed heads. From 8 to 16 are fastest, by a tenth.
 HOPPING_TOKENS = 16
 #: An item with a norm is read twice, so it has about this many bytes, unless it needs more heads.
-NORMED_BYTES = 32 << 10
+NORMED_BYTES = 64 << 10
 
 
 def tiled(plan: Plan) -> Tiling:
@@ -108,6 +108,7 @@ def loop_config(
     _, own, _, shared = plan.axes
     shares, written = bool(shared.size > 1), plan.row.columns(variant) * variant.itemsize
     hops = variant.combine.reads_source and abs(own.step.source) > written
+    hops = hops and not variant.norms_source  # That kernel has its own way to prefetch.
     # With more coordinates, a loop over several tokens takes long to compile, and one token already
     # fills the processor's pipeline.
     unroll = UNROLL if shares or variant.coordinates <= 8 else 1
