@@ -27,7 +27,7 @@ from .space import Space, cast, name_of
 
 #: Up to this many coordinates are handled one by one in elementwise operations, because a matrix
 #: product may run in a narrower type.
-_SUMMED_INPUTS = 16
+SUMMED_INPUTS = 16
 
 
 def rates_need_sizes(space: Space, request: Request) -> bool:
@@ -66,7 +66,8 @@ class Tokens(NamedTuple):
         """Return each token's index along the sequence, or through the grid in row-major order."""
         return self._count(self.problem.counted)
 
-    def _shape(self, axes: Sequence[int]) -> Shape:
+    def shape(self, axes: Sequence[int]) -> Shape:
+        """Return the shape of an array that varies only along those token axes."""
         return tuple(n if k in axes else 1 for k, n in enumerate(self.problem.tokens))
 
     def _count(self, axes: Sequence[int], size: int | None = None) -> Array:
@@ -74,7 +75,7 @@ class Tokens(NamedTuple):
 
         If `size` gives the number of indices, a traced program fails on an input of any other size.
         """
-        shape = self._shape(axes)
+        shape = self.shape(axes)
         return self.space.xp.reshape(
             self.space.count(math.prod(shape) if size is None else size), shape
         )
@@ -87,6 +88,11 @@ class Tokens(NamedTuple):
             live = self.number() >= prefix if live is None else live & (self.number() >= prefix)
         return None if live is None else live[..., None]
 
+    def unmasked(self, values: Array) -> Array:
+        """Zero the masked positions. One may be NaN, which a product with zero would not cancel."""
+        live = self.live()
+        return values if live is None else self.space.xp.where(live, values, 0.0)
+
     def coordinates(self) -> Array:
         """Return each token's coordinates on a last axis, before any offset is added."""
         given, grid = self.given("positions"), self.request.options.encoding
@@ -96,20 +102,14 @@ class Tokens(NamedTuple):
             return self.number()[..., None]
         xp, counted, sizes = self.space.xp, self.problem.counted, grid._sizes
         if len(counted) == len(grid.shape) and not grid.prefix:
-            sizes = tuple(self.problem.tokens[axis] for axis in counted)
             each = [
-                xp.broadcast_to(self._count([axis], size), self._shape(counted))
+                xp.broadcast_to(self._count([axis], size), self.shape(counted))
                 for axis, size in zip(counted, grid.shape, strict=True)
             ]
         else:
             cell = abs(self._count(counted, grid.prefix + math.prod(sizes)) - grid.prefix)
             runs = [cell // math.prod(sizes[k + 1 :]) for k in range(len(sizes))]
-            # ONNX's exporter has no remainder by a symbolic size.
-            each = [run - run // n * n for run, n in zip(runs, sizes, strict=True)]
-        # With plain angles the rates hold the whole extent, so each coordinate becomes a fraction
-        # of its axis.
-        if grid.extent is not None and self.space.plain_angles:
-            each = [cast(cell, "float64") / n for cell, n in zip(each, sizes, strict=True)]
+            each = [run % n for run, n in zip(runs, sizes, strict=True)]
         return xp.stack(each, axis=-1)
 
     @property
@@ -132,7 +132,7 @@ class Tokens(NamedTuple):
 
         Positions that are known to be small get a single digit, which needs fewer products.
         """
-        arrays, count = self.request.arrays, math.prod(self._shape(self.problem.counted))
+        arrays, count = self.request.arrays, math.prod(self.shape(self.problem.counted))
         counts_up = arrays.positions is None and arrays.offsets is None
         if counts_up and phases.fit_one_digit(self.offset, count):
             return Digits(self.coordinates() + self.offset)
@@ -194,7 +194,7 @@ def _by_column(space: Space, array: Array, axes: np.ndarray | None) -> Array:
     """Map a last axis of coordinates to one of columns. Column k gets coordinate `axes[k]`."""
     if axes is None or array.shape[-1] == 1:
         return array
-    if array.shape[-1] > _SUMMED_INPUTS:
+    if array.shape[-1] > SUMMED_INPUTS:
         return array[..., space.put(axes)]
     chosen, named = array[..., :1], space.put(axes)
     for k in range(1, array.shape[-1]):
@@ -220,18 +220,13 @@ def _of_integers(tokens: Tokens) -> Array:
 
 
 def _of_reals(tokens: Tokens) -> Array:
-    """Return the encoding of real positions, or of any positions if the space has plain angles."""
+    """Return the encoding of real positions."""
     space, found = tokens.space, tokens.waves("select")
     assert found.rates is not None
-
-    def unmasked(values: Array) -> Array:
-        """Zero the masked positions. One may be NaN, which a zero gradient would not cancel."""
-        live = tokens.live()
-        return values if live is None else space.xp.where(live, values, 0.0)
-
-    if space.plain_angles or tokens.compute == "float64":
-        where = _by_column(space, unmasked(tokens.in_one_number("float64")), found.rows)
-        return _of_turns(space, where * space.put(found.rates) + space.put(found.shifts))
+    if tokens.compute == "float64":
+        where = _by_column(space, tokens.unmasked(tokens.in_one_number("float64")), found.rows)
+        turns = where * space.put(found.rates) + space.put(found.shifts)
+        return space.xp.sin((turns - turns.round() + 0.25) * space.put(np.array(math.tau)))
     levels = phases.levels_for(found.rates)
     (whole, *finer), rest = phases.of_reals(tokens.coordinates(), levels)
     phase = space.put(phases.top_word(phases.fractions(found.shifts)))
@@ -242,35 +237,23 @@ def _of_reals(tokens: Tokens) -> Array:
         phase = phase + phases.product(space, columns, phases.fractions(found.rates, level))
     last = space.real(np.ldexp(found.rates, -16 * levels), "float32")
     return phases.cosine_with_rest(
-        space, phase, _by_column(space, unmasked(space.put(rest)), found.rows) * last
+        space, phase, _by_column(space, tokens.unmasked(space.put(rest)), found.rows) * last
     )
-
-
-def _of_turns(space: Space, turns: Array) -> Array:
-    """Return the cosine of float64 angles that are given in turns.
-
-    It is computed as a sine, since ONNX's runtimes have long had that in float64, but not a cosine.
-    """
-    if not space.plain_angles:
-        turns = turns - turns.round()
-    return space.xp.sin((turns + 0.25) * space.put(np.array(math.tau)))
 
 
 def _of_points(tokens: Tokens) -> Array:
     """Return Fourier features, whose angles are only as precise as the dtype they are summed in."""
     space, arrays, found = tokens.space, tokens.request.arrays, tokens.waves("select")
     assert found.rows is not None
-    dtype = "float64" if space.plain_angles else tokens.compute
+    dtype = tokens.compute
     points, weights = (space.real(each, dtype) for each in (arrays.positions, arrays.weights))
-    if points.shape[-1] > _SUMMED_INPUTS or space.plain_angles:
+    if points.shape[-1] > SUMMED_INPUTS:
         angles = points @ weights.T
     else:
         angles = sum(points[..., k : k + 1] * weights[:, k] for k in range(points.shape[-1]))
     if arrays.phase is not None:
         angles = angles + space.real(arrays.phase, dtype)
     angles, quarters = angles[..., space.put(found.rows)], np.rint(4 * found.shifts) % 4
-    if space.plain_angles:
-        return space.xp.sin(angles + space.put((quarters + 1) * math.pi / 2))
     chosen = space.xp.where(
         space.put(quarters % 2 == 0), space.xp.cos(angles), space.xp.sin(angles)
     )
@@ -286,11 +269,13 @@ def of(tokens: Tokens) -> Array:
     real = arrays.positions is not None and not shapes.is_integer(name_of(arrays.positions))
     if arrays.table is not None:
         found = looked_up(tokens, arrays.table)
+    elif space.sinusoids is not None:
+        return space.sinusoids(tokens)
     elif isinstance(options.encoding, Fourier):
         amplitude = options.amplitude if arrays.factor is None else arrays.factor
         found = scaled(space, _of_points(tokens), amplitude)
     else:
-        found = (_of_reals if real or space.plain_angles else _of_integers)(tokens)
+        found = (_of_reals if real else _of_integers)(tokens)
         found = scaled(space, found, lowering.amplitude(options))
     found, live = cast(found, tokens.compute), tokens.live()
     return found if live is None else space.xp.where(live, found, 0.0)

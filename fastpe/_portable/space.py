@@ -25,7 +25,8 @@ def cast(array: Array, dtype: str) -> Array:
     """Convert an array to that dtype in its own library, without moving it."""
     if hasattr(array, "astype"):
         return array.astype(dtype)
-    return array.to(getattr(sys.modules["torch"], dtype))
+    # A tracer would record even a cast that changes nothing, and a runtime may copy for it.
+    return array if name_of(array) == dtype else array.to(getattr(sys.modules["torch"], dtype))
 
 
 class Space(NamedTuple):
@@ -38,9 +39,14 @@ class Space(NamedTuple):
     count: Callable[[int], Array]
     #: This returns the same values with no gradient.
     detach: Callable[[Array], Array] = lambda array: array
-    #: If this is set, angles are float64 products and not integer phases. That is for runtimes
-    #: whose integers cannot wrap or shift.
-    plain_angles: bool = False
+    #: If this is given, it computes the sinusoids of `Tokens` in place of the usual formulas. That
+    #: is for runtimes whose integers cannot wrap or shift.
+    sinusoids: Callable[..., Array] | None = None
+
+    @property
+    def plain_angles(self) -> bool:
+        """Whether positions and indices stay single numbers, and are never cut into digits."""
+        return self.sinusoids is not None
 
     def real(self, array: Array, dtype: str) -> Array:
         """Cast an array and then move it to the device, which may have no float64 to cast from."""

@@ -1,18 +1,20 @@
 """Export to ONNX, which has no node for fastpe's kernels.
 
 During an export, each call runs on the portable backend, so the graph gets only standard nodes:
-`add_positional(x)` becomes a range, a product, a sine, a sum and the like. The angles are float64
-products in place of the usual integer phases, because ONNX cannot shift a signed integer.
+`add_positional(x)` becomes a slice of a table and a sum. The encoding comes from `onnx_encoding.py`
+in place of the usual integer phases, because ONNX cannot shift a signed integer.
 """
 
 from __future__ import annotations
 
 import sys
+import weakref
 from collections.abc import Callable
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.fx.experimental.proxy_tensor import get_proxy_mode
 
 from .._call import scalings
 from .._call.request import Request
@@ -21,9 +23,13 @@ from .._portable import operations
 from .._portable.space import Space
 from .._spec import Spec
 from ..encodings import Rotary
-from . import tokens
+from . import onnx_encoding, tokens
 from .schemas import is_symbolic, with_varying_factors
 from .state import watched
+
+#: These are the constants of each graph that is being traced. Layers that share their constants
+#: have equal formulas, which are merged. The exporter itself merges only small constants.
+_constants: weakref.WeakKeyDictionary[object, dict[object, Tensor]] = weakref.WeakKeyDictionary()
 
 
 def is_exporting() -> bool:
@@ -62,8 +68,8 @@ def _needs_a_length(encoding: Spec) -> bool:
     """
     if not isinstance(encoding, Rotary) or not any(map(is_symbolic, encoding._sizes)):
         return follows_length(encoding)
-    within = encoding._sizes[0] <= (scalings.trained_length(encoding.scaling) or 0)
-    return not torch.fx.experimental.symbolic_shapes.statically_known_true(within)
+    trained = scalings.trained_length(encoding.scaling) or 0
+    return not onnx_encoding.is_sure(encoding._sizes[0] <= trained)
 
 
 def evaluate(
@@ -76,14 +82,25 @@ def evaluate(
             "of a constant"
         )
     request, device = with_varying_factors(request), request.like().device
+    tracer = get_proxy_mode()
+    known = {} if tracer is None else _constants.setdefault(tracer, {})
 
     def put(array: Tensor | np.ndarray) -> Tensor:
         if isinstance(array, Tensor):
             return array.to(device)
         wide = array.astype(np.float64 if array.dtype.kind == "f" else np.int64)
-        found = constant(wide, device)
-        return found.float() if array.dtype == np.float32 else found
+        key = wide.dtype, wide.shape, wide.tobytes(), device
+        if key not in known:
+            known[key] = constant(wide, device)
+        return known[key].float() if array.dtype == np.float32 else known[key]
 
-    space = Space(torch, put, lambda n: torch.arange(n, device=device), plain_angles=True)
+    def count(n: int) -> Tensor:
+        if not isinstance(n, int):
+            return torch.arange(n, device=device)
+        # The exporter would evaluate a fixed range, and store what follows from it once for each
+        # layer, in float64. It leaves these zeros to the runtime, which merges the layers first.
+        return (put(np.array(0)).new_zeros(n, dtype=torch.int64) + 1).cumsum(0) - 1
+
+    space = Space(torch, put, count, sinusoids=onnx_encoding.of)
     result: Tensor = operations.evaluate(space, operations.problem_of(request), request)
     return result.contiguous()
