@@ -1,15 +1,54 @@
-"""onnxruntime as a peer, for the operations that ONNX has."""
+"""onnxruntime as a peer, for the operations that ONNX has and for exported PyTorch code."""
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
+from .._call.names import Array
 from .._run.backends import get_num_threads
 
 # Opset 23 is the first that has RotaryEmbedding.
 _OPSET, _IR_VERSION = 23, 11
+
+
+def _session(model: Any) -> Any:
+    import onnxruntime
+
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = get_num_threads()
+    return onnxruntime.InferenceSession(
+        model.SerializeToString(), options, providers=["CPUExecutionProvider"]
+    )
+
+
+def exported(
+    function: Callable[[Array], Array], x: Array, longest: int | None
+) -> Callable[[], np.ndarray]:
+    """Returns a function that runs `function(x)` from an ONNX file.
+
+    In the file, the last axis but one may have any length up to `longest`.
+    """
+    import torch
+
+    class Model(torch.nn.Module):
+        def forward(self, x: Array) -> Array:
+            return function(x)
+
+    # The exporter would fix a length of 1, so it is shown a longer example.
+    example = x.new_zeros(*x.shape[:-2], 2, x.shape[-1])
+    shapes = ({x.ndim - 2: torch.export.Dim("length", max=longest)},)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", FutureWarning)  # The exporter warns of its own code.
+        program = torch.onnx.export(
+            Model().eval(), (example,), dynamic_shapes=shapes, verbose=False
+        )
+    assert program is not None
+    session, feed = _session(program.model_proto), {"x": x.numpy()}
+    return lambda: session.run(None, feed)[0]
 
 
 def call(
@@ -20,7 +59,6 @@ def call(
     With `out`, it writes into one preallocated array. Otherwise onnxruntime takes the result's
     memory from an arena that it keeps between calls.
     """
-    import onnxruntime
     from onnx import TensorProto, helper, numpy_helper
 
     stored = [numpy_helper.from_array(each, f"constant{k}") for k, each in enumerate(constants)]
@@ -31,11 +69,7 @@ def call(
         opset_imports=[helper.make_opsetid("", _OPSET)],
         ir_version=_IR_VERSION,
     )
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = get_num_threads()
-    session = onnxruntime.InferenceSession(
-        model.SerializeToString(), options, providers=["CPUExecutionProvider"]
-    )
+    session = _session(model)
     if not out:
         return lambda: session.run(None, {"x": x})[0]
     binding, target = session.io_binding(), np.empty_like(x)
