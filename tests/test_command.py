@@ -55,7 +55,8 @@ def test_every_contender_agrees_with_the_oracle(operation, monkeypatch):
     result = timing.measure(Setting(operation, shape), rounds=1, only=["torch", "NumPy", "copy"])
     assert not result["skipped"]
     alone = ("add-jax", "compiled-token", "rotary-axes", "rotary-given", "rotary-qk-token")
-    checked = {"fastpe"} if operation in alone or "llama" in operation else {"fastpe", "torch"}
+    is_alone = operation in alone or operation.startswith(("llama", "onnx"))
+    checked = {"fastpe"} if is_alone else {"fastpe", "torch"}
     assert max(result["contenders"][name]["error"] for name in checked) < 1e-3
 
 

@@ -123,6 +123,15 @@ def _cpu() -> list[Setting]:
     add("train-nerf", (262144, 3, 10), targets={"torch": 5})
     for operation in ("llama-prefill", "llama-decoding"):
         add(operation, (1, 256), targets={"unpatched": 1})
+    for operation, shape, slack in (
+        ("onnx-add", (1, 512, 512), 1.2),
+        ("onnx-add", (3, 333, 200), 1.2),
+        ("onnx-add-unbounded", (1, 512, 512), 1.5),
+        ("onnx-rotary", (1, 8, 512, 64), 1.2),
+        ("onnx-gaussian", (4096, 3, 256), 2),
+        ("onnx-nerf", (16384, 3, 10), 2),
+    ):
+        add(operation, shape, targets={"onnxruntime": 1 / slack})
     token = (1, 1, 512)
     add("add-token", token, targets={"torch": 1, "NumPy": 1 / 1.25})
     add("add-token", token, out=True, targets={"torch": 1 / 1.25, "NumPy": 1 / 1.5})

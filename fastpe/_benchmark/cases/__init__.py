@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from ..settings import Setting
-from . import dropout, features, jax, models, norms, rotations, sequences, tokens
+from . import dropout, exported, features, jax, models, norms, rotations, sequences, tokens
 from .case import Case
 
 
@@ -60,6 +60,11 @@ OPERATIONS = {
     "train-nerf": CaseFactory(features.train_nerf, (*_POINTS, 10)),
     "llama-prefill": CaseFactory(models.prefill, (1, 256)),
     "llama-decoding": CaseFactory(models.decoding, (1, 256)),
+    "onnx-add": CaseFactory(exported.add, (1, 512, 512), any_rank=True),
+    "onnx-add-unbounded": CaseFactory(exported.add_unbounded, (1, 512, 512), any_rank=True),
+    "onnx-rotary": CaseFactory(exported.rotary, (1, 8, 512, 64)),
+    "onnx-gaussian": CaseFactory(exported.gaussian, (4096, 3, 256)),
+    "onnx-nerf": CaseFactory(exported.nerf, (16384, 3, 10)),
     "add-token": CaseFactory(tokens.add, _TOKEN),
     "learned-token": CaseFactory(tokens.learned, _TOKEN),
     "learned-module-token": CaseFactory(tokens.learned_module, _TOKEN),
