@@ -32,7 +32,7 @@ from .schemas import is_symbolic
 
 #: A declared maximum gets a table of up to this many values, which take 64 MiB in float32.
 _LARGEST_TABLE = 2**24
-#: Any other table has up to this many values, which are 4096 rows at width 512, and this many rows.
+#: Any other table keeps to both of these limits, so it has 4096 rows at width 512.
 _USUAL_TABLE, _USUAL_ROWS = 2**21, 2**14
 #: Computing this many values takes no longer than finding out whether a table has them.
 _FEW_VALUES = 2**11
@@ -107,8 +107,6 @@ def _looked_up(formula: _Formula, positions: Tensor, first: int, length: int) ->
     count: Any = (lacking.long().cumsum(0) == 0).sum()
     if not internals.is_tracing():  # The older exporter slices by a tensor, the newer by a size.
         count = count.item()
-        torch._check(count >= 0)
-        torch._check(count <= positions.shape[0])
     near = formula.table(first, rows).index_select(0, positions[:count])
     return torch.cat([near, formula.at(positions[count:, None] + first)])
 
