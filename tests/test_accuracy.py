@@ -108,3 +108,15 @@ def test_position_zero_is_exact(place, dtype):
 def test_the_widest_encoding():
     got = fastpe.encode([10**6], 65536)
     assert abs(got - fastpe.reference.encode([10**6], 65536)).max() <= EPSILON["float32"]
+
+
+@pytest.mark.parametrize(("width", "across"), [(64, False), (128, False), (128, True)])
+def test_a_normed_rotation(place, width, across):
+    rng = np.random.default_rng(0)
+    x = rng.standard_normal((1, 40, 50, width)) * 10 ** rng.uniform(-3, 6, (50, 1))
+    x, weight = x.astype("f4"), rng.uniform(-2, 2, width).astype("f4")
+    how = {"norm": fastpe.RMSNorm(1e-6, 1, across), "norm_weight": weight}
+    exact = fastpe.reference.apply_rotary(x, **how)
+    length = np.tile(np.hypot(*np.split(exact, 2, axis=-1)), 2)  # A rotation keeps a pair's length.
+    error = abs(place.call(fastpe.apply_rotary, x, **how) - exact) / length
+    assert error.max() < 6e-7

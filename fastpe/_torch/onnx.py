@@ -81,6 +81,11 @@ def evaluate(
             "dynamic scaling and longrope cannot be exported to ONNX: fix them with at_length() "
             "of a constant"
         )
+    if request.options.threshold:
+        raise ValueError(
+            "fused dropout cannot be exported to ONNX: export the model in eval mode, or pass "
+            "dropout=0 and apply nn.Dropout to the result"
+        )
     request, device = with_varying_factors(request), request.like().device
     tracer = get_proxy_mode()
     known = {} if tracer is None else _constants.setdefault(tracer, {})

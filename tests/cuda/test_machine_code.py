@@ -113,6 +113,24 @@ def test_the_other_operations(architecture, dtype, name, tmp_path):
     assert launch.executed / got.size <= (50 if dtype == "float32" else 25)
 
 
+@pytest.mark.parametrize("architecture", MOSTLY_HOPPER)
+@pytest.mark.parametrize(
+    ("name", "dtype", "most"),
+    [
+        ("add-dropout", "float32", 45),
+        ("add-dropout", "bfloat16", 30),
+        ("rotate-norm", "bfloat16", 26),
+    ],
+)
+def test_dropout_and_the_norm_stay_in_registers(architecture, name, dtype, most, tmp_path):
+    launch, got = _launch(cases(dtype, 128, 4, 64)[name], architecture)
+    sass = _sass(launch.cubin, tmp_path)
+    assert all(".128" in each for each in sass if each.startswith("STG"))
+    assert not [each for each in sass if each.startswith(("LDL", "STL", "LDS", "BAR", "CALL"))]
+    assert any(each.startswith("SHFL") for each in sass) == (name == "rotate-norm")
+    assert launch.executed / got.size <= most
+
+
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 @pytest.mark.parametrize("in_dim", [3, 8])
 def test_features_stay_in_registers(dtype, in_dim, tmp_path):

@@ -95,7 +95,7 @@ def _assert_exact(got, function, *inputs, atol=4e-8):
 
 
 def test_every_operation():
-    table = list(calls(dtype=torch.float32).values())
+    table = [each for name, each in calls(dtype=torch.float32).items() if "dropout" not in name]
     inputs = [each.clone() for _, given in table for each in given]
 
     def everything(*flat):
@@ -322,3 +322,12 @@ def test_features_of_far_points_keep_their_bound(inputs, kinds):
 
     run = _runner(_file_by("module", function, [points]))
     _assert_exact(run(points), function, points, atol=3e-7)
+
+
+def test_dropout_is_refused_from_a_function_and_is_onnxs_own_from_a_module():
+    x, module = torch.ones(2, 5, 8), fastpe.nn.PositionalEncoding(dropout=0.5, fused_dropout=True)
+    with pytest.raises(torch.onnx.OnnxExporterError, match="fused dropout cannot be exported"):
+        _file(Wrapped(lambda x: fastpe.add_positional(x, dropout=0.5)), [x])
+    with pytest.warns(UserWarning, match="training mode"):
+        program = torch.onnx.export(module, (x,), dynamo=True, verbose=False, optimize=False)
+    assert "Dropout" in {node.op_type for node in program.model_proto.graph.node}
