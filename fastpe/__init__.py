@@ -49,8 +49,20 @@ __all__ = [
 ]
 
 
+#: These are imported on first use, because the last two import torch.
+_SUBMODULES = ("analysis", "hf", "nn")
+
+
+def __dir__() -> list[str]:
+    import importlib.util
+
+    # `help` reads every name that is listed here, which would fail for those two without torch.
+    has_torch = importlib.util.find_spec("torch") is not None
+    return sorted({*globals(), *(_SUBMODULES if has_torch else _SUBMODULES[:1])})
+
+
 def __getattr__(name: str) -> _ModuleType:
-    if name in ("analysis", "hf", "nn"):  # on first use, because the last two import torch
+    if name in _SUBMODULES:
         import importlib
 
         return importlib.import_module(f"{__name__}.{name}")

@@ -36,25 +36,31 @@ def add_positional(
     out: ArrayLike | None = None,
     backend: Backend | None = None,
 ) -> Result:
-    """`dropout(scale * x + PE)` in one pass, with x's library, dtype and device.
+    """Returns `dropout(scale * x + PE)`, where PE is the positional encoding, in one pass.
 
     Args:
-        x: `(..., S, D)`: positions along `seq_axis`, and channels along `channel_axis`. If the
-            default `seq_axis` names the channels, the last axis is meant.
-        encoding: None (the Transformer paper's), a preset's name, a `Sinusoidal`, a `Grid`, or a
-            learned table of shape `(positions, D)`.
-        offset: added to every position. An int, or an integer array (0-d, or one per batch row)
-            that the kernel reads.
-        positions: in place of `arange(S)`; integer or real. `(S,)`, or the rank of `x.shape[:-1]`
-            with 1 on shared axes, or `(B, S)` if x has four axes.
-        mask: shaped like `positions`. A token whose entry is false or 0 gets no encoding.
-        scale: a number, or a 0-d array, which may need a gradient.
+        x: `(..., S, D)`, with S tokens of D channels. The result has its shape, library, dtype and
+            device.
+        encoding: None for the Transformer paper's, a preset's name such as "whisper", a
+            `Sinusoidal`, a `Grid`, or a learned table of shape `(positions, D)`.
+        offset: is added to every position. It is an int, or an integer array that is 0-d or has one
+            entry for each batch row.
+        positions: integer or real positions in place of `arange(S)`, as `(S,)` or with the axes of
+            `x.shape[:-1]` and a size of 1 on any that share them. If x has four axes, `(B, S)` also
+            works.
+        mask: has the shape of `positions`. A token whose entry is false or 0 gets no encoding.
+        scale: multiplies x. It is a number, or a 0-d array, which may need a gradient.
+        seq_axis: the axis of x along which positions count. If the default names the channels, the
+            last axis is meant.
+        channel_axis: the axis of x that holds the channels.
         dropout: the probability of zeroing each element, from 0 to 1. The others are scaled up to
             keep the mean. It applies at every call, so pass 0 when you evaluate.
-        seed: decides which elements are zeroed. An int, a 0-d integer array or a JAX key. By
+        seed: decides which elements are zeroed. It is an int, a 0-d integer array or a JAX key. By
             default, tensors draw one from PyTorch's generator, and other arrays from the system.
-        out: where to write: x itself, or an array that overlaps no input.
-        backend: "cpu", "cuda", "portable" or "reference". By default, the kernel for where x lives.
+        out: an array of the result's shape and dtype to write into. It may be x itself, and must
+            not overlap any other input.
+        backend: "cpu", "cuda", "portable" or "reference". By default, the call runs where its data
+            is.
 
     >>> fastpe.add_positional(np.zeros((2, 4), np.float32)).round(3)
     array([[0.   , 1.   , 0.   , 1.   ],
@@ -90,9 +96,24 @@ def concat_positional(
     out: ArrayLike | None = None,
     backend: Backend | None = None,
 ) -> Result:
-    """x with `dim` columns of encoding appended: `(..., S, D)` to `(..., S, D + dim)`.
+    """Returns x with `dim` channels of positional encoding appended, as `(..., S, D + dim)`.
 
-    The other arguments are those of `add_positional`. A masked token gets zeros.
+    Args:
+        x: `(..., S, D)`, with S tokens of D channels. The result has its library, dtype and device.
+        dim: the number of channels to append.
+        encoding: None for the Transformer paper's, a preset's name such as "whisper", a
+            `Sinusoidal`, a `Grid`, or a learned table of shape `(positions, dim)`.
+        offset: is added to every position. It is an int, or an integer array that is 0-d or has one
+            entry for each batch row.
+        positions: integer or real positions in place of `arange(S)`, as `(S,)` or with the axes of
+            `x.shape[:-1]` and a size of 1 on any that share them.
+        mask: has the shape of `positions`. A token whose entry is false or 0 gets zeros.
+        seq_axis: the axis of x along which positions count. If the default names the channels, the
+            last axis is meant.
+        channel_axis: the axis of x that holds the channels.
+        out: an array of the result's shape and dtype to write into.
+        backend: "cpu", "cuda", "portable" or "reference". By default, the call runs where its data
+            is.
 
     >>> fastpe.concat_positional(np.full((1, 2), 7.0), 2)
     array([[7., 7., 0., 1.]])
@@ -127,11 +148,29 @@ def embed(
     out: ArrayLike | None = None,
     backend: Backend | None = None,
 ) -> Result:
-    """`dropout(scale * weight[ids] + PE)` in one pass: `(..., S)` and `(V, D)` to `(..., S, D)`.
+    """Looks up tokens and adds their positions: `dropout(scale * weight[ids] + PE)`, in one pass.
 
-    `seq_axis` is an axis of `ids`, and the result has `weight`'s library, dtype and device. The
-    other arguments are those of `add_positional`. An id outside `weight` raises `IndexError` on
-    the CPU and gives a row of NaN on a GPU.
+    An id outside `weight` raises `IndexError` on the CPU, and gives a row of NaN on a GPU.
+
+    Args:
+        ids: `(..., S)` integers. The result has the shape `(..., S, D)`.
+        weight: the `(V, D)` embedding matrix. The result has its library, dtype and device.
+        encoding: None for the Transformer paper's, a preset's name such as "whisper", a
+            `Sinusoidal`, a `Grid`, or a learned table of shape `(positions, D)`.
+        offset: is added to every position. It is an int, or an integer array that is 0-d or has one
+            entry for each batch row.
+        positions: integer or real positions in place of `arange(S)`, as `(S,)` or with the axes of
+            `ids` and a size of 1 on any that share them.
+        mask: has the shape of `positions`. A token whose entry is false or 0 gets no encoding.
+        scale: multiplies the embeddings. It is a number, or a 0-d array, which may need a gradient.
+        seq_axis: the axis of `ids` along which positions count.
+        dropout: the probability of zeroing each element, from 0 to 1. The others are scaled up to
+            keep the mean. It applies at every call, so pass 0 when you evaluate.
+        seed: decides which elements are zeroed. It is an int, a 0-d integer array or a JAX key. By
+            default, tensors draw one from PyTorch's generator, and other arrays from the system.
+        out: an array of the result's shape and dtype to write into.
+        backend: "cpu", "cuda", "portable" or "reference". By default, the call runs where its data
+            is.
 
     >>> fastpe.embed([[2]], np.arange(6.0).reshape(3, 2), scale=10)
     array([[[40., 51.]]])
@@ -165,14 +204,25 @@ def encode(
     out: ArrayLike | None = None,
     backend: Backend | None = None,
 ) -> Array:
-    """The encoding alone, `(*positions.shape, dim)`: a table, or diffusion timestep embeddings.
-
-    An int n means `arange(n)`. `dtype` defaults to `out`'s, or else to float32.
+    """Returns the encoding alone, such as a table or a diffusion model's timestep embeddings.
 
     If any array is JAX's, so is the result. Otherwise it has the library and device of the learned
     table if there is one, else of `positions`. For an int or a list, it has those of `out` or else
     of `mask`. With neither it is a NumPy array, or a tensor if `dtype` is one of PyTorch's, which
-    also turns NumPy positions into a tensor. A dtype such as `jnp.float32` chooses no library.
+    also makes a tensor of NumPy positions. A dtype such as `jnp.float32` chooses no library.
+
+    Args:
+        positions: an array or a list of integer or real positions, or an int n for `arange(n)`. The
+            result has the shape `(*positions.shape, dim)`. For a `Grid`, the last axis of
+            `positions` holds each token's coordinates, and `dim` takes its place.
+        dim: the number of channels.
+        encoding: None for the Transformer paper's, a preset's name such as "whisper", a
+            `Sinusoidal`, a `Grid`, or a learned table of shape `(positions, dim)`.
+        mask: has the shape of `positions`. A token whose entry is false or 0 gets zeros.
+        dtype: the result's dtype. By default it is that of `out`, or else float32.
+        out: an array of the result's shape and dtype to write into.
+        backend: "cpu", "cuda", "portable" or "reference". By default, the call runs where its data
+            is.
 
     >>> fastpe.encode([0.0, 0.5], 2, "stable-diffusion").round(4)
     array([[1.    , 0.    ],

@@ -18,14 +18,17 @@ __all__ = ["Grid", "RMSNorm", "Rotary", "Sinusoidal"]
 
 @dataclass(frozen=True, eq=False)
 class Sinusoidal(Spec):
-    """Sines and cosines of `position + start` at frequencies in a geometric series.
+    """Describes an encoding of sines and cosines of the position, for any width d.
 
-    For width d:
-
-    - `freq_shift=None`: ceil(d/2) frequencies `base**(-2k/d)`; an odd d drops the last column.
-    - `freq_shift=s`: n = d//2 frequencies `base**(-k/(n-s))`; an odd d ends in a zero column.
-    - `layout` is `"interleaved"` (sin, cos, sin, cos...) or `"halves"` (sines, then cosines).
-      `cos_first` swaps the two, and `amplitude` multiplies both.
+    Args:
+        base: the frequencies fall in a geometric series from 1 to about `1 / base`.
+        layout: "interleaved" alternates sines and cosines, and "halves" puts all the sines first.
+        cos_first: whether the cosines come before the sines.
+        freq_shift: with None, there are ceil(d/2) frequencies `base**(-2k/d)`, and an odd d drops
+            the last column. With a number s, there are n = d//2 frequencies `base**(-k/(n-s))`, and
+            an odd d ends in a column of zeros.
+        amplitude: multiplies the encoding.
+        start: is added to every position.
 
     >>> fastpe.encode(1, 4, fastpe.Sinusoidal(layout="halves", amplitude=0.5))
     array([[0. , 0. , 0.5, 0.5]], dtype=float32)
@@ -83,15 +86,19 @@ def _one_or_per_axis(name: str, given: object, count: int) -> float | tuple[floa
 
 @dataclass(frozen=True, eq=False)
 class Grid(Spec):
-    """An image or video grid: each axis is encoded with `axis` into its own block of channels.
+    """Describes the encoding of an image or a video. Each of its N axes gets a block of channels.
 
-    `order` lists the grid axes from the first block to the last. `widths` gives the blocks' widths
-    in that order, and must add up to the width d; by default each is 2*ceil(d/2N), cropped to d.
-    `step` is the spacing of the coordinates, one number or one per grid axis. `extent` sets it
-    to that number over the axis's size instead. A None in `shape` is read from x.
+    x holds the grid as its own axes, `(..., *shape, d)`, or flattened row by row along `seq_axis`.
 
-    x holds the grid as its own axes, `(..., *shape, d)`, or flattened row-major along `seq_axis`
-    after `prefix` class tokens, which get no encoding.
+    Args:
+        shape: the size of each grid axis. A None is read from x, which must then not be flattened.
+        axis: the `Sinusoidal`, or the preset, with which each axis is encoded.
+        order: the grid axes, from the first block of channels to the last.
+        widths: the blocks' widths in that order, which must add up to the width d. By default each
+            is `2 * ceil(d / (2 * N))`, and the result is cropped to d.
+        step: the distance between neighbouring cells, as one number or one for each axis.
+        prefix: the number of class tokens before a flattened grid. They get no encoding.
+        extent: sets each axis's step to this number divided by its size, in place of `step`.
 
     >>> patches = np.zeros((1, 1 + 14 * 14, 768), np.float32)
     >>> fastpe.add_positional(patches, fastpe.Grid((14, 14), "marian", prefix=1)).shape
@@ -192,16 +199,20 @@ _USUAL = {"frequencies": None, "axes": None, "blocks": None, "first": 0, "amplit
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Rotary(Spec):
-    """Rotates pair k of `dim` channels (default: all) by `position * base**(-2k/dim)`.
+    """Describes a rotary embedding, which rotates pair k by `position * base**(-2k/dim)`.
 
-    - Pairs are (k, k + dim/2) for `"halves"` and (2k, 2k + 1) for `"interleaved"`. With `blocks`,
-      widths that add up to `dim`, `"halves"` pairs the channels inside each.
-    - `scaling` is a mapping like a Hugging Face config's, with `rope_type` "linear", "dynamic",
-      "llama3", "yarn", "longrope" or "proportional".
-    - `frequencies`, in radians per position, replace `base` and `scaling`. 0 leaves a pair alone.
-    - `axes` gives each pair the index of the coordinate that rotates it.
-    - `first` is the first rotated channel, counted from the end if negative, and `amplitude`
-      multiplies the rotated channels.
+    Args:
+        base: sets the frequencies. Configs call it `rope_theta`.
+        layout: "halves" pairs channel k with k + dim/2, and "interleaved" pairs 2k with 2k + 1.
+        dim: how many channels are rotated. By default, all of them are.
+        scaling: a mapping like a Hugging Face config's, with a `rope_type` of "linear", "dynamic",
+            "llama3", "yarn", "longrope" or "proportional".
+        frequencies: one for each pair, in radians per position, in place of `base` and `scaling`. A
+            frequency of 0 leaves its pair alone.
+        axes: for each pair, the index of the coordinate that rotates it.
+        blocks: widths that add up to `dim`. "halves" then pairs the channels inside each block.
+        first: the first rotated channel, counted from the end if it is negative.
+        amplitude: multiplies the rotated channels.
 
     >>> fastpe.Rotary(scaling={"rope_type": "linear", "factor": 4}).scaling["factor"]
     4.0
@@ -278,9 +289,13 @@ class Rotary(Spec):
     def axial(
         cls, widths: Sequence[int], *, base: float = 10000.0, layout: ColumnLayout = "halves"
     ) -> Rotary:
-        """A rotation in which coordinate i rotates `widths[i] / 2` consecutive pairs.
+        """Returns a rotation for a grid, in which each coordinate rotates a run of pairs.
 
-        Those pairs have the frequencies of a `Rotary` whose `dim` is `widths[i]`.
+        Args:
+            widths: the number of channels for each coordinate. Their frequencies are those of a
+                `Rotary` with that `dim`.
+            base: sets the frequencies.
+            layout: says which channels form pairs, over the whole width.
 
         >>> fastpe.Rotary.axial([2, 4], base=100).frequencies
         (1.0, 1.0, 0.1)
@@ -293,9 +308,13 @@ class Rotary(Spec):
 
     @classmethod
     def from_config(cls, mapping: object, *, layer_type: str | None = None) -> Rotary:
-        """The rotation of a Hugging Face model, from its config object or its config.json.
+        """Returns the rotation of a Hugging Face model.
 
-        `layer_type` chooses among the rotations of a model that has several.
+        A vision model's rotation needs that model's own coordinates, which docs/models.md lists.
+
+        Args:
+            mapping: the model's config object, or the content of its config.json.
+            layer_type: chooses among the rotations of a model that has several.
 
         >>> fastpe.Rotary.from_config({"model_type": "cohere", "num_attention_heads": 128})
         Rotary(base=500000.0, layout='interleaved', dim=64, scaling=None)
@@ -303,10 +322,17 @@ class Rotary(Spec):
         return cls(**reading.fields(mapping, layer_type))
 
     def at_length(self, length: int) -> Rotary:
-        """Return a copy with dynamic NTK or longrope scaling fixed at a sequence length.
+        """Returns a copy with dynamic NTK or longrope scaling fixed at a sequence length.
 
         Those two otherwise take the length from each call's largest position. For dynamic NTK, that
         waits for the GPU if the positions are there. Any other `Rotary` is returned unchanged.
+
+        Args:
+            length: the number of tokens that the frequencies are for.
+
+        >>> scaling = {"rope_type": "dynamic", "factor": 2, "max_position_embeddings": 64}
+        >>> fastpe.Rotary(scaling=scaling).at_length(100).scaling["length"]
+        100
         """
         trained = scalings.trained_length(self.scaling)
         if self.scaling is None or trained is None:

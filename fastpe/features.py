@@ -21,15 +21,20 @@ def fourier_features(
     out: ArrayLike | None = None,
     backend: Backend | None = None,
 ) -> Result:
-    """Cosines and sines of `points @ weights.T + phase`, times `amplitude`, in points' dtype.
+    """Returns the cosines and sines of `points @ weights.T + phase`, as `(..., 2 * rows)`.
 
     Args:
-        points: `(..., in_dim)`.
-        weights: `(rows, in_dim)`, in radians: any factor of pi is already in them.
-        dim: keep this many of the `2 * rows` columns, so an odd `dim` drops the last sine.
-        phase: `(rows,)`, or one number.
-        layout: "halves" (all cosines, then all sines) or "interleaved". `cos_first=False` puts
-            the sines first.
+        points: `(..., in_dim)`. The result has their library, dtype and device.
+        weights: `(rows, in_dim)`, in radians, so any factor of pi is already in them.
+        dim: keeps only this many of the `2 * rows` columns, so an odd `dim` drops the last sine.
+        phase: is added to the angles. It is `(rows,)`, or one number.
+        amplitude: multiplies the result. It is a number, or a 0-d array, which may need a gradient.
+        layout: "halves" puts all the cosines before all the sines, and "interleaved" alternates
+            them.
+        cos_first: whether the cosines come first. With False, the sines do.
+        out: an array of the result's shape and dtype to write into.
+        backend: "cpu", "cuda", "portable" or "reference". By default, the call runs where its data
+            is.
 
     >>> fastpe.fourier_features([[0.5]], [[1.0], [2.0]], dim=3).round(4)
     array([[0.8776, 0.5403, 0.4794]])
@@ -56,14 +61,27 @@ def nerf_features(
     out: ArrayLike | None = None,
     backend: Backend | None = None,
 ) -> Result:
-    """NeRF's encoding of `(..., in_dim)` points, at the exponents k in `levels` (or its range).
+    """Returns NeRF's encoding: the sine and cosine of each coordinate, at doubling frequencies.
 
-    With a = coordinate and t = sine then cosine, the columns run, outermost first:
+    The conventions differ in the frequency of level k and in the order of the columns:
 
-    - "paper" (also tiny-cuda-nn): a, k, t, at frequency `2**k * pi`.
-    - "nerf-code": the points themselves, then k, t, a, at `2**k`.
-    - "shap-e": the points themselves, then t, k, a, at `2**k`.
-    - "nerfstudio": t, a, k, at `2**k * 2 * pi`.
+    - "paper" (also tiny-cuda-nn) uses `2**k * pi`. It goes through the coordinates, and for each
+      through the levels, with a sine and then a cosine.
+    - "nerf-code" uses `2**k`, and starts with the point itself. For each level it has the sines of
+      all coordinates, and then their cosines.
+    - "shap-e" uses `2**k`, and starts with the point itself. It has all sines and then all cosines,
+      each by level and then by coordinate.
+    - "nerfstudio" uses `2**k * 2 * pi`. It has all sines and then all cosines, each by coordinate
+      and then by level.
+
+    Args:
+        points: `(..., in_dim)`. The result has `2 * in_dim` columns for each level, and the points'
+            library, dtype and device.
+        levels: the number of frequencies, or a `range` of the exponents k.
+        convention: one of the four names above.
+        out: an array of the result's shape and dtype to write into.
+        backend: "cpu", "cuda", "portable" or "reference". By default, the call runs where its data
+            is.
 
     >>> fastpe.nerf_features([[0.5]], 1, convention="nerf-code").round(4)
     array([[0.5   , 0.4794, 0.8776]])

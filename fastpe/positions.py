@@ -55,7 +55,10 @@ def _compute(function: Callable[..., Array], array: Array) -> Array:
 
 
 def padded_positions(mask: Array) -> Array:
-    """0, 1, 2... over the true entries of the last axis, and 0 elsewhere, as int64.
+    """Returns int64 positions that count only the real tokens of a padded batch.
+
+    Args:
+        mask: `(..., S)`, true or 1 on real tokens. The result has its shape, with 0 on the padding.
 
     >>> fastpe.padded_positions([[0, 0, 1, 1, 1], [1, 1, 1, 0, 0]])
     array([[0, 0, 0, 1, 2],
@@ -74,10 +77,13 @@ def padded_positions(mask: Array) -> Array:
 
 
 def padded_coordinates(mask: Array, *, extent: float | None = 2 * math.pi) -> Array:
-    """DETR's coordinates, `(B, *grid, N)`, from a `(B, *grid)` mask that is true on real pixels.
+    """Returns DETR's coordinates for a batch of padded images, as `(B, *grid, N)`.
 
-    They are the mask's running sums along each grid axis, scaled to end at `extent`, as float32.
-    With `extent=None` they are left as int64 sums.
+    They are the mask's running sums along each of the N grid axes.
+
+    Args:
+        mask: `(B, *grid)`, true or 1 on real pixels.
+        extent: the sums are scaled to end at this number, as float32. None leaves them as int64.
 
     >>> fastpe.padded_coordinates([[1, 1, 0]], extent=4)[..., 0]
     array([[2., 4., 4.]], dtype=float32)
@@ -112,10 +118,12 @@ def _readable_now(array: Array) -> bool:
 
 
 def packed_positions(cu_seqlens: Array, total: int | None = None) -> Array:
-    """Positions of sequences packed end to end, restarting at 0 at each boundary, as int64.
+    """Returns the int64 positions of sequences that are packed end to end, each starting at 0.
 
-    `cu_seqlens` holds 0 and then each sequence's end. `total` is the number of tokens: giving it
-    avoids waiting for a GPU to read the last end. Tokens past that end count as one more sequence.
+    Args:
+        cu_seqlens: `(sequences + 1,)` integers, which are 0 and then each sequence's end.
+        total: the number of tokens, which is the result's length. Giving it avoids waiting for a
+            GPU to read the last end. Tokens past that end count as one more sequence.
 
     >>> fastpe.packed_positions([0, 3, 5])
     array([0, 1, 2, 0, 1])

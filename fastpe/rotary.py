@@ -27,19 +27,31 @@ def apply_rotary(
     out: ArrayLike | None = None,
     backend: Backend | None = None,
 ) -> Result:
-    """Queries or keys with each pair of channels rotated by its position's angle.
+    """Returns queries or keys with each pair of channels rotated by its position's angle.
 
-    `seq_axis` is -2 for `(B, H, S, D)`, 1 for `(B, S, H, D)` and 0 for packed `(T, H, D)`. x may be
-    any view, such as a slice of a fused QKV tensor, and `out=x` rotates it in place.
-
-    `coordinates` are for a `Rotary` with `axes`: shaped like `positions`, plus a last axis. `cos`
-    and `sin` are your own values, with a column for each pair or for each rotated channel. They
-    are matrices with a row for each position, or have a row for each token: with x's rank, or as
-    `(B, S, n)` if x has four axes.
-
-    `norm` scales each head before it is rotated, in the same pass. The heads are the last axis that
-    is neither the channels nor `seq_axis`, and `norm_weight` is `(D,)`, `(H, D)` or `(H * D,)`.
-    The other arguments are those of `add_positional`.
+    Args:
+        x: `(..., S, D)`, usually `(B, H, S, D)`. It may be any view, such as a slice of a packed
+            qkv. The result has its shape, library, dtype and device.
+        rotary: a `Rotary`, which sets the frequencies and which channels form pairs. None means
+            `Rotary()`, as in Llama 2.
+        offset: is added to every position. It is an int, or an integer array that is 0-d or has one
+            entry for each batch row.
+        positions: integer or real positions in place of `arange(S)`, as `(S,)` or with the axes of
+            the tokens and a size of 1 on any that share them. With four axes, `(B, S)` also works.
+        coordinates: for a `Rotary` with `axes`, these replace `positions`. They have one more axis,
+            with an entry for each coordinate.
+        cos: your own cosines, with a column for each pair or for each rotated channel. A matrix has
+            a row for each position. An array with an axis for each axis of the tokens has a row for
+            each token, and so does `(B, S, n)` if there are three such axes.
+        sin: your own sines, in the shape of `cos`.
+        seq_axis: the axis along which positions count: -2 for `(B, H, S, D)`, 1 for `(B, S, H, D)`
+            and 0 for packed `(T, H, D)`.
+        norm: an `RMSNorm` to apply to each head before the rotation, in the same pass. The heads
+            are the last axis that is neither the channels nor `seq_axis`.
+        norm_weight: the norm's weight, as `(D,)`, `(H, D)` or `(H * D,)`, or None for no weight.
+        out: an array of the result's shape and dtype to write into. It may be x itself.
+        backend: "cpu", "cuda", "portable" or "reference". By default, the call runs where its data
+            is.
 
     >>> fastpe.apply_rotary(np.array([[1.0, 0, 0, 0]]), offset=1).round(4)
     array([[0.5403, 0.    , 0.8415, 0.    ]])
@@ -77,9 +89,32 @@ def apply_rotary_qk(
     out: Sequence[ArrayLike] | None = None,
     backend: Backend | None = None,
 ) -> tuple[Result, Result]:
-    """`apply_rotary` of q and of k, with the same bits, in one launch.
+    """Rotates queries and keys together. The results are exactly those of `apply_rotary`.
 
-    `norm_weight` and `out` are pairs, with one array for q and one for k.
+    Args:
+        q: the queries, usually `(B, H, S, D)`.
+        k: the keys, which may have another number of heads.
+        rotary: a `Rotary`, which sets the frequencies and which channels form pairs. None means
+            `Rotary()`, as in Llama 2.
+        offset: is added to every position. It is an int, or an integer array that is 0-d or has one
+            entry for each batch row.
+        positions: integer or real positions in place of `arange(S)`, as `(S,)` or with the axes of
+            the tokens and a size of 1 on any that share them. With four axes, `(B, S)` also works.
+        coordinates: for a `Rotary` with `axes`, these replace `positions`. They have one more axis,
+            with an entry for each coordinate.
+        cos: your own cosines, with a column for each pair or for each rotated channel. A matrix has
+            a row for each position. An array with an axis for each axis of the tokens has a row for
+            each token, and so does `(B, S, n)` if there are three such axes.
+        sin: your own sines, in the shape of `cos`.
+        seq_axis: the axis along which positions count: -2 for `(B, H, S, D)`, 1 for `(B, S, H, D)`
+            and 0 for packed `(T, H, D)`.
+        norm: an `RMSNorm` to apply to each head before the rotation, in the same pass. The heads
+            are the last axis that is neither the channels nor `seq_axis`.
+        norm_weight: a pair, with the norm's weight for q and that for k. Each is `(D,)`, `(H, D)`,
+            `(H * D,)` or None.
+        out: a pair of arrays to write into, which may be q and k themselves.
+        backend: "cpu", "cuda", "portable" or "reference". By default, the call runs where its data
+            is.
 
     >>> q, k = fastpe.apply_rotary_qk(np.ones((1, 8, 5, 64)), np.ones((1, 2, 5, 64)), offset=7)
     >>> np.array_equal(q[:, :2], k)

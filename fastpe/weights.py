@@ -46,9 +46,15 @@ def _normals(count: int, seed: int) -> np.ndarray:
 
 
 def gaussian_weights(in_dim: int, dim: int, sigma: float, *, seed: int) -> np.ndarray:
-    """Random weights, drawn from `2 * pi * sigma * N(0, 1)`.
+    """Returns random weights for `fourier_features`, drawn from `2 * pi * sigma * N(0, 1)`.
 
-    A seed gives the same bits on every machine and release.
+    Args:
+        in_dim: the number of coordinates of a point.
+        dim: the number of features wanted. The result has the shape `(ceil(dim / 2), in_dim)`.
+        sigma: the standard deviation of the frequencies, in cycles per unit. A larger one suits
+            finer detail.
+        seed: an int of 0 or more. It gives exactly the same weights on every machine and in every
+            release.
 
     >>> fastpe.gaussian_weights(3, 256, sigma=10.0, seed=0).shape
     (128, 3)
@@ -71,7 +77,14 @@ def _one_coordinate_each(frequencies: np.ndarray, in_dim: int) -> np.ndarray:
 
 
 def power2_weights(in_dim: int, dim: int, *, offset: float = 0) -> np.ndarray:
-    """Row r has `2**(k - offset) * pi` on coordinate `r % in_dim`, with `k = r // in_dim`.
+    """Returns weights for `fourier_features` whose frequencies double, as NeRF's do.
+
+    Row r has `2**(k - offset) * pi` on coordinate `r % in_dim`, with `k = r // in_dim`.
+
+    Args:
+        in_dim: the number of coordinates of a point.
+        dim: the number of features wanted. The result has the shape `(ceil(dim / 2), in_dim)`.
+        offset: lowers every frequency by this many octaves.
 
     >>> fastpe.power2_weights(2, 6) / np.pi
     array([[1., 0.],
@@ -85,9 +98,14 @@ def power2_weights(in_dim: int, dim: int, *, offset: float = 0) -> np.ndarray:
 
 
 def positional_weights(in_dim: int, dim: int, *, base: float = 10000.0) -> np.ndarray:
-    """The Transformer's frequencies, with `dim` shared equally among the coordinates.
+    """Returns weights for `fourier_features` that give each coordinate the Transformer's encoding.
 
     Row r has `base**(-2k * in_dim / dim)` on coordinate `r % in_dim`, with `k = r // in_dim`.
+
+    Args:
+        in_dim: the number of coordinates of a point.
+        dim: the number of features wanted. The result has the shape `(ceil(dim / 2), in_dim)`.
+        base: the frequencies fall from 1 to about `1 / base`.
 
     >>> fastpe.positional_weights(1, 4)
     array([[1.  ],

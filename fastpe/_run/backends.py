@@ -50,12 +50,22 @@ def available_backends() -> tuple[Backend, ...]:
 
 
 def set_num_threads(n: int) -> None:
-    """Use at most `n` threads on the CPU, in place of the environment's settings."""
+    """Limits the threads that a call on the CPU uses, in place of the environment's settings.
+
+    Args:
+        n: the most threads to use, which is 1 or more.
+
+    >>> fastpe.set_num_threads(1)  # doctest: +SKIP
+    """
     threads.choose(values.integer("n", n, 1))
 
 
 def get_num_threads() -> int:
-    """The most threads that a call uses. For tensors, torch's own count is a further limit."""
+    """Returns the most threads that a call uses. For tensors, torch's count is a further limit.
+
+    >>> fastpe.get_num_threads() >= 1
+    True
+    """
     return threads.limits().arrays
 
 

@@ -55,7 +55,16 @@ def _finish_lines(ax: Axes, title: str, ylabel: str) -> Axes:
 def plot_table(
     length: int = 128, dim: int = 128, encoding: Encoding = None, *, ax: Axes | None = None
 ) -> Axes:
-    """The `(length, dim)` table as a heat map, one row a position. It may be a learned one."""
+    """Draws the `(length, dim)` table as a heat map, with one row for each position.
+
+    Args:
+        length: the number of positions.
+        dim: the number of channels.
+        encoding: None, a preset's name, a `Sinusoidal` or a learned table.
+        ax: the matplotlib axes to draw on and return. By default, a new figure is made.
+
+    >>> axes = fastpe.analysis.plot_table(64, 32, "whisper")
+    """
     length, dim = values.integer("length", length, 1), values.integer("dim", dim, 1)
     _check_size(length, dim)
     table = on_host("encoding", encode(length, dim, encoding))
@@ -89,9 +98,16 @@ def plot_waves(
     channels: Sequence[int] | None = None,
     ax: Axes | None = None,
 ) -> Axes:
-    """Chosen channels against position; by default a fast pair and a slow one.
+    """Draws some channels against position. A pair shares a colour, and its cosine is dashed.
 
-    The two channels of a pair share a colour, and the cosine is dashed.
+    Args:
+        length: the number of positions.
+        dim: the number of channels.
+        encoding: None, a preset's name or a `Sinusoidal`.
+        channels: the indices of the channels. By default, they are a fast pair and a slow one.
+        ax: the matplotlib axes to draw on and return. By default, a new figure is made.
+
+    >>> axes = fastpe.analysis.plot_waves(64, 32, channels=[0, 1, 8, 9])
     """
     length, dim = values.integer("length", length, 2), values.integer("dim", dim, 1)
     encoding = _sinusoidal("encoding", encoding)
@@ -126,10 +142,17 @@ def plot_similarity(
     origin: int | None = None,
     ax: Axes | None = None,
 ) -> Axes:
-    """The cosine between a word at `origin` and the same word elsewhere, added and appended.
+    """Draws the cosine between a word at one position and elsewhere, added and appended.
 
-    `origin` defaults to the middle. Without an `embedding`, the word is a seeded standard normal
-    vector of width `dim`, by default 128.
+    Args:
+        length: the number of positions.
+        dim: the width of the default word, which is 128 if this is None.
+        encoding: None, a preset's name, a `Sinusoidal` or a learned table.
+        embedding: the word's vector, `(D,)`. By default, it is a seeded standard normal one.
+        origin: the position to compare with. By default, it is the middle one.
+        ax: the matplotlib axes to draw on and return. By default, a new figure is made.
+
+    >>> axes = fastpe.analysis.plot_similarity(64, origin=10)
     """
     length = values.integer("length", length, 2)
     origin = length // 2 if origin is None else values.integer("origin", origin)
@@ -159,9 +182,17 @@ def plot_error(
     *,
     ax: Axes | None = None,
 ) -> Axes:
-    """The largest error against position, of fastpe in float32 and of the usual float32 table.
+    """Draws the error against position, of fastpe in float32 and of the usual float32 table.
 
     Both are measured against fastpe in float64, over all channels of 16 rows at each point.
+
+    Args:
+        length: the farthest position.
+        dim: the number of channels.
+        encoding: None, a preset's name or a `Sinusoidal`.
+        ax: the matplotlib axes to draw on and return. By default, a new figure is made.
+
+    >>> axes = fastpe.analysis.plot_error(2**12, 32)
     """
     length, dim = values.integer("length", length, 3), values.integer("dim", dim, 2)
     if length > _error.MAX_LENGTH:

@@ -22,10 +22,15 @@ def _distance(k: float) -> int | float:
 
 
 def shift_matrix(k: float, dim: int, encoding: Sinusoidal | str | None = None) -> np.ndarray:
-    """The orthogonal `(dim, dim)` matrix M with `M @ PE(p) == PE(p + k)` for every p.
+    """Returns the orthogonal `(dim, dim)` matrix M with `M @ PE(p) == PE(p + k)` for every p.
 
-    M rotates each sine and cosine pair by k times its frequency. k is an integer or a real number,
-    of either sign. An odd `dim` that leaves a sine without its cosine raises `ValueError`.
+    M rotates each pair of a sine and a cosine by k times its frequency.
+
+    Args:
+        k: the shift, which is an integer or a real number of either sign.
+        dim: the number of channels. An odd one that leaves a sine without its cosine raises
+            `ValueError`.
+        encoding: None, a preset's name or a `Sinusoidal`.
 
     >>> table = fastpe.encode(10, 8, dtype="float64")
     >>> np.allclose(fastpe.analysis.shift_matrix(3, 8) @ table[4], table[7])

@@ -61,12 +61,18 @@ def _replacement(model: nn.Module, old: nn.Module) -> tuple[PositionalEncoding, 
 
 
 def convert(model: nn.Module) -> Report:
-    """Turns the model's hand-written sinusoidal modules into `PositionalEncoding`, in place.
+    """Replaces the model's hand-written sinusoidal modules by `PositionalEncoding`, in place.
 
-    A copy of each is run on probes to learn its sequence axis, scale and dropout. It is replaced,
-    with fused dropout, only if ours then gives its numbers. Old checkpoints still load. The report
-    has the constructor call of each replacement, and the reason for each module that was left
-    alone. If the model ends up without a `PositionalEncoding`, this also warns.
+    A copy of each is run on test inputs to learn its sequence axis, scale and dropout. It is
+    replaced, with fused dropout, only if ours then gives its numbers. Old checkpoints still load.
+    If the model ends up without a `PositionalEncoding`, this also warns.
+
+    Args:
+        model: any `torch.nn.Module` that has its values. It may be the encoding module itself.
+
+    Returns:
+        A printable report, with the constructor call of each replacement and the reason for each
+        module that was left alone.
 
     >>> class Encoding(torch.nn.Module):
     ...     def __init__(self):

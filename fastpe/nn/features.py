@@ -24,11 +24,21 @@ def _widest(device: torch.device) -> torch.dtype:
 
 
 class FourierEmbedding(nn.Module):
-    """`fastpe.fourier_features` with a matrix, or with a function `(in_dim, dim) -> matrix`.
+    """Maps points of shape `(..., in_dim)` to Fourier features of shape `(..., out_dim)`.
 
-    `weights` is in the state dict. It is a float64 buffer (float32 on MPS), or a float32 parameter
-    if `trainable`. Casting the module leaves it at least that precise: in bfloat16 a frequency of
-    100 would be off by a quarter of a radian per unit. The output has the dtype of the points.
+    `weights` is in the state dict, as a float64 buffer (float32 on MPS) or a float32 parameter.
+    Casting the module leaves it at least that precise, because in bfloat16 a frequency of 100 would
+    be off by a quarter of a radian per unit. The output has the dtype of the points.
+
+    Args:
+        weights: a `(rows, in_dim)` matrix in radians, or a function `(in_dim, dim) -> matrix`.
+        in_dim: the number of coordinates of a point. A matrix implies it.
+        dim: the number of features. By default, a matrix gives `2 * rows` of them.
+        trainable: whether `weights` is a parameter.
+        amplitude: multiplies the features.
+        layout: "halves" puts all the cosines before all the sines, and "interleaved" alternates
+            them.
+        cos_first: whether the cosines come first.
 
     >>> fastpe.nn.FourierEmbedding(fastpe.power2_weights, 2, 16)(torch.rand(5, 2)).shape
     torch.Size([5, 16])
@@ -114,9 +124,15 @@ class FourierEmbedding(nn.Module):
 
 
 class RandomFourierFeatures(FourierEmbedding):
-    """Gaussian features: `dim` cosines and sines at frequencies `2 * pi * sigma * N(0, 1)`.
+    """Maps `(..., in_dim)` points to `(..., dim)` cosines and sines at random frequencies.
 
-    With no `seed`, one is drawn from PyTorch's generator, so `torch.manual_seed` fixes it.
+    Args:
+        in_dim: the number of coordinates of a point.
+        dim: the number of features.
+        sigma: the standard deviation of the frequencies, in cycles per unit. A larger one suits
+            finer detail.
+        seed: fixes the frequencies. By default it is drawn from PyTorch's generator.
+        trainable: whether the frequencies are a parameter.
 
     >>> fastpe.nn.RandomFourierFeatures(3, 256, sigma=10.0).out_dim
     256
@@ -132,7 +148,13 @@ class RandomFourierFeatures(FourierEmbedding):
 
 
 class NerfEncoding(nn.Module):
-    """`fastpe.nerf_features`. Its frequencies are exact, so it has no state.
+    """Maps `(..., in_dim)` points to NeRF's `(..., out_dim)` features. It has no state.
+
+    Args:
+        in_dim: the number of coordinates of a point.
+        levels: the number of frequencies, or a `range` of their exponents.
+        convention: "paper", "nerf-code", "shap-e" or "nerfstudio", which `fastpe.nerf_features`
+            describes.
 
     >>> fastpe.nn.NerfEncoding(3, 10, convention="nerf-code").out_dim
     63

@@ -86,8 +86,13 @@ def _rotate_ends(
 class RotaryEmbedding(nn.Module):
     """Rotates queries and keys, which may have different numbers of heads. It holds no cache.
 
-    A q shorter than its k has k's first positions, or with `align="end"` its last. With `norm`,
-    each head is normed first. The module owns no weight for that: pass the model's to `forward`.
+    Args:
+        rotary: a `Rotary`, which sets the frequencies and the pairs. None means `Rotary()`.
+        seq_axis: -2 for `(B, H, S, D)`, 1 for `(B, S, H, D)` and 0 for packed `(T, H, D)`.
+        align: if q is shorter than k, "start" gives it k's first positions, and "end" gives it k's
+            last, as in cached decoding.
+        norm: an `RMSNorm` to apply to each head first. The module owns no weight for it: pass the
+            model's pair of weights to `forward`, as `norm_weight`.
 
     >>> q, k = fastpe.nn.RotaryEmbedding()(torch.ones(1, 8, 5, 64), torch.ones(1, 2, 5, 64))
     >>> torch.equal(q[:, :2], k)

@@ -138,10 +138,19 @@ class _Additive(nn.Module):
 
 
 class PositionalEncoding(_Additive):
-    """Adds a sinusoidal encoding to `(B, S, D)`, or to `(S, B, D)` if not `batch_first`.
+    """Returns `dropout(scale * x + PE)` for x of shape `(B, S, D)`, with a sinusoidal encoding.
 
     It has no width, maximum length or buffer. The table that a hand-written module saved in a
     checkpoint, such as the tutorial's `pe`, is checked against the encoding and then dropped.
+
+    Args:
+        encoding: None for the Transformer paper's, a preset's name, a `Sinusoidal` or a `Grid`.
+        scale: multiplies x before the encoding is added. The Transformer paper uses `D**0.5`.
+        dropout: the probability of zeroing each element of the sum, in training mode.
+        fused_dropout: whether the kernel applies dropout in the same pass. That is much faster on a
+            CPU, but draws other masks than `nn.Dropout` does.
+        batch_first: whether the sequence is the second axis. With False it is the first.
+        channel_axis: the axis of x that holds the channels.
 
     >>> fastpe.nn.PositionalEncoding()(torch.zeros(1, 1, 4))
     tensor([[[0., 1., 0., 1.]]])
@@ -200,7 +209,21 @@ class PositionalEncoding(_Additive):
 
 
 class LearnedPositionalEncoding(_Additive):
-    """Adds rows of a trained table `weight`, of shape `(max_length, dim)`, initially N(0, 0.02**2).
+    """Returns `dropout(scale * x + weight[:S])` for x of shape `(B, S, D)`, with a trained table.
+
+    The table `weight` starts as normal samples with a standard deviation of 0.02.
+
+    Args:
+        max_length: the number of positions in the table.
+        dim: the number of channels, D.
+        scale: multiplies x before the encoding is added. The Transformer paper uses `D**0.5`.
+        dropout: the probability of zeroing each element of the sum, in training mode.
+        fused_dropout: whether the kernel applies dropout in the same pass. That is much faster on a
+            CPU, but draws other masks than `nn.Dropout` does.
+        batch_first: whether the sequence is the second axis. With False it is the first.
+        channel_axis: the axis of x that holds the channels.
+        device: where to make the parameters.
+        dtype: the parameters' dtype.
 
     >>> fastpe.nn.LearnedPositionalEncoding(512, 8)(torch.zeros(2, 5, 8)).shape
     torch.Size([2, 5, 8])
@@ -235,11 +258,25 @@ class LearnedPositionalEncoding(_Additive):
 
 
 class PositionalEmbedding(_Additive):
-    """Token ids to `dropout(scale * weight[ids] + PE)`, in one pass.
+    """Maps `(B, S)` token ids to `dropout(scale * weight[ids] + PE)`, of shape `(B, S, D)`.
 
-    `weight` and `padding_idx` behave as in `torch.nn.Embedding`: that row starts at zero and gets
-    no gradient. Padding still gets a position, unless `mask` says otherwise. With `max_length`, the
-    positions are a trained table `position_weight` in place of `encoding`.
+    Args:
+        num_embeddings: the number of rows in `weight`, which behaves as `torch.nn.Embedding`'s
+            does.
+        dim: the number of channels, D.
+        encoding: None for the Transformer paper's, a preset's name, a `Sinusoidal` or a `Grid`.
+        padding_idx: a row of `weight` that starts at zero and gets no gradient. Padding still gets
+            a position, unless `mask` says otherwise.
+        max_length: if this is given, the positions are a trained table `position_weight` with that
+            many rows, in place of `encoding`.
+        scale: multiplies the embeddings before the encoding is added. The Transformer paper uses
+            `D**0.5`.
+        dropout: the probability of zeroing each element of the sum, in training mode.
+        fused_dropout: whether the kernel applies dropout in the same pass. That is much faster on a
+            CPU, but draws other masks than `nn.Dropout` does.
+        batch_first: whether the sequence is the second axis. With False it is the first.
+        device: where to make the parameters.
+        dtype: the parameters' dtype.
 
     >>> fastpe.nn.PositionalEmbedding(100, 4, padding_idx=0)(torch.tensor([[0]])).detach()
     tensor([[[0., 1., 0., 1.]]])
