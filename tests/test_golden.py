@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 
 import fastpe
 
@@ -49,3 +50,42 @@ def test_the_recipe_reproduces_the_package(place, name):
     got = eval(RECIPES[name], variables | names)
     assert got.shape == expected.shape
     assert abs(got - expected).max() <= 1e-4
+
+
+def _resized(model, table, old, new):
+    """The page's function, with the arguments that the page gives for that model."""
+    names = {}
+    exec(re.search(r"```python\n([^`]*def resized.*?)```", _PAGE, re.S)[1], names)
+    how = re.search(rf"\| {model}[^|]*\| `(mode.*)` \|", _PAGE)[1]
+    return names["resized"](table, old, new, **eval(f"dict({how})"))
+
+
+@pytest.mark.parametrize(("old", "new"), [((2, 8), (4, 4)), ((9, 9), (4, 6))])
+def test_resizing_a_table_as_timm_does(old, new):
+    resample = pytest.importorskip("timm.layers").resample_abs_pos_embed
+    table = torch.rand(1, 2 + old[0] * old[1], 8)
+    torch.testing.assert_close(_resized("timm", table, old, new), resample(table, new, old, 2))
+
+
+def test_resizing_a_table_as_qwen3_vl_does():
+    code = pytest.importorskip("transformers.vision_utils")
+    if not hasattr(code, "get_vision_interpolation_indices_and_weights"):
+        pytest.skip("this release of transformers resizes inside the model")
+    table, grid = torch.rand(1, 36, 8), torch.tensor([[1, 4, 10]])
+    how = {"mode": "bilinear", "align_corners": True, "spatial_merge_size": 2}
+    rows, weights = code.get_vision_interpolation_indices_and_weights(grid, 6, **how)
+    blocks = _resized("Qwen3-VL", table, (6, 6), (4, 10)).view(2, 2, 5, 2, 8).transpose(1, 2)
+    torch.testing.assert_close(blocks.flatten(0, 3), (table[0, rows] * weights[..., None]).sum(1))
+
+
+def test_the_coordinates_of_sam_3():
+    pytest.importorskip("torchvision")
+    code = pytest.importorskip("transformers.models.sam3.modeling_sam3")
+    config = code.Sam3ViTConfig(hidden_size=64, num_attention_heads=1, image_size=56, window_size=2)
+    for window, side in ((0, 4), (2, 2)):
+        own, x = code.Sam3ViTLayer(config, window_size=window), torch.rand(1, 1, side**2, 64)
+        names = {"wh": np.argwhere(np.ones((side, side)))[:, ::-1], "config": config, "W": side}
+        coordinates = eval(re.search(r"coordinates are `(.*?)`", _PAGE)[1], names)
+        got = fastpe.apply_rotary(x, fastpe.Rotary.from_config(config), coordinates=coordinates)
+        expected = code.apply_rotary_pos_emb_2d(x, x, *own.rotary_emb(x, own.position_ids))[0]
+        torch.testing.assert_close(got, expected)
