@@ -13,10 +13,10 @@ from fastpe import Rotary
 from fastpe._config import layers, reading
 from fastpe._config.axes import SCHEMES
 from fastpe._config.families import Family
-from fastpe.hf import _functions, _probe
+from fastpe.hf import _functions
 from fastpe.hf._functions import Function
 
-from . import attention, completions, keys
+from . import attention, completions, keys, probe
 from .keys import Subject
 from .models import Site
 
@@ -38,16 +38,14 @@ def apply_functions(site: Site) -> dict[str, Function | None]:
 
 def compare(
     subject: Subject, config: PreTrainedConfig, function: Function, rotary: Rotary
-) -> _probe.Match | None:
-    return _probe.find(
-        _probe.ProbedModule(subject.module(config), subject.layer_type or None), function, rotary
-    )
+) -> Rotary | None:
+    return probe.find(subject.module(config), subject.layer_type or None, function, rotary)
 
 
 def _explains(
     family: Family, subject: Subject, function: Function, **changes: object
-) -> _probe.Match | None:
-    """Returns the probe's match if `family` predicts the model's rotation, and otherwise None.
+) -> Rotary | None:
+    """Returns the probe's `Rotary` if `family` predicts the model's rotation, and otherwise None.
 
     The record must give the same `Rotary` for the bare arguments, as a config.json would have them,
     and for the full config object.
@@ -259,7 +257,7 @@ def family_of(site: Site) -> Family:
             _explains(each, s, f, **sections(s)[1]) for s, f in zip(rotated, functions, strict=True)
         )
         if (match := next(trials)) and all(trials):
-            each = _with_defaults(each._replace(last=match.rotary.first < 0), type(site.config))
+            each = _with_defaults(each._replace(last=match.first < 0), type(site.config))
             if '"rope_theta": theta' in inspect.getsource(type(site.owner)):
                 each = each._replace(reads=["layer bases"])
             each = _with_indexer(each, site, rotated[0])

@@ -60,7 +60,7 @@ def _patch_status(site: models.Site) -> str:
         config = subject.config(**fit.sections(subject)[1])
         found = _survey.examine(subject.module(config), attention.layers(site.owner), config)
         called = list(filter(None, fit.apply_functions(site).values()))
-        users = (_functions.used_by(type(each)) for each in found.users)
+        users = (_functions.used_by(type(each)) for each in attention.layers(site.owner))
         names = {name for used in users for name, each in used.items() if each in called}
         statuses = {each.status for each in found.outcomes if each.function in names}
         return max(statuses, key=["exact", "fused", "left"].index)

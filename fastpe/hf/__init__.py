@@ -1,4 +1,4 @@
-"""fastpe inside a transformers model: `patch(model)`, and `unpatch(model)`."""
+"""fastpe inside a model of transformers, diffusers or timm: `patch(model)`, `unpatch(model)`."""
 
 try:
     from .._torch import operators as _operators  # noqa: F401

@@ -3,21 +3,35 @@
 from __future__ import annotations
 
 import warnings
+from collections.abc import Mapping
 
 from torch import nn
 
-from . import _classes, _survey
-from ._functions import original_class
+from . import _advice, _classes, _functions, _survey
 from ._report import Report
 
 
-def _check(model: object) -> None:
-    if not isinstance(model, nn.Module):
-        raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}")
+def _named_modules(model: object) -> dict[str, nn.Module]:
+    """Returns the modules of a model, or of all the models in a pipeline of diffusers."""
+    if isinstance(model, nn.Module):
+        return dict(model.named_modules())
+    components = getattr(model, "components", None)
+    if not isinstance(components, Mapping):
+        raise TypeError(
+            f"model must be a torch.nn.Module or a diffusers pipeline, not {type(model).__name__}"
+        )
+    found: dict[str, nn.Module] = {}
+    seen: set[nn.Module] = set()
+    for name, each in components.items():
+        if isinstance(each, nn.Module):
+            found.update(each.named_modules(seen, name))
+    return found
 
 
-def patch(model: nn.Module) -> Report:
+def patch(model: object) -> Report:
     """Makes this model's attention layers rotate q and k in one launch, with exact angles.
+
+    `model` is a model of transformers, diffusers or timm, or a pipeline of diffusers.
 
     Each rotation is first compared with the model's own on a small probe. One whose frequencies
     cannot be derived is fused with the model's own cos and sin. One that fails even that is left
@@ -28,35 +42,35 @@ def patch(model: nn.Module) -> Report:
     >>> print(fastpe.hf.patch(model))
     rotary_emb, apply_rotary_pos_emb: replaced, with exact angles
     """
-    _check(model)
-    findings = _survey.survey(model)
+    named = _named_modules(model)
+    findings = _survey.survey(named)
     report = Report(tuple(outcome for each in findings for outcome in each.outcomes))
-    if not any(each.replacements for each in findings):
-        why = str(report) or "it has no rotary module"
+    users = dict.fromkeys(user for each in findings for user in each.users)
+    if not users:
+        why = f"{report}. {_advice.BY_HAND}" if findings else _advice.for_unrotated(named)
         raise ValueError(f"nothing in this {type(model).__name__} can be patched: {why}")
-    # Warn before changing the model, because a filter may turn the warning into an exception.
+    # Warn before changing the model, because a filter may turn a warning into an exception.
     if report.left:
         warnings.warn(f"fastpe.hf.patch: {Report(report.left)}", stacklevel=2)
-    moves = [(each.module, True) for each in findings if each.replacements]
-    moves += [(user, False) for each in findings if each.replacements for user in each.users]
-    classes = [_classes.subclass(original_class(type(module)), rotary) for module, rotary in moves]
+    if odd := [each.outcomes[0].module for each in findings if each.contradicts]:
+        warnings.warn(
+            f"fastpe.hf.patch: inv_freq in {', '.join(odd)} contradicts the config, and the model "
+            "keeps using inv_freq. If you did not mean to change it, as after to_empty(), "
+            "build the rotary module again from the config, and patch again",
+            stacklevel=2,
+        )
     unpatch(model)
+    for user in users:
+        _classes.mark(user)
+    for user in {_functions.classes_of(each): each for each in users}.values():
+        _classes.wrap_functions(user)
     for each in findings:
-        if each.replacements:
-            vars(each.module)["_fastpe_ways"] = each.replacements
-    for (module, _), cls in zip(moves, classes, strict=True):
-        _classes.move(module, cls)
+        if each.angles:
+            _classes.mark(each.module, each.angles)
     return report
 
 
-def unpatch(model: nn.Module) -> None:
+def unpatch(model: object) -> None:
     """Gives the model its own rotation back. Harmless if it is not patched."""
-    _check(model)
-    for module in model.modules():
-        if (base := original_class(type(module))) is not type(module):
-            _classes.move(module, base)
-            vars(module).pop("_fastpe_ways", None)
-        elif "_fastpe_ways" in vars(module):
-            # Another library, such as FSDP, has subclassed our subclass, so ours must stay. With no
-            # replacements, the module returns the model's own cos and sin.
-            vars(module)["_fastpe_ways"] = {}
+    for module in _named_modules(model).values():
+        _classes.unmark(module)

@@ -1,159 +1,150 @@
-"""Finding a model's rotary modules, and probing what can replace each. The model is not changed."""
+"""Finding a model's rotations, and probing what fastpe can do for each, without changing it."""
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
-import inspect
+import functools
 import re
-import warnings
-from collections.abc import Iterator
-from typing import NamedTuple
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
-import torch
 from torch import nn
 
-from .._call.names import LAYOUTS
 from ..encodings import Rotary
-from . import _functions, _probe
-from ._functions import Function
-from ._probe import ProbedModule
-from ._proxies import Replacement, Replacements
+from . import _angles, _functions, _wrapping
+from ._forms import Form
 from ._report import Outcome
+from ._tables import Angles
 
-_ROTARY = re.compile(r"(Rotary|Ro[pP][eE])\w*Emb|Rotary$")
+_ROTARY = re.compile(r"(Rotary|Ro[pP][eE])\w*Emb|Rotary$|Emb\w*Rope$")
+#: An attribute or config key of one of these names is None or False in a model that has the code
+#: for a rotation, but does not use it.
+_SWITCHES = ("rope", "rotary_emb", "rotary_embeddings", "use_rotary_positional_embeddings")
+_NO_POSITIONS = "they are not computed from a tensor of positions"
 
 
 class Finding(NamedTuple):
-    """What the survey found out about one rotary module."""
+    """What the survey found out about one rotary module, or about a layer that has none."""
 
     module: nn.Module
-    #: The modules, usually attention layers, that call an apply function with its cos and sin.
+    #: The modules, usually attention layers, that call an apply function which fastpe can replace.
     users: list[nn.Module]
     #: The keys are layer types, or None if the module takes no layer type.
-    replacements: dict[str | None, Replacements]
+    angles: dict[str | None, Angles]
     outcomes: list[Outcome]
+    #: Whether the module's frequencies differ from what its config describes.
+    contradicts: bool = False
 
 
-def _frequencies(module: nn.Module) -> dict[str, torch.Tensor]:
-    """Returns the module's `inv_freq` buffers by layer type, or under "" if it has no types."""
-    named = module.named_buffers(recurse=False)
-    found = {
-        name.removesuffix("inv_freq").rstrip("_"): b
-        for name, b in named
-        if name.endswith("inv_freq")
-    }
-    return {name: each for name, each in found.items() if not name.endswith(("original", "long"))}
+def _forms_of(used: object) -> list[Form]:
+    """Returns the forms in which an apply function is a rotation, that of its defaults first."""
+    findings = map(_wrapping.findings, _functions.innermost(used))
+    return [checked.form for each in findings for checked in each.calls.values()]
 
 
-def _candidates(probed: ProbedModule) -> Iterator[Rotary]:
-    """Yields the rotations that the module may compute, for the probe to check.
+def _paired(rotary: Rotary | None, forms: list[Form]) -> Rotary | None:
+    """Returns the rotation to report, with the layout that the apply function has.
 
-    The first is the one that the config describes. The second is an unscaled rotation whose base is
-    estimated from the module's `inv_freq` buffer.
+    Without a `rotary`, that is only the layout, or None if an argument of the function chooses it.
     """
-    with contextlib.suppress(TypeError, ValueError), warnings.catch_warnings():
-        # Warnings about guesses do not matter, since the probe checks the result.
-        warnings.simplefilter("ignore")
-        yield Rotary.from_config(probed.config, layer_type=probed.layer_type)
-    kind = getattr(probed.module, "rope_type", "default")
-    if (kind.get(probed.layer_type) if isinstance(kind, dict) else kind) != "default":
-        # The scaling might begin beyond the probe's positions, where a wrong guess would pass.
-        return
-    with contextlib.suppress(ArithmeticError, LookupError, ValueError, RuntimeError):
-        rates = _frequencies(probed.module)[probed.layer_type or ""]
-        base = float(rates[-1]) ** (-len(rates) / (len(rates) - 1))
-        yield Rotary(float(f"{base:.5g}"), dim=2 * len(rates))
+    layouts: list[Any] = ["interleaved" if each.deinterleaves else each.layout for each in forms]
+    if rotary is None:
+        return Rotary(layout=layouts[0]) if len(set(layouts)) == 1 else None
+    return rotary if rotary.layout in layouts else dataclasses.replace(rotary, layout=layouts[0])
 
 
-def _exact_match(probed: ProbedModule, function: Function) -> _probe.Match | None:
-    """Returns a `Match` with which fastpe can compute the angles itself, or None."""
-    for rotary in _candidates(probed):
-        # A one-axis rotation would match an M-RoPE module on text, but be wrong for images.
-        if rotary.axes or probed.axes() == 1:
-            for layout in sorted(LAYOUTS, key=rotary.layout.__ne__):
-                if match := _probe.find(
-                    probed, function, dataclasses.replace(rotary, layout=layout)
-                ):
-                    return match
-    return None
+def _outcome(
+    name: str, forms: list[Form], layer_type: str | None, rotary: Rotary | None, reason: str
+) -> Outcome:
+    if not forms:
+        reason = "it is no rotation of pairs that the probe knows, or other code has changed it"
+        return Outcome("", layer_type, name, "left", reason)
+    status: Any = "fused" if rotary is None else "exact"
+    return Outcome("", layer_type, name, status, "" if rotary else reason, _paired(rotary, forms))
 
 
-def _find_replacement(
-    probed: ProbedModule, name: str, function: Function
-) -> tuple[Replacement | None, Outcome]:
-    """Returns the replacement for one apply function, or None, and the outcome to report."""
-    outcome = Outcome(
-        "", probed.layer_type, name, "left", "it is no rotation of pairs that the probe knows"
-    )
-    if not (0 < len(_functions.signature_of(function).inputs) <= 2):
-        return None, outcome
-    learns = bool(list(probed.module.parameters()))
-    if match := None if learns else _exact_match(probed, function):
-        outcome = outcome._replace(status="exact", reason="", rotary=match.rotary)
-    elif match := _probe.find_pairing(probed, function):
-        reason = "its frequencies are learned" if learns else "its frequencies could not be derived"
-        outcome = outcome._replace(status="fused", reason=reason, rotary=match.rotary)
-    else:
-        return None, outcome
-    return Replacement(match, *_probe.promotes(probed, function, match)), outcome
-
-
-@torch.no_grad()
 def examine(module: nn.Module, users: list[nn.Module], config: object) -> Finding:
     """Probes one rotary module, for each layer type, with each apply function of its users."""
-    names = list(inspect.signature(_functions.original_class(type(module)).forward).parameters)[2:]
-    functions = {
-        _functions.key(n, f): (n, f) for u in users for n, f in _functions.used_by(type(u)).items()
-    }
+    kinds = dict.fromkeys(map(_functions.classes_of, users))
+    used = {kind: _functions.used_by(*kind) for kind in kinds}
+    forms = {kind: {n: _forms_of(f) for n, f in each.items()} for kind, each in used.items()}
+    functions = [pair for each in forms.values() for pair in each.items()]
+    fusing = [each for each in users if any(forms[_functions.classes_of(each)].values())]
     reason = None
-    if names not in (["position_ids"], ["position_ids", "layer_type"]):
-        reason = "it does not take position_ids"
-    elif not functions:
+    if not functions:
         reason = "no layer calls an apply function for it"
-    elif any(each.is_meta for each in module.buffers()):
-        reason = "it is on the meta device, where it cannot be checked"
+    elif _angles.takes_positions(module) and any(each.is_meta for each in module.buffers()):
+        reason = "it is on the meta device, where it cannot be checked: load the weights first"
     if reason:
         return Finding(module, [], {}, [Outcome("", None, None, "left", reason)])
 
-    found = Finding(module, users, {}, [])
-    for layer_type in list(_frequencies(module)) if "layer_type" in names else [None]:
-        replacements = {}
-        for key, (name, function) in functions.items():
-            replacement, outcome = _find_replacement(
-                ProbedModule(module, layer_type, config), name, function
-            )
-            found.outcomes.append(outcome)
-            if replacement:
-                replacements[key] = replacement, len(_functions.signature_of(function).tables)
-        if replacements:
-            found.replacements[layer_type] = Replacements(
-                {key: replacement for key, (replacement, _) in replacements.items()},
-                max(n for _, n in replacements.values()),
-            )
+    found = Finding(module, fusing, {}, [])
+    for layer_type in _angles.layer_types(module):
+        rotary, reason = None, "its frequencies could not be derived"
+        if not _angles.takes_positions(module):
+            reason = _NO_POSITIONS
+        elif list(module.parameters()):
+            reason = "its frequencies are learned"
+        elif fusing:
+            rotary, angles, contradicts = _angles.derive(module, config, layer_type)
+            found = found._replace(contradicts=found.contradicts or contradicts)
+            found.angles.update({layer_type: angles} if angles else {})
+        outcomes = (_outcome(name, each, layer_type, rotary, reason) for name, each in functions)
+        found.outcomes.extend(dict.fromkeys(outcomes))
     return found
 
 
-def survey(model: nn.Module) -> list[Finding]:
-    """Returns a `Finding` for each rotary module in the model."""
-    named = dict(model.named_modules())
-    rotates = {cls: bool(_functions.used_by(cls)) for cls in set(map(type, named.values()))}
-    findings = []
-    for name, module in named.items():
-        if rotates[type(module)] or not (
-            _ROTARY.search(type(module).__name__) or _frequencies(module)
-        ):
-            continue
-        owner, users = name, list[nn.Module]()
+def is_rotary(module: nn.Module) -> bool:
+    """Returns whether the module looks like one that computes cos and sin."""
+    is_axial = hasattr(module, "axes_dim") and hasattr(module, "theta")
+    return bool(_ROTARY.search(type(module).__name__) or is_axial or _angles.frequencies(module))
+
+
+def _is_switched_off(module: nn.Module) -> bool:
+    config = vars(module).get("_internal_dict")  # This is where diffusers keeps a model's config.
+    settings = {**vars(module), **(config if isinstance(config, Mapping) else {})}
+    switches = [settings[name] for name in _SWITCHES if name in settings]
+    return any(each is None or each is False for each in switches)
+
+
+def _ancestors(name: str) -> list[str]:
+    """Returns the names of the modules that hold the one of this name, the nearest first."""
+    parts = name.split(".") if name else []
+    return [".".join(parts[:count]) for count in reversed(range(len(parts)))]
+
+
+def survey(named: dict[str, nn.Module]) -> list[Finding]:
+    """Returns a `Finding` for each rotary module, and for each layer that rotates without one."""
+    used_by = functools.cache(_functions.used_by)
+    rotating = {name: each for name, each in named.items() if used_by(*_functions.classes_of(each))}
+    # A layer may keep its frequencies itself, and a rotary module may have a method that rotates.
+    sources = {
+        name: each
+        for name, each in named.items()
+        if is_rotary(each) and (name not in rotating or _ROTARY.search(type(each).__name__))
+    }
+    layers = {name: _ancestors(name) for name in rotating if name not in sources}
+    findings, served = {}, set()
+    for name, module in sources.items():
         # Its users are the layers that rotate inside the nearest ancestor that has such layers.
-        while owner and not users:
-            owner = owner.rpartition(".")[0]
-            users = [each for each in named[owner].modules() if rotates[type(each)]]
-        with torch.device("cpu"), torch.autocast("cpu", enabled=False):
-            found = examine(
-                module, users, getattr(module, "config", getattr(named[owner], "config", None))
-            )
-        findings.append(
-            found._replace(outcomes=[each._replace(module=name) for each in found.outcomes])
-        )
-    return findings
+        users, config = [], None
+        for owner in _ancestors(name):
+            if users := [each for each, held in layers.items() if owner in (each, *held)]:
+                config = getattr(named[owner], "config", None)
+                break
+        users += [name] * (name in rotating)
+        served.update(users)
+        config = getattr(module, "config", config)
+        findings[name] = examine(module, [named[each] for each in users], config)
+    for name, held in layers.items():
+        if name not in served and not any(_is_switched_off(named[each]) for each in (name, *held)):
+            forms = {
+                n: _forms_of(f) for n, f in used_by(*_functions.classes_of(named[name])).items()
+            }
+            reason = "no rotary module of the model computes them"
+            outcomes = [_outcome(n, each, None, None, reason) for n, each in forms.items()]
+            findings[name] = Finding(named[name], [named[name]] * any(forms.values()), {}, outcomes)
+    return [
+        found._replace(outcomes=[each._replace(module=name) for each in found.outcomes])
+        for name, found in findings.items()
+    ]

@@ -6,16 +6,11 @@ from torch.testing import assert_close
 
 import fastpe
 from census import models, page
-from fastpe.hf import _proxies
 
 from ..support import tiny
+from .watching import own_rotations
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("error:fastpe.hf")]
-
-
-@pytest.fixture
-def no_tables(monkeypatch):
-    monkeypatch.setattr(_proxies.RotaryCall, "tables", None)
 
 
 def _results(model, *args, **kwargs):
@@ -32,7 +27,7 @@ def _assert_same(got, expected):
 
 
 @pytest.mark.parametrize("name", tiny.FAMILIES)
-def test_logits_and_gradients_match_and_a_shift_changes_nothing(name, no_tables):
+def test_logits_and_gradients_match_and_a_shift_changes_nothing(name):
     if name == "gptj" and not models.rotary_classes(name):
         pytest.skip("it has no rotary module in this transformers")
     model, ids, positions = tiny.model(name), tiny.tokens(), torch.arange(9).expand(2, 9)
@@ -45,16 +40,19 @@ def test_logits_and_gradients_match_and_a_shift_changes_nothing(name, no_tables)
         )
 
     expected = at(0)
-    if name != "gptj":  # whose table ends long before
-        assert (at(2**24)[0] - expected[0]).abs().max() > 0.01 * expected[0].abs().max()
+    far = 2000 if name == "gptj" else 2**24  # Its table ends there, patched or not.
+    if name != "gptj":
+        assert (at(far)[0] - expected[0]).abs().max() > 0.01 * expected[0].abs().max()
     report = fastpe.hf.patch(model)
     assert report.exact == report.parts
-    _assert_same(at(0), expected)
-    _assert_same(at(2**24), expected)
+    with own_rotations() as unfused:
+        _assert_same(at(0), expected)
+        _assert_same(at(far), expected)
+    assert not unfused
 
 
 @pytest.mark.parametrize("name", ["qwen2_vl", "qwen2_5_vl", "qwen3_vl"])
-def test_the_vision_towers_of_qwen(name, no_tables):
+def test_the_vision_towers_of_qwen(name):
     torch.manual_seed(0)
     sizes = {"depth": 2, "num_heads": 2, "hidden_size": 32, "embed_dim": 32, "out_hidden_size": 32}
     more = {"intermediate_size": 8, "patch_size": 2, "window_size": 8, "initializer_range": 0.3}
@@ -63,7 +61,9 @@ def test_the_vision_towers_of_qwen(name, no_tables):
     pixels, grid = torch.rand(8 * 6 + 4 * 2, 3 * 2 * 2 * 2), torch.tensor([[1, 8, 6], [1, 4, 2]])
     expected = _results(model, pixels, grid)
     assert fastpe.hf.patch(model).exact
-    _assert_same(_results(model, pixels, grid), expected)
+    with own_rotations() as unfused:
+        _assert_same(_results(model, pixels, grid), expected)
+    assert not unfused
 
 
 @pytest.mark.parametrize(
@@ -78,7 +78,7 @@ def test_the_vision_towers_of_qwen(name, no_tables):
         },
     ],
 )
-def test_a_scaling_that_follows_the_length(rope, no_tables):
+def test_a_scaling_that_follows_the_length(rope):
     model = tiny.model(rope_parameters=rope, max_position_embeddings=8)
     expected = [_results(model, tiny.tokens(length=n)) for n in (5, 20)]
     assert fastpe.hf.patch(model).exact

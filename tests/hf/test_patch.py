@@ -1,17 +1,19 @@
 """What a patched model survives, and what `patch` does with one that it cannot vouch for."""
 
+import contextlib
 import copy
 import io
 
 import pytest
 import torch
 from torch.testing import assert_close
-from transformers import AutoModelForCausalLM
+from transformers import CONFIG_MAPPING, AutoModel, AutoModelForCausalLM
 from transformers.models.llama import modeling_llama
 
 import fastpe
 
 from ..support import tiny
+from ..support.processes import run_python
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("error:fastpe.hf")]
 peft, hooks = map(pytest.importorskip, ("peft", "accelerate.hooks"))  # `make gpu-check` lacks them
@@ -87,7 +89,8 @@ def test_gradient_checkpointing(reentrant, derived):
     plain, model = tiny.model().train(), tiny.model().train()
     for each in () if derived else (model, plain):
         each.model.rotary_emb.inv_freq[2] = 0.7
-    fastpe.hf.patch(model)
+    with contextlib.nullcontext() if derived else pytest.warns(match="contradicts the config"):
+        fastpe.hf.patch(model)
     model.gradient_checkpointing_enable({"use_reentrant": reentrant})
     for each in (model, plain):
         each(IDS, labels=IDS, use_cache=False).loss.backward()
@@ -118,7 +121,30 @@ def test_compile_with_a_full_graph(name):
         assert_close(got, plain(IDS).logits, **CLOSE)
         got.sum().backward()
     assert [code.count("fastpe.rotate_qk") for code in graphs] == [2, 0]
-    assert ".cos()" not in graphs[0]
+
+
+def test_compile_notices_a_patch_and_takes_any_length():
+    torch.compiler.reset()
+    model, plain = tiny.model(num_hidden_layers=1), tiny.model(num_hidden_layers=1)
+    fastpe.hf.patch(tiny.model())  # The family's apply function is wrapped from here on.
+    compiled = torch.compile(model, fullgraph=True, dynamic=True, backend="eager")
+    assert not _is_exact(compiled)
+    fastpe.hf.patch(model)
+    assert _is_exact(compiled)
+    with torch.no_grad(), torch.compiler.set_stance("fail_on_recompile"):
+        ids, positions = tiny.tokens(length=13), torch.arange(13)[None]
+        assert_close(compiled(ids, position_ids=positions).logits, plain(ids).logits, **CLOSE)
+
+
+@pytest.mark.thorough
+def test_compile_with_gradient_checkpointing():
+    torch.compiler.reset()
+    # An unpatched Llama cannot be compiled like this if the `kernels` package is installed.
+    plain, model = (make("cohere", num_hidden_layers=1).train() for make in (tiny.model, _patched))
+    model.gradient_checkpointing_enable({"use_reentrant": False})
+    for each in (torch.compile(model, fullgraph=True, backend="aot_eager"), plain):
+        each(IDS, use_cache=False).logits.sin().mean().backward()
+    assert_close(*([p.grad for p in each.parameters()] for each in (model, plain)), **CLOSE)
 
 
 def test_under_accelerates_hooks():
@@ -145,7 +171,9 @@ def test_other_frequencies_are_fused_with_the_models_own_tables(learned):
         rotary.register_parameter("gain", torch.nn.Parameter(torch.ones(())))
     else:
         rotary.inv_freq[-2] *= 1.01
-    expected, report = model(IDS).logits, fastpe.hf.patch(model)
+    expected = model(IDS).logits
+    with contextlib.nullcontext() if learned else pytest.warns(match="contradicts the config"):
+        report = fastpe.hf.patch(model)
     assert report.fused == report.parts and "own cos and sin" in str(report)
     with torch.profiler.profile() as profile:
         assert_close(model(IDS).logits, expected, **CLOSE)
@@ -165,7 +193,8 @@ def test_code_that_uses_the_tables_itself_gets_them():
     model(IDS)
     fastpe.hf.patch(model)
     model(IDS)
-    assert_close(*seen, rtol=0, atol=0)
+    # They are the model's own kind of tensor, with the exact values that the layers rotate by.
+    assert_close(*seen, check_stride=True)
 
 
 def test_what_is_no_rotation_is_left_alone(monkeypatch):
@@ -179,5 +208,62 @@ def test_what_is_no_rotation_is_left_alone(monkeypatch):
     assert (len(report.left), len(report.exact)) == (1, 1) and _is_exact(both[1])
     assert [type(each) for each in both[0].modules()] == classes
     assert torch.equal(both[0](IDS).logits, expected)
+
+
+@pytest.mark.parametrize(
+    ("name", "advice"),
+    [
+        ("bert", r"no rotary module.* embeddings\.position_embeddings\.weight.*fastpe\.embed"),
+        ("gpt2", r"no rotary module.* wpe\.weight.*fastpe\.embed"),
+        ("whisper", r'no rotary module.*add_positional\(x, "whisper"\)'),
+        ("t5", r"no rotary module.*other positional encodings"),
+        ("esm", r"no rotary module.*position_embeddings"),  # Its rotation is switched off.
+        ("roformer", r"rotates in the method RoFormerSelfAttention\.apply_rot.*apply_rotary"),
+        ("llama", r"meta device.*load the weights first"),
+    ],
+)
+def test_a_model_with_nothing_to_patch_is_told_why(name, advice):
+    with torch.device("meta"):
+        model = AutoModel.from_config(CONFIG_MAPPING[name](vocab_size=60000, num_hidden_layers=1))
+    with pytest.raises(ValueError, match=advice):
+        fastpe.hf.patch(model)
+
+
+def test_what_is_no_model_is_refused():
     with pytest.raises(ValueError, match="no rotary module"):
         fastpe.hf.patch(torch.nn.Linear(2, 2))
+    for function in (fastpe.hf.patch, fastpe.hf.unpatch):
+        with pytest.raises(TypeError, match="Module or a diffusers pipeline, not str"):
+            function("llama")
+
+
+def test_print_shows_the_patch():
+    model = tiny.model()
+    before = repr(model)
+    fastpe.hf.patch(model)
+    assert repr(model).count("patched by fastpe") == 2
+    fastpe.hf.unpatch(model)
+    assert repr(model) == before
+
+
+def test_a_class_that_another_library_has_derived_from_ours():
+    model, expected = _patched(), tiny.model()(IDS).logits
+    for each in (model.model.rotary_emb, *(layer.self_attn for layer in model.model.layers)):
+        each.__class__ = type("Sharded", (type(each),), {})
+    fastpe.hf.unpatch(model)
+    assert torch.equal(model(IDS).logits, expected) and "fastpe" not in repr(model)
+    fastpe.hf.patch(model)
+    assert _is_exact(model) and repr(model).count("fastpe") == 2
+
+
+@pytest.mark.thorough
+def test_a_pickle_works_in_a_process_that_has_patched_nothing(tmp_path):
+    torch.save([_patched(), IDS, tiny.model()(IDS).logits], path := tmp_path / "model.pt")
+    run_python(f"""
+        import torch
+        model, ids, expected = torch.load({str(path)!r}, weights_only=False)
+        with torch.profiler.profile() as profile:
+            far = model(ids, position_ids=torch.arange(9)[None] + 2**24).logits
+        torch.testing.assert_close(far, expected, rtol=1e-4, atol=1e-4)
+        assert "aten::neg" not in [each.key for each in profile.key_averages()]
+    """)

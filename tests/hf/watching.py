@@ -1,0 +1,24 @@
+"""Seeing whether a patched model's rotations go to fastpe's kernel."""
+
+import contextlib
+from unittest import mock
+
+from fastpe.hf._wrapping import _Wrapper
+
+
+@contextlib.contextmanager
+def own_rotations():
+    """Yields a list that gets the name of each apply function that runs its own code.
+
+    At the end, at least one call must have gone to the kernel.
+    """
+    own, fused, attempt = [], [], _Wrapper._fused
+
+    def noted(self, args):
+        found = attempt(self, args)
+        (own if found is None else fused).append(self.own.__name__)
+        return found
+
+    with mock.patch.object(_Wrapper, "_fused", noted):
+        yield own
+    assert fused, f"nothing was fused: {own}"
