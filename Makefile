@@ -10,7 +10,7 @@ OLDEST := "numpy==1.26.*" numba==0.68.0 torch==2.11.0 numba-cuda==0.30.4 "transf
 COMMA := ,
 PYTEST := pytest -q -n auto --maxprocesses 8 --dist loadgroup
 
-.PHONY: demo test test-all test-fast test-latest test-oldest test-cuda12 test-arm test-windows census lint test-models bench gpu-check
+.PHONY: demo test test-all test-fast test-vision test-latest test-oldest test-cuda12 test-arm test-windows census lint test-models bench gpu-check
 
 demo: .venv/.core
 	$(BIN)/python examples/demo.py
@@ -31,6 +31,15 @@ define separately
 	FASTPE_CACHE_DIR=.venv-$(1)/kernels .venv-$(1)/bin/$(PYTEST) $(3)
 endef
 
+# `patch` on diffusers and timm. timm needs PyPI's build of torch, which is several GB.
+test-vision: .venv-vision/.done
+	.venv-vision/bin/$(PYTEST) tests/hf/test_vision.py
+
+.venv-vision/.done: pyproject.toml
+	$(PYTHON) -m venv .venv-vision
+	.venv-vision/bin/python -m pip install -q -e ".[test-vision]" "$(TRANSFORMERS)"
+	touch $@
+
 # The first two download several GB each.
 test-latest:
 	$(call separately,latest,-e ".[test$(COMMA)cuda13]",$(TESTS))
@@ -47,9 +56,10 @@ test-arm test-windows: test-%: .venv/.test
 	bash tests/platforms/$*.sh > .venv/$*.txt
 	diff .venv/native.txt .venv/$*.txt
 
-# After a new release of transformers.
-census: .venv/.test
+# After a new release of transformers, diffusers or timm.
+census: .venv/.test .venv-vision/.done
 	$(BIN)/python -m census
+	.venv-vision/bin/python -m census.vision
 
 lint: .venv/.test
 	$(BIN)/ruff check .

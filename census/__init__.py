@@ -8,5 +8,6 @@ tries layouts until `from_config` agrees with the model, and `record` collects t
 
     record.of_folder("cohere")["families"]["cohere"]["layout"]  # "interleaved"
 
-`make census` does this for every family, and rewrites `census.json` and docs/models.md.
+`make census` does this for every family, and rewrites `census.json` and docs/models.md. It also
+runs `vision`, which lists what `patch` does with the models of diffusers and timm.
 """

@@ -132,6 +132,17 @@ def _cpu() -> list[Setting]:
         ("onnx-nerf", (16384, 3, 10), 2),
     ):
         add(operation, shape, targets={"onnxruntime": 1 / slack})
+    for operation, shape in (
+        ("flux-rotation", (1, 4608, 24, 128)),
+        ("qwen-image-rotation", (1, 4096, 24, 128)),
+        ("wan-rotation", (1, 8192, 12, 128)),
+        ("timm-rotation", (8, 256, 6, 64)),
+    ):
+        for dtype in ("float32", "bfloat16"):
+            add(operation, shape, dtype, targets={"unpatched": 1 / 0.4})
+    add("timm-model", (4, 16), targets={"unpatched": 1})
+    add("flux-block", (1, 256, 24, 128), targets={"unpatched": 1})
+    add("wan-block", (1, 512, 12, 128), targets={"unpatched": 1})
     token = (1, 1, 512)
     add("add-token", token, targets={"torch": 1, "NumPy": 1 / 1.25})
     add("add-token", token, out=True, targets={"torch": 1 / 1.25, "NumPy": 1 / 1.5})

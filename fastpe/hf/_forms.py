@@ -42,6 +42,8 @@ class Form(NamedTuple):
     shared: tuple[int, ...] = ()
     #: The axis of x along which the tables may cover only the last tokens, as in DINOv3.
     prefixed: int | None = None
+    #: Whether x is `(B, S, H * D)` and the tables are `(B, H, S, D)`, as in LTX-2.
+    joins_heads: bool = False
 
 
 def unpacked(given: Sequence[Any]) -> tuple[str, Sequence[Any]]:
@@ -77,10 +79,24 @@ def fused(inputs: list[Tensor], rotary: Rotary, **more: Any) -> Sequence[Tensor]
     return apply_rotary_qk(inputs[0], inputs[1], rotary, **more)
 
 
+def _by_head(
+    form: Form, inputs: list[Tensor], tables: Sequence[Tensor], run: Callable[..., Any]
+) -> Sequence[Tensor] | None:
+    heads = tables[0].shape[1]
+    if heads == 0 or inputs[0].shape[-1] % heads or inputs[-1].shape[-1] % heads:
+        return None
+    inputs = [x.unflatten(-1, (heads, -1)) for x in inputs]
+    tables = [each.transpose(1, 2) for each in tables]
+    found = rotate(form._replace(joins_heads=False), inputs, tables, run)
+    return found and [each.flatten(-2) for each in found]
+
+
 def rotate(
     form: Form, inputs: list[Tensor], tables: Sequence[Tensor], run: Callable[..., Any]
 ) -> Sequence[Tensor] | None:
     """Rotates the inputs with `run`, or returns None if the form does not cover their shapes."""
+    if form.joins_heads:
+        return _by_head(form, inputs, tables, run)
     cos, sin = tables[::-1] if form.sin_first else tables
     dim = cos.shape[-1] * (2 if form.columns == "pairs" else 1)
     if cos.shape != sin.shape or dim == 0 or dim % 2:

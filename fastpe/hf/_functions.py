@@ -16,6 +16,7 @@ import dis
 import functools
 import importlib.util
 import inspect
+import itertools
 import re
 import sys
 from collections.abc import Callable, Iterator
@@ -66,6 +67,12 @@ def unwrapped(value: object) -> list[FunctionType]:
     return [each for each in found if isinstance(each, FunctionType)]
 
 
+def names_in(code: CodeType) -> list[str]:
+    """Returns the globals and attributes that the code names, also in its comprehensions."""
+    inner = (names_in(each) for each in code.co_consts if isinstance(each, CodeType))
+    return [*code.co_names, *itertools.chain(*inner)]
+
+
 def _imported_by(function: FunctionType) -> dict[str, object]:
     """Returns the names that `from ... import ...` statements inside the function bind."""
     steps = [each for each in dis.get_instructions(function) if each.opname != "EXTENDED_ARG"]
@@ -86,7 +93,7 @@ def _used_in(function: FunctionType) -> dict[str, Any]:
         for each in code.co_consts
         if isinstance(each, CodeType) and _APPLIES.search(each.co_name)
     }
-    if names := list(filter(_APPLIES.search, code.co_names)):
+    if names := list(filter(_APPLIES.search, names_in(code))):
         scope = function.__globals__ | _imported_by(function)
         found |= {name: scope[name] for name in names if callable(scope.get(name))}
     return found
@@ -100,7 +107,16 @@ def methods(cls: type) -> dict[str, object]:
 
 def used_by(*classes: type) -> dict[str, Any]:
     """Returns the apply functions that the methods of the classes refer to, by name."""
-    layers = (f for cls in classes for each in methods(cls).values() for f in unwrapped(each))
+    layers = [f for cls in classes for each in methods(cls).values() for f in unwrapped(each)]
+    # A method may leave the rotation to another function of its file.
+    layers += [
+        each
+        for layer in layers
+        for name in names_in(layer.__code__)
+        if isinstance(each := layer.__globals__.get(name), FunctionType)
+        and each.__globals__ is layer.__globals__
+        and not _APPLIES.search(name)
+    ]
     return {name: each for layer in layers for name, each in _used_in(layer).items()}
 
 
@@ -123,7 +139,7 @@ def innermost(value: object, outer: tuple[object, ...] = ()) -> list[FunctionTyp
     for layer in layers:
         called = [*_used_in(layer).values()] + [
             each
-            for each in map(layer.__globals__.get, layer.__code__.co_names)
+            for each in map(layer.__globals__.get, names_in(layer.__code__))
             if any(_APPLIES.search(inner.__code__.co_name) for inner in unwrapped(each))
         ]
         if called:
@@ -148,6 +164,6 @@ def signature_of(function: Function) -> ApplySignature:
     found = inspect.signature(getattr(function, "forward", function)).parameters.values()
     named = [each for each in found if each.kind <= each.POSITIONAL_OR_KEYWORD]
     names = [each.name for each in named]
-    tables = list(filter(_TABLE.search, names[1:]))
-    first = names.index(tables[0]) if tables else len(names)
+    first = next((k for k in range(1, len(names)) if _TABLE.search(names[k])), len(names))
+    tables = list(itertools.takewhile(_TABLE.search, names[first : first + 2]))
     return ApplySignature(tuple(names[:first]), tuple(tables), tuple(named[first + len(tables) :]))

@@ -100,7 +100,7 @@ class _Trial(NamedTuple):
         for form in forms if theirs else ():
             ours = rotate(form, inputs, unpacked(self.packed(cos, sin))[1], _by_reference)
             if ours and all(
-                np.allclose(a, b.double(), rtol=0, atol=1e-5)
+                torch.allclose(a.double(), b.double(), rtol=0, atol=1e-5)
                 for a, b in zip(ours, theirs or (), strict=True)
             ):
                 return form
@@ -120,9 +120,9 @@ class _Trial(NamedTuple):
 
 def _by_reference(
     inputs: list[Tensor], rotary: Rotary, cos: Tensor, sin: Tensor, seq_axis: int
-) -> list[np.ndarray]:
+) -> list[Tensor]:
     given: dict[str, Any] = {"cos": cos.numpy(), "sin": sin.numpy(), "seq_axis": seq_axis}
-    return [reference.apply_rotary(x.numpy(), rotary, **given) for x in inputs]
+    return [torch.from_numpy(reference.apply_rotary(x.numpy(), rotary, **given)) for x in inputs]
 
 
 def _hypotheses(axes: tuple[int, ...], columns: Sequence[str]) -> list[Form]:
@@ -153,11 +153,22 @@ def _checked(trial: _Trial, rank: int, axes: tuple[int, ...]) -> Checked | None:
     return Checked(form, trial.dtypes(shape, table))
 
 
-def _arrangements() -> Iterator[tuple[int, tuple[int, ...]]]:
-    """Yields each rank of x, with each choice of its axes that the tables may lie along."""
+def _with_joined_heads(trial: _Trial) -> Checked | None:
+    batch, tokens, heads = _SIZES
+    shape, table = (batch, tokens, heads * _WIDTH), (batch, heads, tokens, _WIDTH // 2)
+    forms = [each._replace(joins_heads=True) for each in _hypotheses((0, 1, 2), COLUMNS[-1:])]
+    form = trial.matching(forms, shape, table)
+    return form and Checked(form, trial.dtypes(shape, table))
+
+
+def _by_ranks(trial: _Trial) -> Iterator[tuple[tuple[int, int], Checked | None]]:
+    """Yields each pair of ranks of x and of the tables, with what is known about such calls."""
     for rank in (4, 3):
         for count in range(1, rank):
-            yield from ((rank, axes) for axes in itertools.combinations(range(rank - 1), count))
+            choices = itertools.combinations(range(rank - 1), count)
+            found = (_checked(trial, rank, axes) for axes in choices)
+            yield (rank, count + 1), next(filter(None, found), None)
+    yield (3, 4), _with_joined_heads(trial)
 
 
 def _values(option: inspect.Parameter) -> list[object]:
@@ -190,9 +201,7 @@ def probe(function: FunctionType) -> Findings:
     choices = [_values(each) if each.name in read else [None] for each in others]
     with torch.no_grad(), torch.device("cpu"), torch.autocast("cpu", enabled=False):
         for values, packing in itertools.product(itertools.product(*choices), packings):
-            trial = _Trial(function, len(inputs), packing, values)
-            for rank, axes in _arrangements():
-                key = (packing, rank, len(axes) + 1, *(values[k - first] for k in options))
-                if key not in found.calls and (checked := _checked(trial, rank, axes)):
-                    found.calls[key] = checked
+            for ranks, checked in _by_ranks(_Trial(function, len(inputs), packing, values)):
+                if checked:
+                    found.calls[packing, *ranks, *(values[k - first] for k in options)] = checked
     return found

@@ -107,10 +107,11 @@ def _is_switched_off(module: nn.Module) -> bool:
     return any(each is None or each is False for each in switches)
 
 
-def _ancestors(name: str) -> list[str]:
+def _ancestors(name: str, named: dict[str, nn.Module]) -> list[str]:
     """Returns the names of the modules that hold the one of this name, the nearest first."""
     parts = name.split(".") if name else []
-    return [".".join(parts[:count]) for count in reversed(range(len(parts)))]
+    names = (".".join(parts[:count]) for count in reversed(range(len(parts))))
+    return [each for each in names if each in named]  # A pipeline itself is no module.
 
 
 def survey(named: dict[str, nn.Module]) -> list[Finding]:
@@ -123,12 +124,12 @@ def survey(named: dict[str, nn.Module]) -> list[Finding]:
         for name, each in named.items()
         if is_rotary(each) and (name not in rotating or _ROTARY.search(type(each).__name__))
     }
-    layers = {name: _ancestors(name) for name in rotating if name not in sources}
+    layers = {name: _ancestors(name, named) for name in rotating if name not in sources}
     findings, served = {}, set()
     for name, module in sources.items():
         # Its users are the layers that rotate inside the nearest ancestor that has such layers.
         users, config = [], None
-        for owner in _ancestors(name):
+        for owner in _ancestors(name, named):
             if users := [each for each, held in layers.items() if owner in (each, *held)]:
                 config = getattr(named[owner], "config", None)
                 break

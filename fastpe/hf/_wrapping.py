@@ -26,7 +26,7 @@ from torch import Tensor
 
 from .._torch.state import PLAIN_TYPES
 from . import _forms
-from ._functions import Nested
+from ._functions import Nested, names_in
 from ._probe import Findings, is_simple, probe
 
 _PREFIX = "_fastpe_wrapper_"
@@ -103,8 +103,7 @@ def _helpers(code: CodeType, scope: dict[str, Any]) -> dict[str, object]:
     found: dict[str, object] = {}
     codes = [code]
     for each in codes:
-        codes += [inner for inner in each.co_consts if isinstance(inner, CodeType)]
-        for name in each.co_names:
+        for name in names_in(each):
             if name in scope and name not in found:
                 if callable(value := scope[name]) or is_simple(value):
                     found[name] = value

@@ -23,7 +23,10 @@ import fastpe
 from ..support import tiny
 from .watching import own_rotations
 
-pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("error:fastpe.hf", "ignore::FutureWarning")]
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.filterwarnings("error:fastpe.hf", "ignore::FutureWarning"),
+]
 IDS = tiny.tokens()
 DYNAMIC = {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0}, "max_position_embeddings": 8}
 LONGROPE = {"rope_type": "longrope", "short_factor": [1.5] * 8, "long_factor": [3.0] * 8}
@@ -239,7 +242,9 @@ def _true_tables(rotary, positions):
     return tuple(each.repeat(1, 2)[None] for each in torch.from_numpy(turned).chunk(2, -1))
 
 
-@pytest.mark.parametrize("dtype", [torch.bfloat16, pytest.param(torch.float16, marks=pytest.mark.thorough)])
+@pytest.mark.parametrize(
+    "dtype", [torch.bfloat16, pytest.param(torch.float16, marks=pytest.mark.thorough)]
+)
 @pytest.mark.parametrize("steps", ["cp", "pc", "pcp", "pcb", "cbp"])
 @pytest.mark.parametrize(
     "changes", [{}, DYNAMIC, {"rope_parameters": LONGROPE}], ids=["plain", "dynamic", "longrope"]

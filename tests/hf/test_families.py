@@ -66,6 +66,29 @@ def test_the_vision_towers_of_qwen(name):
     assert not unfused
 
 
+def test_the_vision_tower_of_gemma_4_which_rotates_each_axis_by_itself():
+    model = tiny.model(
+        "gemma4_vision", patch_size=2, pooling_kernel_size=2, position_embedding_size=4
+    )
+    pixels = torch.rand(2, 8, 3 * 2 * 2)
+    positions = torch.cartesian_prod(torch.arange(2), torch.arange(4)).expand(2, 8, 2)
+    expected = _results(model, pixels, positions)
+    assert fastpe.hf.patch(model).exact
+    with own_rotations() as unfused:
+        _assert_same(_results(model, pixels, positions), expected)
+    assert not unfused
+
+
+def test_dinov3_which_does_not_rotate_its_first_tokens():
+    model = tiny.model("dinov3_vit", num_register_tokens=2)
+    pixels = torch.rand(2, 3, 32, 48)
+    expected, report = _results(model, pixels), fastpe.hf.patch(model)
+    assert report.fused == report.parts
+    with own_rotations() as unfused:
+        _assert_same(_results(model, pixels), expected)
+    assert not unfused
+
+
 @pytest.mark.parametrize(
     "rope",
     [
@@ -84,6 +107,21 @@ def test_a_scaling_that_follows_the_length(rope):
     assert fastpe.hf.patch(model).exact
     for length, each in zip((5, 20), expected, strict=True):
         _assert_same(_results(model, tiny.tokens(length=length)), each)
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("kind", ["dynamic", "longrope"])
+def test_compiling_a_scaling_that_follows_the_length(kind):
+    rope = {"factor": 2.0} if kind == "dynamic" else {"original_max_position_embeddings": 6}
+    rope |= {} if kind == "dynamic" else {"short_factor": [1.0] * 8, "long_factor": [3.0] * 8}
+    sizes = {"max_position_embeddings": 8, "num_hidden_layers": 1}
+    plain, model = (tiny.model(rope_parameters={"rope_type": kind, **rope}, **sizes) for _ in "ab")
+    fastpe.hf.patch(model)
+    torch.compiler.reset()
+    compiled = torch.compile(model, backend="eager", fullgraph=kind == "longrope")
+    with torch.no_grad():
+        for ids in (tiny.tokens(length=n) for n in (5, 20, 12)):
+            _assert_same([compiled(ids).logits], [plain(ids).logits])
 
 
 def test_the_page_of_families_is_current_and_most_text_rotations_are_exact():

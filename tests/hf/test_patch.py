@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import io
+import types
 
 import pytest
 import torch
@@ -145,6 +146,36 @@ def test_compile_with_gradient_checkpointing():
     for each in (torch.compile(model, fullgraph=True, backend="aot_eager"), plain):
         each(IDS, use_cache=False).logits.sin().mean().backward()
     assert_close(*([p.grad for p in each.parameters()] for each in (model, plain)), **CLOSE)
+
+
+def test_export_vmap_inference_mode_and_the_meta_device():
+    model, plain = _patched(num_hidden_layers=1), tiny.model(num_hidden_layers=1)
+    expected, far = plain(IDS).logits, {"position_ids": torch.arange(9)[None] + 2**24}
+    with torch.inference_mode():
+        assert_close(model(IDS, **far).logits, expected, **CLOSE)
+    model(IDS, labels=IDS).loss.backward()
+    far |= {"use_cache": False, "attention_mask": torch.ones_like(IDS)}
+    exported = torch.export.export(model, (IDS,), far).module()
+    assert_close(exported(IDS, **far).logits, expected, **CLOSE)
+    rotary, positions = model.model.rotary_emb, torch.arange(12).view(2, 2, 3) + 2**24
+    mapped = torch.vmap(rotary, (None, 0))(expected, positions)
+    assert_close(mapped[1][1], rotary(expected, positions[1])[1])
+    assert rotary.to("meta")(expected.to("meta"), positions[0].to("meta"))[0].is_meta
+
+
+def test_the_models_of_a_pipeline_are_patched_each_by_itself():
+    model = tiny.model()
+    parts = {
+        "encoder": model,
+        "again": model,
+        "tokenizer": None,
+        "lone": tiny.model().model.rotary_emb,
+    }
+    with pytest.warns(UserWarning, match="lone: left alone, since no layer calls"):
+        report = fastpe.hf.patch(pipeline := types.SimpleNamespace(components=parts))
+    assert [each.module for each in report.exact] == ["encoder.model.rotary_emb"]
+    fastpe.hf.unpatch(pipeline)
+    assert not _is_exact(model)
 
 
 def test_under_accelerates_hooks():

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from ..settings import Setting
-from . import dropout, exported, features, jax, models, norms, rotations, sequences, tokens
+from . import dropout, exported, features, jax, models, norms, rotations, sequences, tokens, vision
 from .case import Case
 
 
@@ -65,6 +65,13 @@ OPERATIONS = {
     "onnx-rotary": CaseFactory(exported.rotary, (1, 8, 512, 64)),
     "onnx-gaussian": CaseFactory(exported.gaussian, (4096, 3, 256)),
     "onnx-nerf": CaseFactory(exported.nerf, (16384, 3, 10)),
+    "flux-rotation": CaseFactory(vision.flux_rotation, (1, 4608, 24, 128)),
+    "qwen-image-rotation": CaseFactory(vision.qwen_image_rotation, (1, 4096, 24, 128)),
+    "wan-rotation": CaseFactory(vision.wan_rotation, (1, 8192, 12, 128)),
+    "timm-rotation": CaseFactory(vision.timm_rotation, (8, 256, 6, 64)),
+    "timm-model": CaseFactory(vision.timm_model, (4, 16)),
+    "flux-block": CaseFactory(vision.flux_block, (1, 256, 24, 128)),
+    "wan-block": CaseFactory(vision.wan_block, (1, 512, 12, 128)),
     "add-token": CaseFactory(tokens.add, _TOKEN),
     "learned-token": CaseFactory(tokens.learned, _TOKEN),
     "learned-module-token": CaseFactory(tokens.learned_module, _TOKEN),

@@ -1,0 +1,201 @@
+"""`fastpe.hf.patch` on diffusers and timm. Run: make test-vision"""
+
+import copy
+import functools
+import inspect
+import json
+import pickle
+
+import pytest
+import torch
+from torch.testing import assert_close
+
+import fastpe
+from census import page
+
+from .watching import own_rotations
+
+diffusers, timm = map(pytest.importorskip, ("diffusers", "timm"))
+
+from census import vision as census  # noqa: E402
+
+from . import vision  # noqa: E402
+
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("error:fastpe.hf")]
+
+
+def _output(model, arguments):
+    torch.manual_seed(1)
+    found = model(*arguments)
+    while not isinstance(found, torch.Tensor):
+        found = found[0]
+    return found
+
+
+def _results(model, arguments):
+    """The output, and every parameter's gradient."""
+    model.zero_grad()
+    (output := _output(model, arguments)).sin().mean().backward()
+    return [output.detach(), *(p.grad.clone() for p in model.parameters() if p.grad is not None)]
+
+
+def _assert_same(got, expected, share=1e-4):
+    for ours, theirs in zip(got, expected, strict=True):
+        assert_close(ours, theirs, rtol=0, atol=share * float(theirs.abs().max()) + 1e-7)
+
+
+@pytest.mark.parametrize("name", vision.BUILDERS)
+def test_outputs_and_gradients_match_and_every_rotation_is_fused(name):
+    model, arguments = vision.build(name)
+    other, expected = copy.deepcopy(model), _results(model, arguments)
+    report = fastpe.hf.patch(model)
+    assert report.parts == (report.exact if name.startswith("flux") else report.fused)
+    assert "patched by fastpe" in repr(model)
+    with own_rotations() as unfused:
+        _assert_same(_results(model, arguments), expected)
+    assert not unfused
+    with own_rotations():
+        _assert_same(_results(pickle.loads(pickle.dumps(model)), arguments), expected)
+    fastpe.hf.unpatch(model)
+    for each in (model, other):
+        assert torch.equal(_output(each, arguments), expected[0])
+
+
+@pytest.mark.parametrize("name", vision.BUILDERS)
+@torch.no_grad()
+def test_bfloat16_is_as_near_to_float32_as_without_the_patch(name):
+    model, arguments = vision.build(name)
+    expected, errors = _output(model, arguments), []
+    for _ in range(2):
+        with torch.autocast("cpu"):
+            errors.append((_output(model, arguments) - expected).norm())
+        fastpe.hf.patch(model)
+    assert errors[1] < 1.5 * errors[0]
+
+
+@pytest.mark.parametrize("name", ["flux", "qwen_image", "wan", "eva02"])
+def test_compile_with_a_full_graph_and_checkpointing(name):
+    model, arguments = vision.build(name)
+    expected, graphs = _results(model, arguments), []
+    fastpe.hf.patch(model)
+    (getattr(model, "set_grad_checkpointing", None) or model.enable_gradient_checkpointing)()
+    _assert_same(_results(model, arguments), expected)
+
+    def backend(graph, inputs):
+        graphs.append(graph.print_readable(print_output=False))
+        return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
+
+    torch.compiler.reset()
+    compiled = torch.compile(model, fullgraph=True, backend=backend)
+    _assert_same(_results(compiled, arguments), expected)
+    assert "fastpe.rotate" in graphs[0]
+
+
+def test_ltx2_whose_tables_differ_by_head():
+    class Layer(torch.nn.Module):
+        def forward(self, x, tables):
+            from diffusers.models.transformers.transformer_ltx2 import apply_split_rotary_emb
+
+            return apply_split_rotary_emb(x, tables)
+
+    layer, x, tables = Layer(), torch.rand(2, 5, 3 * 8), tuple(torch.rand(2, 2, 3, 5, 4))
+    expected = layer(x, tables)
+    fastpe.hf.patch(layer)
+    with own_rotations():
+        assert_close(layer(x, tables), expected)
+
+
+def test_a_pipeline():
+    transformer, arguments = vision.build("flux")
+    others = dict.fromkeys(("vae", "text_encoder", "tokenizer", "text_encoder_2", "tokenizer_2"))
+    scheduler = diffusers.FlowMatchEulerDiscreteScheduler()
+    pipeline = diffusers.FluxPipeline(scheduler, **others, transformer=transformer)
+    prompt = {"prompt_embeds": arguments[1], "pooled_prompt_embeds": arguments[2]}
+
+    def latents():
+        how = {"height": 48, "width": 64, "num_inference_steps": 2, "output_type": "latent"}
+        return pipeline(**prompt, **how, latents=arguments[0]).images
+
+    expected = latents()
+    assert str(fastpe.hf.patch(pipeline)).startswith(
+        "transformer.pos_embed, apply_rotary_emb: repl"
+    )
+    with own_rotations() as unfused:
+        _assert_same([latents()], [expected])
+    fastpe.hf.unpatch(pipeline)
+    assert torch.equal(latents(), expected) and not unfused
+
+
+def test_wan_keeps_its_processor_and_whatever_is_done_to_it(monkeypatch):
+    model, arguments = vision.build("wan")
+    other, processor = copy.deepcopy(model), model.blocks[0].attn1.processor
+    stock = type(processor).__call__
+    source = inspect.getsource(stock)
+    fastpe.hf.patch(model)
+    assert model.blocks[0].attn1.processor is processor and inspect.getsource(stock) == source
+    monkeypatch.setattr(type(processor), "__call__", lambda *a, **k: 2 * stock(*a, **k))
+    for each in (model, other):
+        each.fuse_qkv_projections()
+    with own_rotations() as unfused:
+        _assert_same([_output(model, arguments)], [_output(other, arguments)])
+    assert not unfused
+
+
+def test_a_processor_whose_own_function_is_no_rotation_is_left_alone():
+    class Processor:
+        def __call__(self, _attention, x, _context, _mask, tables):
+            def apply_rotary_emb(x, cos, sin):
+                return x * cos + x * sin
+
+            return apply_rotary_emb(x, *tables)
+
+    model, _ = vision.build("wan")
+    model.set_attn_processor(Processor())
+    with pytest.raises(ValueError, match="apply_rotary_emb: left alone"):
+        fastpe.hf.patch(model)
+
+
+def test_an_edit_of_fluxs_base_counts():
+    model, arguments = vision.build("flux")
+    other = copy.deepcopy(model)
+    fastpe.hf.patch(model)
+    model.pos_embed.theta = other.pos_embed.theta = 50
+    _assert_same(_results(model, arguments), _results(other, arguments))
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_timms_models_can_still_be_scripted_and_traced():
+    model, (x,) = vision.build("eva02")
+    other = copy.deepcopy(model.eval())
+    fastpe.hf.patch(model)
+    for each in (model, other):
+        _assert_same([torch.fx.symbolic_trace(each)(x)], [other(x)])
+        if hasattr(torch.jit, "script"):
+            _assert_same([torch.jit.script(each)(x)], [other(x)])
+    _assert_same([torch.export.export(model, (x,)).module()(x)], [other(x)])
+
+
+@pytest.mark.parametrize(
+    "build",
+    [
+        lambda: vision.build("cogvideox", rotates=False)[0],
+        functools.partial(timm.create_model, "eva_large_patch14_196", depth=1),
+    ],
+)
+def test_a_model_whose_rotation_is_switched_off_has_nothing_to_patch(build):
+    with torch.device("meta"):
+        model = build()
+    with pytest.raises(ValueError, match="no rotary module"):
+        fastpe.hf.patch(model)
+
+
+def test_the_census_is_current():
+    stored = json.loads(page.VISION.read_text("utf-8"))
+    if stored["versions"] != census.versions():
+        pytest.skip("the census describes other releases: run make census")
+    for name in (
+        "FluxTransformer2DModel",
+        "WanTransformer3DModel",
+        "PRXTransformer2DModel",
+    ):
+        assert census.of_diffusers(name) == stored["diffusers"][name]
