@@ -238,9 +238,7 @@ def family_of(site: Site) -> Family:
     by_type = apply_functions(site)
     usual = next(filter(None, by_type.values()), None)
     if usual is None or "position_ids" not in inspect.signature(site.rotary.forward).parameters:
-        raise UnexplainedError(
-            "does not rotate by position_ids: see the recipes, or pass cos and sin"
-        )
+        raise UnexplainedError("does not rotate by position_ids: pass its cos and sin")
     family = Family(
         {each.layer_type: keys.layer(each) for each in subjects},
         sections=sections(subjects[0])[0],

@@ -14,16 +14,19 @@ from fastpe.hf import _functions, _survey
 
 from . import attention, fit, keys, models
 
+#: What `patch` can do with a rotation, from the best to the worst.
+STATUSES = ("exact", "fused", "left")
 _SHARED = ("modeling_rope_utils.py", "configuration_utils.py")
 _TEXT_KEYS = ("text_config", "thinker_config", "decoder", "decoder_config", "llm_config")
 _OF_TIMM = (
     "wraps a timm model, whose rotation, if it has one, is set in timm's code and not in the "
-    "config: see the recipes for EVA and DINOv3, or pass cos and sin"
+    "config: docs/recipes.md has the calls for EVA and DINOv3, or you can pass cos and sin"
 )
 _REFUSED = {
+    "llama4_vision_model": "does not rotate by position_ids: docs/recipes.md has its call",
     "timm_backbone": _OF_TIMM,
     "timm_wrapper": _OF_TIMM,
-    "vjepa2": "turns a pair's two channels by different angles, which no Rotary expresses",
+    "vjepa2": "rotates a pair's two channels by different angles, which no Rotary expresses",
 }
 
 
@@ -63,7 +66,7 @@ def _patch_status(site: models.Site) -> str:
         users = (_functions.used_by(type(each)) for each in attention.layers(site.owner))
         names = {name for used in users for name, each in used.items() if each in called}
         statuses = {each.status for each in found.outcomes if each.function in names}
-        return max(statuses, key=["exact", "fused", "left"].index)
+        return max(statuses, key=STATUSES.index)
     return "left"
 
 
@@ -71,12 +74,14 @@ def of_folder(folder: str) -> dict:
     """Observes one model folder of transformers.
 
     The result has the records of its families, the reasons for the types that are refused, the
-    rotary classes that `from_config` supports, and the status that `patch` gives each class.
+    rotary classes that `from_config` supports, and the status that `patch` gives each type.
     """
     found: dict = {"families": {}, "refused": {}, "supported": set(), "patched": {}}
     for site in models.sites(folder):
         name, class_name = site.config.model_type, type(site.rotary).__name__
-        found["patched"].setdefault(class_name, [name, _patch_status(site)])
+        if name:
+            statuses = _patch_status(site), found["patched"].get(name, "exact")
+            found["patched"][name] = max(statuses, key=STATUSES.index)
         try:
             family = families.BY_HAND.get(name) or fit.family_of(site)
         except fit.UnexplainedError as reason:
@@ -132,7 +137,8 @@ def _add_remaining_types(found: dict) -> None:
             p.read_text("utf-8") for p in models.sources(model_type_to_module_name(name))
         )
         if config_class.model_type in found["families"]:
-            found["families"][name] = found["families"][config_class.model_type]
+            for part in ("families", "patched"):
+                found[part][name] = found[part][config_class.model_type]
         elif parent := _parent(config_class, found["families"]):
             found["parents"][name] = _non_default_fields(parent)
         elif name in found["refused"] or any(

@@ -20,7 +20,7 @@ from torch import nn
 from fastpe._config import families
 from fastpe.hf import _angles, _survey
 
-from . import models, page
+from . import models, page, record
 
 #: Arguments that switch on a rotation that is off by default.
 _SWITCHES = {"use_rotary_positional_embeddings": True}
@@ -57,7 +57,7 @@ def _status(build: Callable[[], nn.Module]) -> str | None:
         return None
     findings = _survey.survey(dict(model.named_modules()))
     statuses = [outcome.status for each in findings for outcome in each.outcomes]
-    return max(statuses, key=["exact", "fused", "left"].index, default=None)
+    return max(statuses, key=record.STATUSES.index, default=None)
 
 
 def _mentions_rotation(module_name: str) -> bool:

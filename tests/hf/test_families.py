@@ -8,9 +8,13 @@ import fastpe
 from census import models, page
 
 from ..support import tiny
+from ..support.marks import thorough_when
 from .watching import own_rotations
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("error:fastpe.hf")]
+#: Each of these rotates in the same way as some family that is not listed.
+LIKE_ANOTHER = {"mistral", "mixtral", "qwen2", "qwen3_moe", "gemma", "gemma2", "stablelm", "olmo3"}
+LIKE_ANOTHER |= {"persimmon", "helium", "granite", "starcoder2", "apertus", "smollm3", "cohere2"}
 
 
 def _results(model, *args, **kwargs):
@@ -27,6 +31,7 @@ def _assert_same(got, expected):
 
 
 @pytest.mark.parametrize("name", tiny.FAMILIES)
+@thorough_when(lambda given: given["name"] in LIKE_ANOTHER)
 def test_logits_and_gradients_match_and_a_shift_changes_nothing(name):
     if name == "gptj" and not models.rotary_classes(name):
         pytest.skip("it has no rotary module in this transformers")
@@ -127,5 +132,5 @@ def test_compiling_a_scaling_that_follows_the_length(kind):
 def test_the_page_of_families_is_current_and_most_text_rotations_are_exact():
     census = fastpe._config.families.census()
     assert page.PAGE.read_text("utf-8") == page.text(census)
-    text = [status for name, status in census["patched"].items() if "Vision" not in name]
-    assert sum(each[-1] == "exact" for each in text) >= 0.85 * len(text)
+    text = [status for name, status in census["patched"].items() if "vision" not in name]
+    assert text.count("exact") >= 0.85 * len(text)
