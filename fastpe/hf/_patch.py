@@ -29,13 +29,19 @@ def _named_modules(model: object) -> dict[str, nn.Module]:
 
 
 def patch(model: object) -> Report:
-    """Makes this model's attention layers rotate q and k in one launch, with exact angles.
+    """Makes a model rotate its queries and keys with fastpe's kernel.
 
-    `model` is a model of transformers, diffusers or timm, or a pipeline of diffusers.
+    Each rotation is first compared with the model's own on a few tokens. It gets exact angles if
+    fastpe reproduces its frequencies, and otherwise keeps the model's own cos and sin. A rotation
+    that fastpe cannot reproduce at all is left alone, with a warning. If nothing can be patched,
+    this raises `ValueError` and the model is as it was.
 
-    Each rotation is first compared with the model's own on a small probe. One whose frequencies
-    cannot be derived is fused with the model's own cos and sin. One that fails even that is left
-    alone, with a warning. If all are, this raises `ValueError` and the model is as it was.
+    Args:
+        model: a model of transformers, diffusers or timm, or a pipeline of diffusers. It is changed
+            in place, and other models are not affected.
+
+    Returns:
+        A printable report, which says what was done with each rotation, and why.
 
     >>> from transformers import LlamaConfig, LlamaModel
     >>> model = LlamaModel(LlamaConfig(vocab_size=8, hidden_size=64, num_hidden_layers=1))
@@ -71,6 +77,17 @@ def patch(model: object) -> Report:
 
 
 def unpatch(model: object) -> None:
-    """Gives the model its own rotation back. Harmless if it is not patched."""
+    """Gives a model its own rotation back.
+
+    Args:
+        model: a model or a pipeline, as for `patch`. Nothing happens if it is not patched.
+
+    >>> from transformers import LlamaConfig, LlamaModel
+    >>> model = LlamaModel(LlamaConfig(vocab_size=8, hidden_size=64, num_hidden_layers=1))
+    >>> report = fastpe.hf.patch(model)
+    >>> fastpe.hf.unpatch(model)
+    >>> "patched by fastpe" in repr(model)
+    False
+    """
     for module in _named_modules(model).values():
         _classes.unmark(module)

@@ -5,6 +5,7 @@ import functools
 import inspect
 import json
 import pickle
+import re
 
 import pytest
 import torch
@@ -187,6 +188,11 @@ def test_a_model_whose_rotation_is_switched_off_has_nothing_to_patch(build):
         model = build()
     with pytest.raises(ValueError, match="no rotary module"):
         fastpe.hf.patch(model)
+
+
+def test_the_guides_example():
+    guide = (page.PAGE.parent / "transformers.md").read_text("utf-8")
+    exec(re.search(r"```py\n(.*?)```", guide, re.S)[1], {})
 
 
 def test_the_census_is_current():
