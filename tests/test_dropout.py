@@ -2,8 +2,6 @@
 
 import itertools
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 import pytest
 
@@ -12,6 +10,7 @@ from fastpe import Grid
 from fastpe._call.oracle import philox
 
 from .support.cases import NAMES, assert_same_bits, cases
+from .support.marks import thorough_beyond_the_core, thorough_when
 
 #: The known answers that the Random123 library publishes for Philox4x32-10: counter, key, result.
 KNOWN = [
@@ -53,6 +52,7 @@ def _assert_is_masked(got, plain, seed):
 @pytest.mark.parametrize(
     "name", [n for n in NAMES if n.startswith(("add", "embed")) and "dropout" not in n]
 )
+@thorough_beyond_the_core
 def test_every_encoding(place, name):
     case = cases("float32", width=48)[name]
     _assert_is_masked(case.run(place, dropout=0.5, seed=9), case.run(place), 9)
@@ -66,6 +66,7 @@ def _with_order(array, order):
 @pytest.mark.parametrize("dtype", ["float32", pytest.param("bfloat16", marks=pytest.mark.thorough)])
 @pytest.mark.parametrize("channel_axis", [-1, 1])
 @pytest.mark.parametrize("shape", [(5, 72, 104), (5, 70, 101)])
+@thorough_when(lambda given: given["channel_axis"] == 1 and given["shape"][1] == 70)
 def test_every_order_in_memory(place, dtype, channel_axis, shape):
     x = np.random.default_rng(0).uniform(1, 2, shape).astype(dtype)
     orders = [(0, 1, 2), (0, 2, 1), (2, 1, 0)]
@@ -164,6 +165,9 @@ def test_bad_arguments_are_refused_after_good_ones(how, error, words):
 
 
 def test_jax_takes_keys_and_refuses_no_seed():
+    import jax  # `make gpu-check` imports this file, and does not need JAX.
+    import jax.numpy as jnp
+
     x, expected = jnp.full((3, 5, 7), 5.0), _kept((3, 5, 7), seed=11)
 
     def call(seed, x=x, **how):

@@ -261,7 +261,7 @@ ROWS, TOKENS, CELLS = X[0, 0, :, :16], X[..., :16], np.zeros((9, 2), int)
         ({"axes": [0, 2]}, {"coordinates": CELLS}, ValueError, r"coordinates has shape .*\(9, 3\)"),
         ({"axes": [1]}, {"coordinates": CELLS, "positions": CELLS[:, 0]}, ValueError, "only one"),
         ({}, {"cos": ROWS}, ValueError, "sin is None"),
-        ({}, {"cos": X[0, 0], "sin": X[0, 0]}, ValueError, "one column a pair"),
+        ({}, {"cos": X[0, 0, :, :20], "sin": X[0, 0, :, :20]}, ValueError, "with 32 columns"),
         ({}, {"cos": X[0, :, :, :16], "sin": X[0, :, :, :16]}, ValueError, "needs"),
         ({}, {"cos": ROWS, "sin": TOKENS}, ValueError, "one shape"),
         ({}, {"cos": TOKENS, "sin": TOKENS, "offset": 1}, ValueError, "each token"),

@@ -16,7 +16,7 @@ import numpy as np
 
 from .._spec import LEARNED, Fourier, Nerf, Spec
 from ..encodings import Grid, RMSNorm, Rotary, Sinusoidal, _sinusoidal
-from . import operations, values
+from . import operations, tracing, values
 from .names import BACKENDS, CONVENTIONS, Array
 from .request import Arrays, Operation, Options, Pair, Request
 
@@ -183,10 +183,18 @@ def rotate(rotary: object = None, coordinates: object = None, **given: object) -
 
 
 def split_weights(norm_weight: object) -> tuple[Array, Array]:
-    """Returns the weights of q and of k, given the `norm_weight` of `apply_rotary_qk`."""
-    if not isinstance(norm_weight, (tuple, list)) or len(norm_weight) != 2:
+    """Returns the weights of q and of k, given the `norm_weight` of `apply_rotary_qk`.
+
+    Pickled fx graphs refer to this function by its name, so that must not change.
+    """
+    if isinstance(norm_weight, (tuple, list)) and len(norm_weight) == 2:
+        return norm_weight[0], norm_weight[1]
+    if norm_weight is None:
+        return None, None
+    if not tracing.is_proxy(norm_weight):
         raise TypeError("norm_weight must be a pair of arrays, one for q and one for k")
-    return norm_weight[0], norm_weight[1]
+    both = tracing.defer(split_weights, norm_weight=norm_weight)
+    return both[0], both[1]
 
 
 def rotate_both(

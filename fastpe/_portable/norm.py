@@ -5,11 +5,13 @@ from __future__ import annotations
 from .._call import rotations
 from .._call.names import Array
 from .._call.request import Options, Problem
+from .space import contiguous
 
 
 def mean(options: Options, problem: Problem, values: Array) -> Array:
     """Return the mean of each group of values that the norm takes together."""
-    return values.mean(axis=rotations.mean_axes(options, problem), keepdims=True)
+    # A library adds in the order of memory, so other strides would round differently.
+    return contiguous(values).mean(axis=rotations.mean_axes(options, problem), keepdims=True)
 
 
 def inverse(options: Options, problem: Problem, x: Array) -> Array:

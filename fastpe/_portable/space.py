@@ -29,6 +29,13 @@ def cast(array: Array, dtype: str) -> Array:
     return array if name_of(array) == dtype else array.to(getattr(sys.modules["torch"], dtype))
 
 
+def contiguous(array: Array) -> Array:
+    """Return the array in C order, which takes a copy only if it has other strides."""
+    if hasattr(array, "flags"):
+        return array.astype(array.dtype, order="C", copy=False)
+    return array.contiguous() if hasattr(array, "contiguous") else array
+
+
 class Space(NamedTuple):
     #: This is the library's module. Only the functions that the array API standard shares with
     #: NumPy 1, torch, CuPy and JAX are used.

@@ -51,8 +51,8 @@ def _rotate_ends(
         )
     if skipped == 0:
         return apply_rotary_qk(q, k, rotary, seq_axis=seq_axis, **where)
-    norm, weights = where.pop("norm", None), where.pop("norm_weight", None)
-    of_q, of_k = (None, None) if weights is None else arguments.split_weights(weights)
+    norm = where.pop("norm", None)
+    of_q, of_k = arguments.split_weights(where.pop("norm_weight", None))
     keys = apply_rotary(k, rotary, seq_axis=seq_axis, norm=norm, norm_weight=of_k, **where)
 
     offset = where.pop("offset")

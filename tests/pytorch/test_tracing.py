@@ -13,7 +13,7 @@ import fastpe
 import fastpe.nn
 
 from ..support.differentiable import NAMES, calls, leaves, needs_jit
-from ..support.marks import thorough_beyond_the_core
+from ..support.marks import CORE, thorough_beyond_the_core, thorough_when
 from ..support.models import Everything, Wrapped, from_sizes, single_modules, token_ids
 from ..support.processes import run_python
 
@@ -57,6 +57,7 @@ def test_opcheck(device, name):
 
 
 @every_call
+@thorough_when(lambda given: given["name"] not in (*CORE, "add-dropout", "rotate-norm"))
 def test_compile_forward_and_backward(device, name):
     function, inputs = calls(device)[name]
 
@@ -221,6 +222,15 @@ def test_fx_of_every_module(name):
     module, inputs = single_modules()[name]
     traced = pickle.loads(pickle.dumps(torch.fx.symbolic_trace(module)))
     assert_close(traced(*(given := inputs(7))), module(*given))
+
+
+@pytest.mark.parametrize("align", ["start", "end"])
+def test_fx_of_a_rotation_whose_norm_weights_are_an_input(align):
+    module = fastpe.nn.RotaryEmbedding(norm=fastpe.RMSNorm(), align=align)
+    traced = pickle.loads(pickle.dumps(torch.fx.symbolic_trace(module)))
+    q, k = torch.rand(2, 1, 2, 3, 8)
+    for weights in (None, tuple(torch.rand(2, 8))):
+        assert_close(traced(q, k, norm_weight=weights), module(q, k, norm_weight=weights))
 
 
 def test_fx_of_sizes_and_of_a_whole_model():

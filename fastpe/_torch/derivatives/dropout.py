@@ -5,6 +5,8 @@ No mask is saved. A kernel makes it again from the seed, as an add that has no e
 
 from __future__ import annotations
 
+import math
+
 from torch import Tensor
 
 from ..._call import views
@@ -18,8 +20,9 @@ def dropped(saved: SavedCall, tensor: Tensor, scale: float = 1.0) -> Tensor:
     """Return `scale * tensor` under the call's mask. Both tensors have their channels last."""
     (options, arrays, *_), axis = saved.request, saved.problem.channel_axis
     # The mask follows the result's own order of axes, and the kernel is fastest on long rows.
-    whole = views.move_channels_back(tensor, axis)
-    rows = whole if axis == -1 else whole.flatten(axis + 1)
+    rows = whole = views.move_channels_back(tensor, axis)
+    if axis != -1:  # `flatten` would fail under autograd's `is_grads_batched`.
+        rows = whole.reshape(*whole.shape[: axis + 1], math.prod(whole.shape[axis + 1 :]))
     if rows.stride(-1) != 1:
         rows = rows.contiguous()
     options = Options(ADD, LEARNED, scale=scale, axis=-2, threshold=options.threshold)
