@@ -8,7 +8,7 @@ from fastpe._run import replay
 from fastpe._torch import portable
 
 from .support.cases import NAMES, assert_case, assert_same_bits, cases
-from .support.marks import thorough_in_rare_dtypes_and_layouts
+from .support.marks import thorough_beyond_the_core, thorough_in_rare_dtypes
 from .support.mps import LikeMps
 from .support.places import DTYPES, PLACES, NumPy, Portable, place_for
 
@@ -62,7 +62,7 @@ LAYOUTS = {
 @every_case
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("width", [32, 37])
-@thorough_in_rare_dtypes_and_layouts
+@thorough_in_rare_dtypes
 def test_agrees_with_the_oracle(place, name, dtype, width):
     case = cases(dtype, width)[name]
     got = case.run(place)
@@ -73,6 +73,7 @@ def test_agrees_with_the_oracle(place, name, dtype, width):
 
 @every_case
 @pytest.mark.parametrize(("batch", "length", "width"), [(1, 70, 64), (1, 1, 32), (19, 1, 2)])
+@thorough_beyond_the_core
 def test_batch_of_one_and_single_tokens(place, name, batch, length, width):
     case = cases("float32", width, batch, length)[name]
     assert_case(case, case.run(place), place.portable)
@@ -80,7 +81,7 @@ def test_batch_of_one_and_single_tokens(place, name, batch, length, width):
 
 @every_case
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
-@thorough_in_rare_dtypes_and_layouts
+@thorough_in_rare_dtypes
 def test_16_bit_types_round_the_float32_result_once(place, name, dtype):
     case = cases(dtype)[name]
     wide = case.map(lambda array: array.astype("f4") if array.dtype.name == dtype else array)
@@ -91,7 +92,7 @@ def test_16_bit_types_round_the_float32_result_once(place, name, dtype):
 
 @every_case
 @pytest.mark.parametrize("layout", LAYOUTS)
-@thorough_in_rare_dtypes_and_layouts
+@thorough_beyond_the_core
 def test_strides_and_alignment_change_no_bit(place, name, layout):
     if (name, layout, place.on_gpu) == ("fourier-wide", "off-by-a-byte", True):
         pytest.skip("the library's matrix product cannot read misaligned elements")
@@ -192,7 +193,7 @@ def test_special_values_pass_through(place, dtype):
 )
 @pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
 @pytest.mark.parametrize("value", [np.nan, np.inf])
-@thorough_in_rare_dtypes_and_layouts
+@thorough_in_rare_dtypes
 def test_a_coordinate_that_is_not_finite_spoils_only_its_row(place, name, dtype, value):
     case = cases(dtype)[name]
     expected = case.run(place)

@@ -13,7 +13,7 @@ from numpy.testing import assert_allclose
 import fastpe
 
 from .support.cases import NAMES, Case, assert_case, assert_same_bits, cases
-from .support.marks import thorough_in_rare_dtypes_and_layouts
+from .support.marks import thorough_in_rare_dtypes
 from .support.processes import run_python
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")  # as for a narrowed 64-bit type
@@ -29,7 +29,7 @@ def _make_x():
 
 @pytest.mark.parametrize("name", NAMES)
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
-@thorough_in_rare_dtypes_and_layouts
+@thorough_in_rare_dtypes
 def test_every_call_under_jit(name, dtype):
     case = cases(dtype, width=37)[name].map(lambda array: np.asarray(jnp.asarray(array)))
     named = dict(enumerate(case.args)) | case.kwargs

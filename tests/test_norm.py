@@ -47,6 +47,7 @@ def test_every_form_of_rotation(place, name, across):
 
 
 @pytest.mark.parametrize("width", [2, 18, 40, 64, 96, 200, 1032])
+@thorough_when(lambda given: given["width"] in (18, 96, 1032))
 def test_any_width_and_head_count(place, width):
     for heads, norm in itertools.product((2, 7), (RMSNorm(), ACROSS)):
         x = _values(2, heads, 3, width)

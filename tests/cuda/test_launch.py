@@ -22,6 +22,7 @@ from fastpe_kernels.replay.tape import Tape
 
 from ..support.cases import NAMES, assert_case, cases
 from ..support.emulator import emulated
+from ..support.marks import thorough_beyond_the_core
 from ..support.places import Emulated, NumPy, Torch
 from ..support.processes import run_python
 
@@ -80,6 +81,7 @@ def test_arrays_on_different_devices_are_refused(emulator):
 
 
 @pytest.mark.parametrize("name", NAMES)
+@thorough_beyond_the_core
 def test_a_repeated_call_only_launches(emulator, name, monkeypatch):
     case = cases("float32")[name].map(Emulated(emulator).put)
     function = getattr(fastpe, case.name)
@@ -224,6 +226,7 @@ def test_another_toolkit_gets_another_cubin(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("name", NAMES)
 @pytest.mark.parametrize("host", [NumPy(), Torch("cpu")], ids=["numpy", "torch"])
+@thorough_beyond_the_core
 def test_host_arrays_go_there_and_back(emulator, name, host):
     case = cases("bfloat16")[name].map(np.asfortranarray)
     out = np.asfortranarray(np.zeros(case.exact().shape, "bfloat16"))

@@ -13,6 +13,7 @@ import fastpe
 from ..support.cases import assert_case, cases
 from ..support.emulator import emulated
 from ..support.executor import instructions
+from ..support.marks import thorough_when
 from ..support.places import Emulated
 
 pytestmark = pytest.mark.ptx
@@ -106,6 +107,7 @@ def test_the_plain_add(architecture, dtype, batch, tmp_path):
 @pytest.mark.parametrize("architecture", MOSTLY_HOPPER)
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 @pytest.mark.parametrize("name", [*INTEGER_CASES[1:], "add-real"])
+@thorough_when(lambda given: given["dtype"] == "float32")
 def test_the_other_operations(architecture, dtype, name, tmp_path):
     case = cases(dtype, 4096 if name == "add-grid" else 1024, 1, 64)[name]
     launch, got = _launch(case, architecture)

@@ -14,6 +14,7 @@ from transformers.models.llama import modeling_llama
 import fastpe
 
 from ..support import tiny
+from ..support.marks import thorough_when
 from ..support.processes import run_python
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("error:fastpe.hf")]
@@ -109,6 +110,7 @@ def test_generation_with_left_padding(how):
 
 
 @pytest.mark.parametrize("name", ["llama", "gemma3_text", "deepseek_v3"])
+@thorough_when(lambda given: given["name"] != "llama")
 def test_compile_with_a_full_graph(name):
     graphs, model, plain = [], _patched(name), tiny.model(name)
 

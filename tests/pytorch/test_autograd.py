@@ -12,6 +12,7 @@ from torch.testing import assert_close
 import fastpe
 
 from ..support.differentiable import NAMES, calls, leaves
+from ..support.marks import thorough_beyond_the_core
 
 pytestmark = pytest.mark.usefixtures("tensor_backend")
 every_call = pytest.mark.parametrize("name", NAMES)
@@ -184,6 +185,7 @@ def test_a_lazily_negated_tensor():
 
 
 @every_call
+@thorough_beyond_the_core
 def test_autocast_changes_nothing(device, name):
     function, inputs = calls(device, torch.float32)[name]
 

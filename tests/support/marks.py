@@ -3,7 +3,8 @@
 import pytest
 
 #: One call of each operation, from `cases`. They run in every corner under `make test` too.
-CORE = ("add", "add-table", "concat", "embed", "encode", "rotate", "rotate-pairs", "fourier")
+CORE = ("add", "add-table", "concat", "embed", "encode", "fourier")
+CORE += ("rotate", "rotate-pairs", "rotate-both")
 
 
 def thorough_when(condition):
@@ -11,11 +12,12 @@ def thorough_when(condition):
     return pytest.mark.thorough_when.with_args(condition)
 
 
-def _is_rare(given):
-    unusual = given.get("dtype", "float32") != "float32" or given.get("layout") == "off-by-a-byte"
+def _is_beyond_the_core(given):
     # The portable backend compiles nothing, so its corners are cheap.
-    return unusual and given["name"] not in CORE and given.get("place") != "portable"
+    return given["name"] not in CORE and given.get("place") != "portable"
 
 
-thorough_beyond_the_core = thorough_when(lambda given: given["name"] not in (*CORE, "rotate-both"))
-thorough_in_rare_dtypes_and_layouts = thorough_when(_is_rare)
+thorough_beyond_the_core = thorough_when(_is_beyond_the_core)
+thorough_in_rare_dtypes = thorough_when(
+    lambda given: given["dtype"] != "float32" and _is_beyond_the_core(given)
+)
