@@ -50,17 +50,15 @@ def test_json_on_stdout_with_numpy_alone():
 @pytest.mark.parametrize("operation", cases.OPERATIONS)
 def test_every_contender_agrees_with_the_oracle(operation, monkeypatch):
     monkeypatch.setitem(cases.models._SIZES, "num_hidden_layers", 1)
-    of_vision = cases.OPERATIONS[operation].build.__module__ == cases.vision.__name__
-    if of_vision:
+    if cases.OPERATIONS[operation].build.__module__ == cases.vision.__name__:
         pytest.importorskip("timm" if "timm" in operation else "diffusers")
     rank = len(cases.OPERATIONS[operation].shape)
     shape = (2, 3, 1 if operation.endswith("token") else 4, 8)[-rank:]
     result = timing.measure(Setting(operation, shape), rounds=1, only=["torch", "NumPy", "copy"])
     assert not result["skipped"]
-    alone = ("add-jax", "compiled-token", "rotary-axes", "rotary-given", "rotary-qk-token")
-    is_alone = of_vision or operation in alone or operation.startswith(("llama", "onnx"))
-    checked = {"fastpe"} if is_alone else {"fastpe", "torch"}
-    assert max(result["contenders"][name]["error"] for name in checked) < 1e-3
+    errors = {name: each["error"] for name, each in result["contenders"].items()}
+    # Some cases have no torch, and its dropout draws another mask, which is not compared.
+    assert max(errors["fastpe"], errors.get("torch") or 0) < 1e-3
 
 
 @pytest.mark.slow

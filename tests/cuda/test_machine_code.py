@@ -128,7 +128,9 @@ def test_dropout_and_the_norm_stay_in_registers(architecture, name, dtype, most,
     launch, got = _launch(cases(dtype, 128, 4, 64)[name], architecture)
     sass = _sass(launch.cubin, tmp_path)
     assert all(".128" in each for each in sass if each.startswith("STG"))
-    assert not [each for each in sass if each.startswith(("LDL", "STL", "LDS", "BAR", "CALL"))]
+    assert not [each for each in sass if each.startswith(("LDL", "STL", "LDS", "BAR"))]
+    # On sm_80, the assembler itself adds a call to each shuffle, for a warp that has diverged.
+    assert not re.search(r"\bcall\b", launch.ptx)
     assert any(each.startswith("SHFL") for each in sass) == (name == "rotate-norm")
     assert launch.executed / got.size <= most
 
