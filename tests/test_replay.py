@@ -21,6 +21,7 @@ from fastpe_kernels.replay import assembler, layouts
 from fastpe_kernels.replay.program import Kind, Player, Reader
 from fastpe_kernels.replay.tape import Tape, Traced, greatest, least
 
+from .support import differentiable
 from .support.cases import NAMES, assert_case, assert_same_bits, cases
 from .support.places import Torch
 from .support.processes import run_python
@@ -47,6 +48,25 @@ def test_new_sizes_are_replayed_with_the_same_bits(place, recorded, name):
         assert_case(case, result)
         memo.forget()
         assert_same_bits(case.run(place), result)
+
+
+@pytest.mark.parametrize("norm", [None, fastpe.RMSNorm()])
+def test_q_and_k_together_are_replayed(place, recorded, norm):
+    for length in (41, 42):
+        recorded.clear()
+        q, k = (place.put(np.ones((9, heads, length, 32), "f4")) for heads in (4, 2))
+        fastpe.apply_rotary_qk(q, k, norm=norm)
+    assert not recorded
+
+
+@pytest.mark.parametrize("name", differentiable.NAMES)
+def test_backward_passes_are_replayed(recorded, name):
+    function, inputs = differentiable.calls("cpu")[name]
+    for _ in range(2):
+        recorded.clear()
+        result = function(*differentiable.leaves(inputs))
+        result.backward(torch.ones_like(result))
+    assert not recorded
 
 
 @pytest.mark.parametrize("make", [np.asarray, torch.from_numpy])

@@ -14,7 +14,8 @@ from typing import NamedTuple
 
 HEADER_WORDS = 3
 REGISTERS = 2048
-MAX_OPERANDS = 256
+#: The most operands of one instruction. Packing a launch for q and k takes about 300.
+MAX_OPERANDS = 512
 MAX_ARGUMENTS = 48
 MAX_RANK = 64
 #: The most words that an array's address, shape and strides can take.
