@@ -67,6 +67,13 @@ class _Assembler:
             self.emitted[key] = self.emit(op, operands, results)
         return self.emitted[key]
 
+    def over_template(self, words: list[_Operand]) -> list[_Operand]:
+        """Returns the operands of a `PACK`. Most words are constants, which are copied together."""
+        template = struct.pack(f"{len(words)}q", *(word for _, word in words))
+        self.kept.append(template)
+        varying = (each for k, word in enumerate(words) if word[0] for each in ((0, k), word))
+        return [(0, id(template)), *varying]
+
     def operand(self, node: object) -> _Operand:
         """Returns the operand that holds a node's value, after emitting any code that it needs."""
         if not isinstance(node, Node):
@@ -75,6 +82,7 @@ class _Assembler:
         if found is None:
             operands = [self.operand(each) for each in node.operands]
             if node.op and any(register for register, _ in operands):
+                operands = self.over_template(operands) if node.op is Op.PACK else operands
                 found = self.emit_once(node.op, operands), 0
             elif isinstance(node, TracedObject):
                 self.kept.append(node.value)

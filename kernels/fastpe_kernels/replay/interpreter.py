@@ -82,7 +82,15 @@ def _make(op: int, operands: int, count: int) -> int:
         return py.new_int(py.get(operands, 0))
     if op == Op.BOX_REAL:
         return py.new_float(real(py.get(operands, 0)))
-    return py.tuple_of(operands, count) if op == Op.TUPLE else py.new_bytes(operands, 8 * count)
+    if op == Op.TUPLE:
+        return py.tuple_of(operands, count)
+    template = py.get(operands, 0)
+    packed: int = py.new_bytes(py.bytes_content(template), py.bytes_size(template))
+    if packed:
+        words = py.bytes_content(packed)
+        for k in range(count // 2):
+            py.put(words, py.get(operands, 2 * k + 1), py.get(operands, 2 * k + 2))
+    return packed
 
 
 @routine

@@ -80,8 +80,7 @@ def listing(recording: Recording, inputs: Sequence[str]) -> str:
             if op is Op.CALL:
                 text = f"{terms[0]}({', '.join(terms[1:])})"
             elif op is Op.PACK:
-                varying = [term for term, (r, _) in zip(terms, operands, strict=True) if r]
-                text = f"pack({', '.join(varying)}, and {len(terms) - len(varying)} constants)"
+                text = f"pack({', '.join(terms[2::2])}, and constants)"
             elif op is Op.SUBTRACT and terms[0] == "0":
                 text = f"-{terms[1]}"
             else:

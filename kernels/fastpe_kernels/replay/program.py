@@ -14,8 +14,7 @@ from typing import NamedTuple
 
 HEADER_WORDS = 3
 REGISTERS = 2048
-#: The most operands of one instruction. Packing a launch for q and k takes about 300.
-MAX_OPERANDS = 512
+MAX_OPERANDS = 256
 MAX_ARGUMENTS = 48
 MAX_RANK = 64
 #: The most words that an array's address, shape and strides can take.
@@ -54,6 +53,8 @@ class Op(enum.IntEnum):
     BOX = enum.auto()
     BOX_REAL = enum.auto()
     TUPLE = enum.auto()
+    #: Copies its first operand, a bytes object, and overwrites some words of the copy. The other
+    #: operands are each word's index and its value.
     PACK = enum.auto()
     CALL = enum.auto()
 
