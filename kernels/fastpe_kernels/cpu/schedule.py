@@ -45,6 +45,10 @@ TILED_BYTES = 64 << 10
 GROUP_BYTES = 32
 #: The tokens in a tile of transposed heads. From 8 to 16 are fastest, by a tenth.
 HOPPING_TOKENS = 16
+#: Threads divide a batch's sequences, and not its rows, only if a sequence has this many bytes for
+#: each row. Short pieces take up to half as long again on Zen 4, where a core probably prefetches
+#: beyond its own piece into another's.
+DIVIDED_BYTES = 32 << 10
 #: An item with a norm is read twice, so it has about this many bytes, unless it needs more heads.
 NORMED_BYTES = 64 << 10
 
@@ -249,10 +253,12 @@ def schedule(plan: Plan, config: LoopConfig, policy: StorePolicy, threads: int) 
     elif policy.row_by_row:
         group, longest = 1, STEPS
     elif config.takes_few:
-        # Groups of unequal size would give the threads unequal work. So a batch with rows left over
-        # becomes one group, and the threads divide its tokens, provided that those are more.
-        as_one = least(shared.size % group, 1) * least(greatest(own.size - shared.size, 0), 1)
-        group += as_one * (shared.size - group)
+        # Groups of four and a few rows left over would give the threads unequal work. So each
+        # thread gets one group. But long sequences make one group, whose tokens the threads divide.
+        spare_tokens = own.size - shared.size * greatest(DIVIDED_BYTES // row_bytes, 1)
+        even = greatest(-(-shared.size // threads), UNROLL - 1)
+        even += least(greatest(spare_tokens, 0), 1) * (shared.size - even)
+        group += least(shared.size % group, 1) * (even - group)
     groups = -(-shared.size // group)
     others = own_outer.size * shared_outer.size * groups
     tile = least(own.size, longest)
