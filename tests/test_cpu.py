@@ -212,7 +212,7 @@ def test_the_policy_comes_from_the_family_unless_one_was_kept(monkeypatch, tmp_p
         monkeypatch.setattr(target, "host", lambda: target.Processor(name, ""))
         return policies.beyond_cache.__wrapped__(True)
 
-    assert policy("znver4") == policy("znver9") == StorePolicy(1, 512, row_by_row=1)
+    assert policy("znver5") == policy("znver9") == StorePolicy(1, 512, row_by_row=1)
     assert not policy("cascadelake").streams
     assert not list(tmp_path.iterdir())
     policies.keep(True, StorePolicy(1, 64))
