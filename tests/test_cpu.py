@@ -159,7 +159,9 @@ def test_rows_left_over_are_added_once_in_place(eager, monkeypatch, batch, cache
 
 @pytest.mark.parametrize("batch", range(1, 20))
 @pytest.mark.parametrize("count", [2, 3, 8])
-def test_every_thread_gets_the_same_work_at_any_batch(monkeypatch, batch, count):
+@pytest.mark.parametrize(("length", "excess"), [(720, 1), (240, 1.25)])
+def test_threads_get_even_shares_of_any_batch(monkeypatch, batch, count, length, excess):
+    """Short sequences go to threads as whole rows, which is faster though less even."""
     walks, schedule_of = [], schedule.schedule
     monkeypatch.setattr(
         schedule,
@@ -167,14 +169,14 @@ def test_every_thread_gets_the_same_work_at_any_batch(monkeypatch, batch, count)
         lambda *given: walks.append(schedule_of(*given[:3], count)) or schedule_of(*given),
     )
     memo.forget()
-    fastpe.add_positional(np.zeros((batch, 240, 300), "f4"))
+    fastpe.add_positional(np.zeros((batch, length, 300), "f4"))
     items, tile, tiles, group = (value_of(each) for each in walks[0][1:5])
     rows = [
-        min(tile, 240 - k % tiles * tile) * min(group, batch - k // tiles * group)
+        min(tile, length - k % tiles * tile) * min(group, batch - k // tiles * group)
         for k in range(items)
     ]
     shares = {sum(rows[items * k // count : items * (k + 1) // count]) for k in range(count)}
-    assert shares == {batch * 240 // count}
+    assert max(shares) <= excess * batch * length / count
 
 
 def test_five_kernels_serve_every_size_batch_and_store_policy(monkeypatch):

@@ -253,10 +253,11 @@ def schedule(plan: Plan, config: LoopConfig, policy: StorePolicy, threads: int) 
     elif policy.row_by_row:
         group, longest = 1, STEPS
     elif config.takes_few:
-        # Groups of four and a few rows left over would give the threads unequal work. So each
-        # thread gets one group. But long sequences make one group, whose tokens the threads divide.
+        # Groups of four and a few rows left over would give the threads unequal work. So the
+        # rows are dealt out evenly, to at most one group for each thread. Long sequences instead
+        # make a single group, whose tokens the threads divide exactly.
         spare_tokens = own.size - shared.size * greatest(DIVIDED_BYTES // row_bytes, 1)
-        even = greatest(-(-shared.size // threads), UNROLL - 1)
+        even = -(-shared.size // least(threads, -(-shared.size // group)))
         even += least(greatest(spare_tokens, 0), 1) * (shared.size - even)
         group += least(shared.size % group, 1) * (even - group)
     groups = -(-shared.size // group)
