@@ -109,7 +109,9 @@ def rotate(
     elif form.columns.startswith("even"):
         cos, sin = cos[..., ::2], sin[..., ::2] if form.columns == "even" else sin[..., 1::2]
     rank = inputs[0].ndim
-    if cos.ndim < rank:
+    # fastpe takes the usual (batch, sequence, channels) as it is, which saves two views.
+    is_usual = rank == 4 and cos.ndim == 3 and form.axes[0] == 0 and form.prefixed is None
+    if cos.ndim < rank and not is_usual:
         spread = tuple([slice(None) if axis in form.axes else None for axis in range(rank - 1)])
         cos, sin = cos[spread], sin[spread]
     if form.prefixed is not None:
@@ -123,5 +125,5 @@ def rotate(
         inputs = [x.unflatten(-1, (-1, 2)).transpose(-1, -2).flatten(-2) for x in inputs]
     make = _rotary if torch.compiler.is_compiling() else _cached_rotary
     rotary = make(form.layout, int(dim), form.partial == "last")
-    along = [axis for axis in form.axes if cos.shape[axis] != 1] or form.axes
+    along = form.axes if is_usual else [k for k in form.axes if cos.shape[k] != 1] or form.axes
     return run(inputs, rotary, cos=cos, sin=-sin if form.backwards else sin, seq_axis=along[-1])
