@@ -12,7 +12,7 @@ from .. import __version__
 from .._run import backends
 
 _PACKAGES = ["numpy", "numba", "numba-cuda", "torch", "jax", "cupy-cuda12x", "cupy-cuda13x"]
-_PACKAGES += ["positional-encodings", "scikit-learn", "onnxruntime"]
+_PACKAGES += ["positional-encodings", "scikit-learn", "onnxruntime", "transformers", "diffusers"]
 _FEATURES = ("sse4.2", "avx2", "fma", "f16c", "avx512f", "avx512bf16", "neon", "sve")
 
 
