@@ -36,20 +36,19 @@ class StorePolicy(NamedTuple):
 
 
 PREFETCHED = StorePolicy(prefetch_bytes=PREFETCH_BYTES)
-_BOTH_PREFETCHED = PREFETCHED._replace(out_prefetch_bytes=PREFETCH_BYTES)
 _STREAMED = PREFETCHED._replace(streams=1)
 _IN_ORDER = PREFETCHED._replace(row_by_row=1)
 _STREAMED_IN_ORDER = _STREAMED._replace(row_by_row=1)
 #: A result whose rows do not start on a vector boundary could only be streamed 16 bytes at a time.
 #: On Emerald Rapids and Zen 4, that takes up to twice as long as ordinary stores.
-_STREAMED_IF_ALIGNED = _BOTH_PREFETCHED._replace(streams=32)
+_STREAMED_IF_ALIGNED = PREFETCHED._replace(streams=32, out_prefetch_bytes=PREFETCH_BYTES)
 
 #: For each family, by the start of LLVM's name for it: the policy for a result whose pages are in
 #: memory already, and the policy for one whose pages the system has yet to clear.
 _FAMILIES = {
     ("skylake-avx512", "cascadelake", "cooperlake"): (_STREAMED, _IN_ORDER),
     ("znver1", "znver2", "znver3"): (_STREAMED_IN_ORDER, _STREAMED_IN_ORDER),
-    ("znver4",): (PREFETCHED._replace(streams=32), _BOTH_PREFETCHED),
+    ("znver4",): (_STREAMED_IF_ALIGNED, _STREAMED_IF_ALIGNED),
     ("znver",): (_STREAMED, _STREAMED_IN_ORDER),
 }
 
