@@ -1,4 +1,4 @@
-"""Writes the tables of the README and docs/performance.md, and their chart, from bench/results."""
+"""Writes the pages' tables of speeds, and their chart, from the reports in bench/results."""
 
 import re
 from pathlib import Path
@@ -6,22 +6,51 @@ from pathlib import Path
 from fastpe._benchmark import report
 
 ROOT = Path(__file__).resolve().parents[1]
-PAGE, README = ROOT / "docs" / "performance.md", ROOT / "README.md"
-#: These contenders compute something else, so being slower than them is no loss.
-BASELINES = ("copy", "fill", "clone", "plain rotary")
-CHARTED = ("add", "embed", "encode", "gaussian", "nerf", "rotary")
-_HUGE = ", torch in huge pages"
-#: The README's rows, with the label of each one's case on the CPU and on a GPU.
-HEADLINES = {
-    "add, one token": ("add-token 1×1×512 float32",) * 2,
-    "add, an ordinary batch": ("add 8×512×512 float32",) * 2,
-    "the same in bfloat16": ("add 8×512×512 bfloat16", None),
-    "add, a long sequence": (f"add 1×32768×1024 float32{_HUGE}", "add 1×131072×4096 float32"),
-    "the same with `out=`": ("add 1×32768×1024 float32 out=", "add 1×131072×1024 float32 out="),
-    "rotary, one token": ("rotary-token 1×32×1×128 float32", "rotary-token 1×32×1×128 bfloat16"),
-    "rotary, large": (f"rotary 1×32×4096×128 float32{_HUGE}", "rotary 4×32×8192×128 bfloat16"),
-    "Fourier features": (f"gaussian 262144×3×256 float32{_HUGE}", "gaussian 1048576×3×256 float32"),
+PAGES = [ROOT / each for each in ("README.md", "docs/performance.md", "bench/results/README.md")]
+#: For each column of speed-ups, the names that its contender can have.
+RIVALS = {
+    "eager PyTorch": ("torch", "unpatched", "unconverted"),
+    "`torch.compile`": ("torch.compile",),
+    "NumPy": ("NumPy",),
 }
+_HUGE = ", torch in huge pages"
+#: The rows of the performance page, with the label of each one's case on the CPU and on a GPU. The
+#: README and the chart have those that are marked True.
+CASES = {
+    "Add with dropout, forward and backward": (True, "train-dropout 16×256×512 float32", None),
+    "Norm and rotate q and k": (True, "rotary-norm 1×512×16×128 float32", None),
+    "The same, forward and backward": (False, "train-rotary-norm 1×512×16×128 float32", None),
+    "Rotate a long sequence": (
+        True,
+        f"rotary 1×32×4096×128 float32{_HUGE}",
+        "rotary 4×32×8192×128 bfloat16",
+    ),
+    "Rotate one token": (
+        False,
+        "rotary-token 1×32×1×128 float32",
+        "rotary-token 1×32×1×128 bfloat16",
+    ),
+    "Flux's rotation, patched": (False, "flux-rotation 1×4608×24×128 float32", None),
+    "Fourier features": (
+        True,
+        f"gaussian 262144×3×256 float32{_HUGE}",
+        "gaussian 1048576×3×256 float32",
+    ),
+    "NeRF features": (False, "nerf 262144×3×10 float32", None),
+    "Look up ids and add": (False, f"embed 32×512×768 float32{_HUGE}", None),
+    "Add to a long sequence": (
+        True,
+        f"add 1×32768×1024 float32{_HUGE}",
+        "add 1×131072×4096 float32",
+    ),
+    "Add to an ordinary batch": (True, "add 8×512×512 float32", "add 8×512×512 float32"),
+    "The same in bfloat16": (False, "add 8×512×512 bfloat16", None),
+    "Add to one token": (False, "add-token 1×1×512 float32", "add-token 1×1×512 float32"),
+    "A small Transformer's training step": (True, "train-transformer 16×128×256 float32", None),
+    "A whole Llama reading a prompt, patched": (False, "llama-prefill 1×256 float32", None),
+    "A whole block of Wan, patched": (False, "wan-block 1×512×12×128 float32", None),
+}
+HEADLINES = {name: labels for name, (shown, *labels) in CASES.items() if shown}
 
 
 def _table(header: list[str], rows: list[list[str]]) -> str:
@@ -30,7 +59,7 @@ def _table(header: list[str], rows: list[list[str]]) -> str:
     )
 
 
-def _peers(result: dict) -> dict[str, dict]:
+def _rivals(result: dict) -> dict[str, dict]:
     return {name: e for name, e in result["contenders"].items() if not name.startswith("fastpe")}
 
 
@@ -49,21 +78,11 @@ def _speeds(results: list[dict]) -> str:
     for result in results:
         ours = result["contenders"]["fastpe"]
         timed = f"{report.duration(ours['seconds'])} {report.spread(ours)}"
-        ratios = ", ".join(_ratio(result, name) for name in _peers(result))
+        ratios = ", ".join(_ratio(result, name) for name in _rivals(result))
         rows.append(
             [_case(result), timed, f"{result['bytes'] / ours['seconds'] / 1e9:.0f}", ratios]
         )
-    return _table(["case", "fastpe", "GB/s", "peer's time ÷ fastpe's (target)"], rows)
-
-
-def _losses(results: list[dict]) -> str:
-    rows = []
-    for result in results:
-        for name, entry in _peers(result).items():
-            missed = entry["speedup"] < result["targets"].get(name, 0)
-            if missed or (entry["speedup"] < 1 and name not in BASELINES):
-                rows.append([result["label"], name, "misses its target" if missed else "is slower"])
-    return _table(["case", "against", "fastpe"], rows) if rows else "None."
+    return _table(["case", "fastpe", "GB/s", "speed-up over each rival (target)"], rows)
 
 
 def _memory(results: list[dict]) -> str:
@@ -91,7 +110,6 @@ def sections(device: str, stored: dict) -> dict[str, str]:
         "machine": f"{hardware}. {machine['versions']}. Medians of {results[0]['rounds']} rounds.",
         "allocating": _speeds([each for each in results if not each["out"]]),
         "out": _speeds([each for each in results if each["out"]]),
-        "losses": _losses(results),
     }
     if device == "cpu":
         header, *rows = report.startup_rows(stored["startup"])
@@ -105,76 +123,65 @@ def sections(device: str, stored: dict) -> dict[str, str]:
     return {f"{device} {name}": text for name, text in found.items()}
 
 
-def _hardware(device: str, stored: dict) -> str:
-    machine = stored["machine"]
-    name = re.sub(r"\((R|TM)\)| Processor| @ \S+", "", machine[device].rpartition(",")[0])
-    return name + f", {machine['threads']} threads" * (device == "cpu")
+def _result(stored: dict, label: str | None) -> dict | None:
+    return {each["label"]: each for each in stored["results"]}[label] if label else None
 
 
-def _over_the_strongest(stored: dict, label: str | None) -> str:
-    """Formats the speed-ups over the fastest peer and over torch, for the case with that label."""
-    if label is None:
-        return ""
-    (result,) = (each for each in stored["results"] if each["label"] == label)
-    rivals = {n: e["speedup"] for n, e in _peers(result).items() if n not in BASELINES}
-    strongest = min(rivals, key=rivals.get)
-    shown = dict.fromkeys((strongest, "torch"))
-    return ", ".join(f"{rivals[name]:.2f} {name}" for name in shown)
+def _speedup(result: dict | None, rival: str) -> float | None:
+    contenders = result["contenders"] if result else {}
+    return next((contenders[name]["speedup"] for name in RIVALS[rival] if name in contenders), None)
+
+
+def _cell(result: dict | None, rival: str) -> str:
+    speedup = _speedup(result, rival)
+    return "" if speedup is None else f"{speedup:.1f}×"
 
 
 def _headlines(reports: dict[str, dict]) -> str:
-    rows = [
-        [name, *map(_over_the_strongest, reports.values(), labels)]
-        for name, labels in HEADLINES.items()
-    ]
-    return _table(["", *(_hardware(*each) for each in reports.items())], rows)
+    columns = [(k, rival) for k in range(2) for rival in list(RIVALS)[:2]]
+    rows = []
+    for name, labels in HEADLINES.items():
+        results = list(map(_result, reports.values(), labels))
+        rows.append([name, *(_cell(results[k], rival) for k, rival in columns)])
+    return _table(["", *(f"{('CPU', 'GPU')[k]}, over {rival}" for k, rival in columns)], rows)
+
+
+def _cases(stored: dict) -> str:
+    rows = []
+    for name, (_, label, _) in CASES.items():
+        result = _result(stored, label)
+        seconds = result["contenders"]["fastpe"]["seconds"]
+        cells = (_cell(result, rival) for rival in RIVALS)
+        rows.append([name, label.split()[1], report.duration(seconds), *cells])
+    return _table(["", "shape", "fastpe's time", *(f"over {rival}" for rival in RIVALS)], rows)
 
 
 def fill(page: str, reports: dict[str, dict]) -> str:
     """Returns the page with fresh text between each `<!-- name -->` and its `<!-- end -->`."""
-    texts = {"headlines": _headlines(reports)}
+    texts = {"headlines": _headlines(reports), "cases": _cases(reports["cpu"])}
     for device, stored in reports.items():
         texts |= sections(device, stored)
     slot = r"<!-- ([a-z ]+) -->\n.*?<!-- end -->"
     return re.sub(slot, lambda m: f"<!-- {m[1]} -->\n{texts[m[1]]}\n<!-- end -->", page, flags=re.S)
 
 
-def chart(reports: dict[str, dict], path: Path) -> None:
+def chart(stored: dict, path: Path) -> None:
     from matplotlib.figure import Figure
 
-    figure = Figure((5.5 * len(reports), 4.2), layout="constrained")
-    for axes, (device, stored) in zip(
-        figure.subplots(1, len(reports), squeeze=False)[0], reports.items(), strict=True
-    ):
-        results = [
-            each
-            for each in stored["results"]
-            if each["operation"] in CHARTED
-            and not each["out"]
-            and each["bytes"] > 2**25
-            and (device == "cuda" or each["label"].endswith(_HUGE))
-        ]
-        for shift, name, colour in ((-0.2, "torch", "#2a6fb0"), (0.2, "torch.compile", "#e08a2e")):
-            shown = {
-                k + shift: r["contenders"][name]["speedup"]
-                for k, r in enumerate(results)
-                if name in r["contenders"]
-            }
-            bars = axes.barh(
-                list(shown), list(shown.values()), 0.4, color=colour, label=f"over {name}"
-            )
-            axes.bar_label(bars, fmt="%.1f", padding=2, fontsize=8)
-        axes.set_yticks(
-            range(len(results)),
-            [_case(r).removesuffix(_HUGE).replace(" ", "\n", 1) for r in results],
-            fontsize=8,
-        )
-        axes.axvline(1, color="grey", linewidth=0.8)
-        axes.invert_yaxis()
-        axes.margins(x=0.1)
-        axes.spines[["top", "right"]].set_visible(False)
-        axes.set(title=_hardware(device, stored), xlabel="speed-up, allocating the result")
-        axes.legend(frameon=False, fontsize=8, loc="upper right")
+    figure = Figure((8, 4), layout="constrained")
+    axes, results = figure.subplots(), [_result(stored, cpu) for cpu, _ in HEADLINES.values()]
+    for shift, rival, colour in zip((-0.2, 0.2), RIVALS, ("#2a6fb0", "#e08a2e"), strict=False):
+        shown = {k + shift: n for k, each in enumerate(results) if (n := _speedup(each, rival))}
+        label = f"over {rival.strip('`')}"
+        bars = axes.barh(list(shown), list(shown.values()), 0.4, color=colour, label=label)
+        axes.bar_label(bars, fmt="%.1f×", padding=2, fontsize=8)
+    axes.set_yticks(range(len(results)), list(HEADLINES), fontsize=9)
+    axes.axvline(1, color="grey", linewidth=0.8)
+    axes.invert_yaxis()
+    axes.margins(x=0.1)
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.set(xlabel=f"fastpe's speed-up on a CPU with {stored['machine']['threads']} threads")
+    axes.legend(frameon=False, fontsize=9, loc="lower right")
     figure.savefig(path, dpi=110)
 
 
@@ -190,6 +197,6 @@ def stored_reports() -> dict[str, dict]:
 
 
 if __name__ == "__main__":
-    for path in (PAGE, README):
+    for path in PAGES:
         path.write_text(fill(path.read_text("utf-8"), stored_reports()), "utf-8")
-    chart(stored_reports(), ROOT / "docs" / "images" / "speed.png")
+    chart(stored_reports()["cpu"], ROOT / "docs" / "images" / "speed.png")

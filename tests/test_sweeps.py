@@ -100,7 +100,7 @@ def test_first_calls_are_timed_in_a_new_process(monkeypatch):
 def test_the_page_shows_sweeps_and_first_calls_if_the_report_has_them():
     reports = page.stored_reports()
     reports["cpu"] |= MEASURED
-    text = page.fill(page.PAGE.read_text("utf-8"), reports)
+    text = page.fill(page.PAGES[-1].read_text("utf-8"), reports)
     assert "| add | 3 | fastpe's time ÷ torch's | 0.90 (1.00) | **1.70 (1.15)** | add 2 |" in text
     assert "| together | 2.5 s |" in text
 

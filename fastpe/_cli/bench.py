@@ -38,7 +38,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--device", choices=SUITES, default="cpu")
     add("--out", action="store_true", help="write into an existing array")
     add("--huge-pages", action="store_true", help="give torch huge pages too, on Linux")
-    add("--suite", action="store_true", help="the cases of the performance page, or those of --op")
+    add("--suite", action="store_true", help="the cases of make bench, or those of --op")
     add(
         "--sweep",
         choices=SWEEPS,

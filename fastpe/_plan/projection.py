@@ -17,7 +17,7 @@ from .._call.request import Options, Problem
 from .._spec import Fourier
 
 #: The most coordinates for which the kernel does the projection itself, on the host and on a GPU.
-#: docs/performance.md has the measurements.
+#: bench/results/README.md has the measurements.
 FUSED_INPUTS = {"cpu": 64, "cuda": 8}
 #: On the host, points are converted to float64 this many values at a time, so that the converted
 #: values stay in the cache.
