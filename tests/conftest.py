@@ -23,6 +23,8 @@ gc.set_threshold(50_000)  # Numba makes millions of objects, and each full pass 
 
 # Otherwise JAX takes three quarters of a GPU's memory, in each worker.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+# The workers inherit this. Otherwise one's idle OpenMP threads spin on the core that another needs.
+os.environ.setdefault("OMP_WAIT_POLICY", "passive")
 
 #: The ways in which a file can come to have a `gpu` test.
 _FOR_A_GPU = re.compile(r"mark\.gpu|\bPLACES\b|def \w+\([^)]*\b(place|device)\b")
