@@ -8,7 +8,11 @@ from fastpe._run import replay
 from fastpe._torch import portable
 
 from .support.cases import NAMES, assert_case, assert_same_bits, cases
-from .support.marks import thorough_beyond_the_core, thorough_in_rare_dtypes
+from .support.marks import (
+    thorough_at_rare_widths,
+    thorough_beyond_the_core,
+    thorough_in_rare_dtypes,
+)
 from .support.mps import LikeMps
 from .support.places import DTYPES, PLACES, NumPy, Portable, place_for
 
@@ -63,6 +67,7 @@ LAYOUTS = {
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("width", [32, 37])
 @thorough_in_rare_dtypes
+@thorough_at_rare_widths
 def test_agrees_with_the_oracle(place, name, dtype, width):
     case = cases(dtype, width)[name]
     got = case.run(place)

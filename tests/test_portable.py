@@ -119,7 +119,7 @@ def test_nerf_at_24_levels():
     assert abs(fastpe.nerf_features(points, 24, backend="portable") - exact).max() < 3e-7
 
 
-@pytest.mark.parametrize("name", differentiable.NAMES)
+@differentiable.every_call
 def test_gradients_agree_with_the_kernels(name, everywhere):
     def gradients(dtype):
         function, inputs = differentiable.calls(dtype=dtype)[name]
@@ -136,7 +136,7 @@ def test_gradients_agree_with_the_kernels(name, everywhere):
 
 @traces
 @differentiable.needs_jit
-@pytest.mark.parametrize("name", differentiable.NAMES)
+@differentiable.every_call
 def test_jit_trace(name, everywhere):
     function, inputs = differentiable.calls(dtype=torch.float32)[name]
     others = [each + 0.25 for each in inputs]

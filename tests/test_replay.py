@@ -59,7 +59,7 @@ def test_q_and_k_together_are_replayed(place, recorded, norm):
     assert not recorded
 
 
-@pytest.mark.parametrize("name", differentiable.NAMES)
+@differentiable.every_call
 def test_backward_passes_are_replayed(recorded, name):
     function, inputs = differentiable.calls("cpu")[name]
     for _ in range(2):

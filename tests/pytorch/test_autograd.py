@@ -11,11 +11,10 @@ from torch.testing import assert_close
 
 import fastpe
 
-from ..support.differentiable import NAMES, calls, leaves
+from ..support.differentiable import calls, every_call, leaves
 from ..support.marks import thorough_beyond_the_core
 
 pytestmark = pytest.mark.usefixtures("tensor_backend")
-every_call = pytest.mark.parametrize("name", NAMES)
 ATOMICS = 1e-12  # a GPU adds rows in any order
 
 

@@ -7,10 +7,8 @@ from torch.testing import assert_close
 import fastpe
 import fastpe.nn
 
-from ..support.differentiable import NAMES, calls, leaves
+from ..support.differentiable import NAMES, calls, every_call, leaves
 from ..support.models import single_modules
-
-every_call = pytest.mark.parametrize("name", NAMES)
 
 
 @every_call

@@ -12,12 +12,11 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import fastpe
 import fastpe.nn
 
-from ..support.differentiable import NAMES, calls, leaves, needs_jit
+from ..support.differentiable import NAMES, calls, every_call, leaves, needs_jit
 from ..support.marks import CORE, thorough_beyond_the_core, thorough_when
 from ..support.models import Everything, Wrapped, from_sizes, single_modules, token_ids
 from ..support.processes import run_python
 
-every_call = pytest.mark.parametrize("name", NAMES)
 pytestmark = [
     pytest.mark.slow,
     pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning"),

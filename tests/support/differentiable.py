@@ -7,6 +7,7 @@ import fastpe
 from fastpe import Grid, RMSNorm, Rotary, Sinusoidal
 
 from .cases import YARN
+from .marks import thorough_when
 
 needs_jit = pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="torch 2.16 has removed it")
 
@@ -147,3 +148,14 @@ NAMES = tuple(calls())
 
 def leaves(tensors):
     return [each.detach().clone().requires_grad_() for each in tensors]
+
+
+#: Each of these needs kernels of its own, and differs little from another call.
+_VARIATIONS = ("add-shared-table", "add-flat-real-grid", "concat-channels-first", "concat-table")
+_VARIATIONS += ("embed-table", "rotate-pairs-by-channels", "rotate-both-real", "nerf-with-input")
+_VARIATIONS += ("rotate-norm-by-tables", "rotate-both-norm", "embed-learned-scale", "embed-dropout")
+#: Runs a test for each call. `make test` leaves out the variations, unless they run on a GPU.
+every_call = pytest.mark.parametrize(
+    "name",
+    [pytest.param(n, marks=[thorough_when(lambda _: True)] * (n in _VARIATIONS)) for n in NAMES],
+)

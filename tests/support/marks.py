@@ -21,3 +21,6 @@ thorough_beyond_the_core = thorough_when(_is_beyond_the_core)
 thorough_in_rare_dtypes = thorough_when(
     lambda given: given["dtype"] != "float32" and _is_beyond_the_core(given)
 )
+thorough_at_rare_widths = thorough_when(
+    lambda given: given["width"] % 2 and _is_beyond_the_core(given)
+)
