@@ -52,6 +52,8 @@ def test_every_contender_agrees_with_the_oracle(operation, monkeypatch):
     monkeypatch.setitem(cases.models._SIZES, "num_hidden_layers", 1)
     if cases.OPERATIONS[operation].build.__module__ == cases.vision.__name__:
         pytest.importorskip("timm" if "timm" in operation else "diffusers")
+    if operation == "train-transformer":  # On so few tokens, two masks would give other losses.
+        monkeypatch.setattr(cases.dropout, "_RATE", 0.0)
     rank = len(cases.OPERATIONS[operation].shape)
     shape = (2, 3, 1 if operation.endswith("token") else 4, 8)[-rank:]
     result = timing.measure(Setting(operation, shape), rounds=1, only=["torch", "NumPy", "copy"])
