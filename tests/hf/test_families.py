@@ -2,14 +2,13 @@
 
 import pytest
 import torch
-from torch.testing import assert_close
 
 import fastpe
 from census import models, page
 
 from ..support import tiny
 from ..support.marks import thorough_when
-from .watching import own_rotations
+from .watching import assert_same, own_rotations
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("error:fastpe.hf")]
 #: Each of these rotates in the same way as some family that is not listed.
@@ -25,9 +24,13 @@ def _results(model, *args, **kwargs):
     return [output.detach(), *(p.grad.clone() for p in model.parameters() if p.grad is not None)]
 
 
-def _assert_same(got, expected):
-    for ours, theirs in zip(got, expected, strict=True):
-        assert_close(ours, theirs, rtol=0, atol=1e-4 * float(theirs.abs().max()) + 1e-7)
+def _patched_alike(model, *args):
+    """Patches the model, checks that every rotation is ours and no result changes, and reports."""
+    expected, report = _results(model, *args), fastpe.hf.patch(model)
+    with own_rotations() as unfused:
+        assert_same(_results(model, *args), expected)
+    assert not unfused
+    return report
 
 
 @pytest.mark.parametrize("name", tiny.FAMILIES)
@@ -51,8 +54,8 @@ def test_logits_and_gradients_match_and_a_shift_changes_nothing(name):
     report = fastpe.hf.patch(model)
     assert report.exact == report.parts
     with own_rotations() as unfused:
-        _assert_same(at(0), expected)
-        _assert_same(at(far), expected)
+        assert_same(at(0), expected)
+        assert_same(at(far), expected)
     assert not unfused
 
 
@@ -64,11 +67,7 @@ def test_the_vision_towers_of_qwen(name):
     (site,) = (each for each in models.sites(name) if "Vision" in type(each.rotary).__name__)
     model = type(site.owner)(type(site.config)(**sizes, **more, deepstack_visual_indexes=[]))
     pixels, grid = torch.rand(8 * 6 + 4 * 2, 3 * 2 * 2 * 2), torch.tensor([[1, 8, 6], [1, 4, 2]])
-    expected = _results(model, pixels, grid)
-    assert fastpe.hf.patch(model).exact
-    with own_rotations() as unfused:
-        _assert_same(_results(model, pixels, grid), expected)
-    assert not unfused
+    assert _patched_alike(model, pixels, grid).exact
 
 
 def test_the_vision_tower_of_gemma_4_which_rotates_each_axis_by_itself():
@@ -77,21 +76,14 @@ def test_the_vision_tower_of_gemma_4_which_rotates_each_axis_by_itself():
     )
     pixels = torch.rand(2, 8, 3 * 2 * 2)
     positions = torch.cartesian_prod(torch.arange(2), torch.arange(4)).expand(2, 8, 2)
-    expected = _results(model, pixels, positions)
-    assert fastpe.hf.patch(model).exact
-    with own_rotations() as unfused:
-        _assert_same(_results(model, pixels, positions), expected)
-    assert not unfused
+    assert _patched_alike(model, pixels, positions).exact
 
 
 def test_dinov3_which_does_not_rotate_its_first_tokens():
     model = tiny.model("dinov3_vit", num_register_tokens=2)
     pixels = torch.rand(2, 3, 32, 48)
-    expected, report = _results(model, pixels), fastpe.hf.patch(model)
+    report = _patched_alike(model, pixels)
     assert report.fused == report.parts
-    with own_rotations() as unfused:
-        _assert_same(_results(model, pixels), expected)
-    assert not unfused
 
 
 @pytest.mark.parametrize(
@@ -111,7 +103,7 @@ def test_a_scaling_that_follows_the_length(rope):
     expected = [_results(model, tiny.tokens(length=n)) for n in (5, 20)]
     assert fastpe.hf.patch(model).exact
     for length, each in zip((5, 20), expected, strict=True):
-        _assert_same(_results(model, tiny.tokens(length=length)), each)
+        assert_same(_results(model, tiny.tokens(length=length)), each)
 
 
 @pytest.mark.thorough
@@ -126,7 +118,7 @@ def test_compiling_a_scaling_that_follows_the_length(kind):
     compiled = torch.compile(model, backend="eager", fullgraph=kind == "longrope")
     with torch.no_grad():
         for ids in (tiny.tokens(length=n) for n in (5, 20, 12)):
-            _assert_same([compiled(ids).logits], [plain(ids).logits])
+            assert_same([compiled(ids).logits], [plain(ids).logits])
 
 
 def test_the_page_of_families_is_current_and_most_text_rotations_are_exact():

@@ -14,7 +14,7 @@ from torch.testing import assert_close
 import fastpe
 from census import page
 
-from .watching import own_rotations
+from .watching import assert_same, own_rotations
 
 diffusers, timm = map(pytest.importorskip, ("diffusers", "timm"))
 
@@ -40,11 +40,6 @@ def _results(model, arguments):
     return [output.detach(), *(p.grad.clone() for p in model.parameters() if p.grad is not None)]
 
 
-def _assert_same(got, expected, share=1e-4):
-    for ours, theirs in zip(got, expected, strict=True):
-        assert_close(ours, theirs, rtol=0, atol=share * float(theirs.abs().max()) + 1e-7)
-
-
 @pytest.mark.parametrize("name", vision.BUILDERS)
 def test_outputs_and_gradients_match_and_every_rotation_is_fused(name):
     model, arguments = vision.build(name)
@@ -53,10 +48,10 @@ def test_outputs_and_gradients_match_and_every_rotation_is_fused(name):
     assert report.parts == (report.exact if name.startswith("flux") else report.fused)
     assert "patched by fastpe" in repr(model)
     with own_rotations() as unfused:
-        _assert_same(_results(model, arguments), expected)
+        assert_same(_results(model, arguments), expected)
     assert not unfused
     with own_rotations():
-        _assert_same(_results(pickle.loads(pickle.dumps(model)), arguments), expected)
+        assert_same(_results(pickle.loads(pickle.dumps(model)), arguments), expected)
     fastpe.hf.unpatch(model)
     for each in (model, other):
         assert torch.equal(_output(each, arguments), expected[0])
@@ -80,7 +75,7 @@ def test_compile_with_a_full_graph_and_checkpointing(name):
     expected, graphs = _results(model, arguments), []
     fastpe.hf.patch(model)
     (getattr(model, "set_grad_checkpointing", None) or model.enable_gradient_checkpointing)()
-    _assert_same(_results(model, arguments), expected)
+    assert_same(_results(model, arguments), expected)
 
     def backend(graph, inputs):
         graphs.append(graph.print_readable(print_output=False))
@@ -88,7 +83,7 @@ def test_compile_with_a_full_graph_and_checkpointing(name):
 
     torch.compiler.reset()
     compiled = torch.compile(model, fullgraph=True, backend=backend)
-    _assert_same(_results(compiled, arguments), expected)
+    assert_same(_results(compiled, arguments), expected)
     assert "fastpe.rotate" in graphs[0]
 
 
@@ -122,7 +117,7 @@ def test_a_pipeline():
         "transformer.pos_embed, apply_rotary_emb: repl"
     )
     with own_rotations() as unfused:
-        _assert_same([latents()], [expected])
+        assert_same([latents()], [expected])
     fastpe.hf.unpatch(pipeline)
     assert torch.equal(latents(), expected) and not unfused
 
@@ -138,7 +133,7 @@ def test_wan_keeps_its_processor_and_whatever_is_done_to_it(monkeypatch):
     for each in (model, other):
         each.fuse_qkv_projections()
     with own_rotations() as unfused:
-        _assert_same([_output(model, arguments)], [_output(other, arguments)])
+        assert_same([_output(model, arguments)], [_output(other, arguments)])
     assert not unfused
 
 
@@ -161,7 +156,7 @@ def test_an_edit_of_fluxs_base_counts():
     other = copy.deepcopy(model)
     fastpe.hf.patch(model)
     model.pos_embed.theta = other.pos_embed.theta = 50
-    _assert_same(_results(model, arguments), _results(other, arguments))
+    assert_same(_results(model, arguments), _results(other, arguments))
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
@@ -170,10 +165,10 @@ def test_timms_models_can_still_be_scripted_and_traced():
     other = copy.deepcopy(model.eval())
     fastpe.hf.patch(model)
     for each in (model, other):
-        _assert_same([torch.fx.symbolic_trace(each)(x)], [other(x)])
+        assert_same([torch.fx.symbolic_trace(each)(x)], [other(x)])
         if hasattr(torch.jit, "script"):
-            _assert_same([torch.jit.script(each)(x)], [other(x)])
-    _assert_same([torch.export.export(model, (x,)).module()(x)], [other(x)])
+            assert_same([torch.jit.script(each)(x)], [other(x)])
+    assert_same([torch.export.export(model, (x,)).module()(x)], [other(x)])
 
 
 @pytest.mark.parametrize(

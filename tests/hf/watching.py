@@ -1,7 +1,9 @@
-"""Seeing whether a patched model's rotations go to fastpe's kernel."""
+"""Seeing whether a patched model's rotations go to fastpe's kernel, and give the same results."""
 
 import contextlib
 from unittest import mock
+
+from torch.testing import assert_close
 
 from fastpe.hf._wrapping import _Wrapper
 
@@ -22,3 +24,9 @@ def own_rotations():
     with mock.patch.object(_Wrapper, "_fused", noted):
         yield own
     assert fused, f"nothing was fused: {own}"
+
+
+def assert_same(got, expected, share=1e-4):
+    """Compares two lists of tensors, each within that share of its largest expected value."""
+    for ours, theirs in zip(got, expected, strict=True):
+        assert_close(ours, theirs, rtol=0, atol=share * float(theirs.abs().max()) + 1e-7)
