@@ -256,10 +256,13 @@ def schedule(plan: Plan, config: LoopConfig, policy: StorePolicy, threads: int) 
         # Groups of four and a few rows left over would give the threads unequal work. So the
         # rows are dealt out evenly, to at most one group for each thread. Long sequences instead
         # make a single group, whose tokens the threads divide exactly.
+        # `is_long` and `is_ragged` are 0 or 1, and are factors because a branch on a size would
+        # need one more recording.
         spare_tokens = own.size - shared.size * greatest(DIVIDED_BYTES // row_bytes, 1)
+        is_long, is_ragged = least(greatest(spare_tokens, 0), 1), least(shared.size % group, 1)
         even = -(-shared.size // least(threads, -(-shared.size // group)))
-        even += least(greatest(spare_tokens, 0), 1) * (shared.size - even)
-        group += least(shared.size % group, 1) * (even - group)
+        even += is_long * (shared.size - even)
+        group += is_ragged * (even - group)
     groups = -(-shared.size // group)
     others = own_outer.size * shared_outer.size * groups
     tile = least(own.size, longest)
