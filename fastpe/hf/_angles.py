@@ -1,7 +1,7 @@
 """The probe of a rotary module: a search for the `Rotary` whose angles it computes.
 
 Each candidate comes from the module's config or attributes. The module runs on a few near and far
-positions, and its results meet the check that they will meet at every call of the patched model:
+positions, and its results meet the check that a patched model's own tables have to meet:
 
     derived = derive(llama.rotary_emb, llama.config, layer_type=None)
     derived.rotary  # Rotary(base=10000.0, dim=64, ...), or None if no candidate fits.
@@ -14,6 +14,7 @@ import dataclasses
 import itertools
 import warnings
 from collections.abc import Iterator, Sequence
+from types import FunctionType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -39,11 +40,16 @@ class Derived(NamedTuple):
     contradicts: bool
 
 
+def innermost_forward(module: nn.Module) -> FunctionType | None:
+    """Returns the `forward` of the module's class, from beneath any wrappers."""
+    layers = reversed(unwrapped(type(module).forward))
+    return next((each for each in layers if each.__code__.co_name == "forward"), None)
+
+
 def _parameters(module: nn.Module) -> list[str]:
-    """Returns the names of the parameters of the module's own `forward`, beneath any wrappers."""
-    codes = [each.__code__ for each in unwrapped(type(module).forward)]
-    code = next((each for each in reversed(codes) if each.co_name == "forward"), None)
-    return list(code.co_varnames[1 : code.co_argcount]) if code else []
+    if (forward := innermost_forward(module)) is None:
+        return []
+    return list(forward.__code__.co_varnames[1 : forward.__code__.co_argcount])
 
 
 def takes_positions(module: nn.Module) -> bool:
@@ -78,6 +84,7 @@ def run(module: nn.Module, positions: Tensor, layer_type: str | None) -> tuple[n
     """
     copy: nn.Module = object.__new__(type(module))
     vars(copy).update({name: _on_host(each) for name, each in vars(module).items()})
+    vars(copy).pop("_fastpe_angles", None)  # A patched module is probed without its patch.
     # A stored table has the model's dtype, which the results must have too to show its rounding.
     stored = [each.dtype for each in module.buffers() if each.ndim == 2]
     x = torch.zeros(1, dtype=stored[0] if stored else torch.float32, device="cpu")
@@ -154,7 +161,7 @@ def matching(module: nn.Module, rotary: Rotary, layer_type: str | None) -> Angle
         except Exception:  # Whatever the model's code raises, it cannot be called in this way.
             continue
         for columns, sin_first in itertools.product(_columns(rotary), (False, True)):
-            angles = Angles(plain, expected, columns, sin_first, order == "nbs")
+            angles = Angles(plain, expected, columns, sin_first, order, count)
             if all(holds(angles, *each) for each in calls):
                 return angles
     return None

@@ -17,7 +17,7 @@ from typing import Any
 
 from torch import nn
 
-from . import _angles, _functions, _tables, _wrapping
+from . import _angles, _forward, _functions, _wrapping
 from ._tables import Angles
 
 
@@ -49,7 +49,9 @@ def _subclass(base: Any) -> type:
             return ", ".join(filter(None, [super().extra_repr(), ours]))
 
         def __reduce_ex__(self, _protocol: object) -> tuple[Any, ...]:
-            return _blank, (base,), self.__getstate__()
+            state: Any = self.__getstate__()
+            # Shortcuts hold for this process's code, so they are found anew on loading.
+            return _blank, (base,), {k: v for k, v in state.items() if k != "_fastpe_shortcuts"}
 
         def __setstate__(self, state: dict[str, Any]) -> None:
             super().__setstate__(state)
@@ -71,8 +73,9 @@ def _restore(module: Any) -> None:
         for way in ways.by_function.values()
         if way.match.columns is None
     }
-    if angles := {layer_type: each for layer_type, each in released.items() if each}:
-        mark(module, angles)
+    angles = {layer_type: each for layer_type, each in released.items() if each}
+    if angles := vars(module).pop("_fastpe_angles", angles):
+        _forward.wrap(module, angles)
 
 
 def wrap_functions(module: nn.Module) -> None:
@@ -88,14 +91,12 @@ def mark(module: nn.Module, angles: dict[str | None, Angles] | None = None) -> N
         module.__class__ = _subclass(cls)
     vars(module).pop("_fastpe_active", None)
     if angles:
-        # The hook goes first, so that the user's hooks see and edit the tables that are used.
-        handle = module.register_forward_hook(_tables.hook, prepend=True, with_kwargs=True)
-        vars(module).update(_fastpe_angles=angles, _fastpe_hook=handle)
+        _forward.wrap(module, angles)
 
 
 def unmark(module: nn.Module) -> None:
-    if vars(module).pop("_fastpe_angles", None):
-        vars(module).pop("_fastpe_hook").remove()
+    for name in ("_fastpe_angles", "_fastpe_shortcuts"):
+        vars(module).pop(name, None)
     if base := vars(type(module)).get("_fastpe_base"):
         module.__class__ = base
         vars(module).pop("_fastpe_active", None)

@@ -34,7 +34,7 @@ from ._stand_ins import Arrangement, Match  # noqa: F401 (released pickles look 
 #: The sizes of the test inputs. They all differ, so a wrong order of axes cannot broadcast.
 _SIZES, _WIDTH, _SPARE_CHANNELS = (3, 5, 7), 12, 6
 _WIDE_DTYPES = (torch.float32, torch.float64)
-_DTYPES = (*_WIDE_DTYPES, torch.bfloat16, torch.float16)
+DTYPES = (*_WIDE_DTYPES, torch.bfloat16, torch.float16)
 #: The values to try for an int option, which is usually an axis.
 _AXES = (1, 2, -1, -2)
 
@@ -108,8 +108,8 @@ class _Trial(NamedTuple):
 
     def dtypes(self, shape: Sequence[int], table: Sequence[int]) -> dict[Any, torch.dtype]:
         found = {}
-        of_tables = _WIDE_DTYPES if self.packing == "complex" else _DTYPES
-        for of_x, of_table in itertools.product(_DTYPES, of_tables):
+        of_tables = _WIDE_DTYPES if self.packing == "complex" else DTYPES
+        for of_x, of_table in itertools.product(DTYPES, of_tables):
             inputs = [torch.ones(shape, dtype=of_x)] * self.inputs
             results = self.run(inputs, [torch.ones(table, dtype=of_table)] * 2) or ()
             dtypes = {each.dtype for each in results}

@@ -1,8 +1,8 @@
-"""Giving a rotary module's cos and sin exact angles, in each call in which that is all it changes.
+"""Exact cos and sin in the form of a rotary module's, and the check that they may replace its own.
 
 A model multiplies its positions by its frequencies in float32, and a cast to 16 bits rounds the
-frequencies too. The patched module still runs its own code. A forward hook then checks that the
-results are those roundings of the expected `Rotary`, and if so returns exact ones in their place:
+frequencies too. `checked` finds out if a module's results are those roundings of the expected
+`Rotary`, and if so returns exact ones in their place:
 
     cos, sin = rotary_emb(x, position_ids)  # These are ordinary tensors, with exact values.
     rotary_emb.inv_freq /= 4
@@ -16,8 +16,8 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, TypeVar, cast
 
 import torch
 from torch import Tensor, nn
@@ -31,6 +31,7 @@ from ._forms import unpacked
 
 #: The relative error that float32 arithmetic may give a model's angles.
 _PRECISION = 2.0**-19
+_Function = TypeVar("_Function", bound=Callable[..., Any])
 
 
 class Expected(NamedTuple):
@@ -55,8 +56,10 @@ class Angles(NamedTuple):
     #: The pair whose angle each column of a table has.
     columns: tuple[int, ...]
     sin_first: bool
-    #: Whether a token's coordinates lie along the first axis of the positions, and not the last.
-    coordinates_first: bool
+    #: The axes of the positions, where b is the batch, s the sequence and n a token's coordinates.
+    order: str
+    #: The number of coordinates that a token has.
+    axis_count: int
 
 
 def expected_of(rotary: Rotary) -> Expected:
@@ -88,91 +91,95 @@ def expected_now(angles: Angles, module: nn.Module, layer_type: str | None) -> S
     return angles.expected
 
 
-class _Constants(NamedTuple):
-    #: The expected rates by column, with the shape `(rows, 1, 1, columns)`.
-    rates: Tensor
-    #: What to subtract from an angle for its cosine to give each of the two tables.
-    shifts: Tensor
-    #: The coordinate and the pair of each column.
-    axes: Tensor
-    columns: Tensor
-    #: The channels that a rotation turns into the cos of each pair, and then the sin of each.
-    unit: Tensor
+def _unless_watched(make: _Function) -> _Function:
+    """Caches a function's tensors, except those of a tracer, which must not outlive it."""
+    cached = functools.lru_cache(maxsize=64)(make)
+    return cast(_Function, lambda *args: (make if watched() else cached)(*args))
 
 
-def _made(
+@_unless_watched
+def _for_checking(
     expected: Expected, columns: tuple[int, ...], sin_first: bool, device: torch.device
-) -> _Constants:
-    pairs, axes = len(expected.rates[0]), expected.rotary.axes
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Returns each column's rates and coordinate, and the shift of the cosine for each table."""
     rates = [[[[row[pair] for pair in columns]]] for row in expected.rates]
+    axes = [expected.rotary.axes[pair] if expected.rotary.axes else 0 for pair in columns]
     shifts = [[math.pi / 2], [0.0]] if sin_first else [[0.0], [math.pi / 2]]
-    return _Constants(
+    return (
         torch.tensor(rates, dtype=torch.float32, device=device),
+        torch.tensor(axes, device=device),
         torch.tensor(shifts, dtype=torch.float32, device=device),
-        torch.tensor([axes[pair] if axes else 0 for pair in columns], device=device),
-        torch.tensor(columns, device=device),
-        torch.tensor([1.0] * pairs + [0.0] * pairs, dtype=torch.float32, device=device),
     )
 
 
-_cached = functools.lru_cache(maxsize=64)(_made)
+@_unless_watched
+def _for_generating(
+    pairs: int, columns: tuple[int, ...], dtype: torch.dtype, device: torch.device
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Returns a row that a rotation turns into cosines and sines, and where each table is in it."""
+    unit = torch.tensor([1.0] * pairs + [0.0] * pairs, dtype=dtype, device=device)
+    of_cos = torch.tensor(columns, device=device)
+    return unit, of_cos, of_cos + pairs
 
 
-def _constants(angles: Angles, expected: Expected, device: torch.device) -> _Constants:
-    # A tracer's tensors must not outlive it.
-    return (_made if watched() else _cached)(expected, angles.columns, angles.sin_first, device)
+def is_ordinary(value: Any) -> bool:
+    """Returns whether the value is a tensor that has axes, needs no gradient and is no subclass."""
+    if not isinstance(value, Tensor) or value.ndim == 0 or value.is_nested or needs_gradient(value):
+        return False
+    return torch.compiler.is_compiling() or type(value) in PLAIN_TYPES
+
+
+def by_token(angles: Angles, positions: Tensor, count: int) -> Tensor:
+    """Returns the positions as `(tokens, count)`."""
+    if count > 1 and angles.order[0] == "n":
+        positions = positions.movedim(0, -1)
+    return positions.reshape(-1, count)
 
 
 def coordinates(angles: Angles, positions: Tensor, tables: Sequence[Any]) -> Tensor | None:
     """Returns the positions as `(tokens, coordinates)`, or None if they do not fit the tables."""
-    if len(tables) != 2:
+    if len(tables) != 2 or not all(map(is_ordinary, (positions, *tables))):
         return None
-    for each in (positions, *tables):
-        if not isinstance(each, Tensor) or each.ndim == 0 or needs_gradient(each):
-            return None
-        if not (torch.compiler.is_compiling() or type(each) in PLAIN_TYPES):
-            return None
     cos, sin = tables
     if cos.shape != sin.shape or cos.dtype != sin.dtype or not cos.is_floating_point():
         return None
     if cos.shape[-1] != len(angles.columns):
         return None
-    tokens, count = cos.numel() // cos.shape[-1], max(angles.rotary.axes or [0]) + 1
-    if positions.numel() == tokens:
-        count = 1
-    elif positions.numel() != tokens * count:
+    tokens = cos.numel() // cos.shape[-1]
+    count = 1 if positions.numel() == tokens else angles.axis_count
+    if positions.numel() != tokens * count:
         return None
-    elif angles.coordinates_first:
-        positions = positions.movedim(0, -1)
-    return positions.reshape(tokens, count).to(cos.device)
+    return by_token(angles, positions, count).to(cos.device)
 
 
 def explains(angles: Angles, expected: Expected, where: Tensor, tables: Sequence[Tensor]) -> Tensor:
     """Returns a 0-d tensor that says whether the tables are a rounding of the expected ones."""
-    constants, size = _constants(angles, expected, where.device), abs(expected.amplitude)
-    where = where if where.shape[1] == 1 else where[:, constants.axes]
-    phases = where[:, None].float() * constants.rates
+    rates, axes, shifts = _for_checking(expected, angles.columns, angles.sin_first, where.device)
+    phases = (where if where.shape[1] == 1 else where[:, axes])[:, None].float() * rates
     own = torch.stack(list(tables), -2).reshape(where.shape[0], 2, len(angles.columns))
-    errors = torch.add(own, (phases - constants.shifts).cos_(), alpha=-expected.amplitude)
+    errors = torch.add(own, (phases - shifts).cos_(), alpha=-expected.amplitude)
+    size = abs(expected.amplitude)
     rounding = size * (torch.finfo(own.dtype).eps + _PRECISION)
     excess = torch.add(errors.abs_().amin(0), phases[0].abs(), alpha=-size * _PRECISION)
     return (excess <= rounding).all()
 
 
-def _exact(angles: Angles, expected: Expected, where: Tensor, like: Tensor) -> Sequence[Tensor]:
-    """Returns the two exact tables, in the module's order and with the form of `like`."""
-    constants = _constants(angles, expected, where.device)
-    unit = constants.unit.to(torch.promote_types(like.dtype, torch.float32))
+def exact(
+    angles: Angles, expected: Expected, where: Tensor, shape: Sequence[int], dtype: torch.dtype
+) -> list[Tensor]:
+    """Returns the two exact tables in the module's order, with this shape of the tokens."""
+    pairs = len(expected.rates[0])
+    unit, of_cos, of_sin = _for_generating(pairs, angles.columns, dtype, where.device)
     unit = unit.expand(where.shape[0], -1)
     if where.is_floating_point():
         where = where.to(torch.promote_types(where.dtype, torch.float32))
     if where.shape[1] == 1:
-        turned = apply_rotary(unit, expected.rotary, positions=where[:, 0])
+        turned = apply_rotary(unit, expected.rotary, positions=where.view(-1))
     else:
         turned = apply_rotary(unit, expected.rotary, coordinates=where)
-    both = turned.to(like.dtype).unflatten(1, (2, -1)).index_select(2, constants.columns)
-    cos, sin = both.view(*like.shape[:-1], 2, like.shape[-1]).unbind(-2)
-    return (sin, cos) if angles.sin_first else (cos, sin)
+    turned = turned.view(*shape, 2 * pairs)
+    indices = (of_sin, of_cos) if angles.sin_first else (of_cos, of_sin)
+    return [turned.gather(-1, each.expand(*shape, -1)) for each in indices]
 
 
 def tables_in(output: object) -> Sequence[Any]:
@@ -180,34 +187,29 @@ def tables_in(output: object) -> Sequence[Any]:
     return unpacked([output])[1]
 
 
-def _replaced(
+def packed(packing: Any, tables: Sequence[Tensor]) -> Any:
+    """Returns the two tables as a rotary module's output of this type."""
+    return torch.complex(*tables) if issubclass(packing, Tensor) else packing(tables)
+
+
+def _checked(
     angles: Angles, module: nn.Module, layer_type: str | None, positions: Tensor, output: Any
 ) -> Any:
     tables = own = tables_in(output)
     if (where := coordinates(angles, positions, own)) is None:
         return output
     for expected in expected_now(angles, module, layer_type):
-        holds, exact = (
-            explains(angles, expected, where, own),
-            _exact(angles, expected, where, own[0]),
-        )
-        tables = [torch.where(holds, exact[k], tables[k]) for k in range(2)]
-    return torch.complex(*tables) if isinstance(output, Tensor) else type(output)(tables)
+        holds = explains(angles, expected, where, own)
+        ours = exact(angles, expected, where, own[0].shape[:-1], own[0].dtype)
+        tables = [torch.where(holds, ours[k], tables[k]) for k in range(2)]
+    return packed(type(output), tables)
 
 
-def hook(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any) -> Any:
-    """The forward hook of a patched rotary module. Pickled models refer to it by name."""
-    positions, layer_type = None, None
-    for each in (*args, *kwargs.values()):
-        if isinstance(each, Tensor):
-            positions = each
-        elif isinstance(each, str):
-            layer_type = each
-    positions = kwargs.get("position_ids", positions)
-    angles = module._fastpe_angles.get(layer_type)  # type: ignore[operator, union-attr]
-    if angles is None or positions is None:
-        return output
+def checked(
+    angles: Angles, module: nn.Module, layer_type: str | None, positions: Tensor, output: Any
+) -> Any:
+    """Returns the module's output, with exact values if its own are a rounding of those."""
     if torch.compiler.is_compiling() and _is_dynamic(angles.rotary):
         # Each length has frequencies of its own, and would be compiled anew.
-        return torch.compiler.disable(_replaced)(angles, module, layer_type, positions, output)
-    return _replaced(angles, module, layer_type, positions, output)
+        return torch.compiler.disable(_checked)(angles, module, layer_type, positions, output)
+    return _checked(angles, module, layer_type, positions, output)

@@ -1,12 +1,5 @@
 """Wrapping an apply function where it lives, so that it rotates with fastpe in patched layers only.
 
-All models of a family share the function, and many names may refer to it: globals of several
-modules, imports inside calls, pickles, and the wrappers of other libraries. So the function object
-stays, and only its code is exchanged, for code with the same parameters that calls a `_Wrapper`:
-
-    def apply_rotary_pos_emb(q, k, cos, sin, unsqueeze_dim=1):
-        return _fastpe_wrapper_0((rotate_half,), q, k, cos, sin, unsqueeze_dim)
-
 The wrapper runs the function's own code, unless a patched layer is running in this thread, the
 function's helpers are still those that the probe saw, and the probe has checked such a call.
 """
@@ -14,8 +7,6 @@ function's helpers are still those that the probe saw, and the probe has checked
 from __future__ import annotations
 
 import functools
-import inspect
-import itertools
 import threading
 from collections.abc import Sequence
 from types import CodeType, FunctionType
@@ -25,12 +16,9 @@ import torch
 from torch import Tensor
 
 from .._torch.state import PLAIN_TYPES
-from . import _forms
+from . import _forms, _redirect
 from ._functions import Nested, names_in
 from ._probe import Findings, is_simple, probe
-
-_PREFIX = "_fastpe_wrapper_"
-_NUMBERS = itertools.count()
 
 
 class _Running(threading.local):
@@ -86,18 +74,6 @@ class _Wrapper:
         return _forms.rotate(checked.form, inputs, tables, _forms.fused)
 
 
-def _wrapper_in(code: CodeType, scope: dict[str, Any]) -> _Wrapper | None:
-    """Returns the wrapper that the code calls, or None if it is not our code."""
-    names = [name for name in code.co_names if name.startswith(_PREFIX)]
-    return scope[names[0]] if names else None
-
-
-def _code_and_scope(function: FunctionType | Nested) -> tuple[CodeType, dict[str, Any]]:
-    if isinstance(function, Nested):
-        return function.code, function.host.__globals__
-    return function.__code__, function.__globals__
-
-
 def _helpers(code: CodeType, scope: dict[str, Any]) -> dict[str, object]:
     """Returns the global functions and settings that the code uses, directly or through others."""
     found: dict[str, object] = {}
@@ -115,8 +91,7 @@ def _helpers(code: CodeType, scope: dict[str, Any]) -> dict[str, object]:
 @functools.lru_cache(maxsize=256)
 def _probed(function: FunctionType | Nested, code: CodeType, *helpers: object) -> _Wrapper:
     """Returns a wrapper around the function's own code, which is probed with these helpers."""
-    defaults = None if isinstance(function, Nested) else function.__defaults__
-    own = FunctionType(code, _code_and_scope(function)[1], None, defaults)
+    own = _redirect.with_code(function, code)
     found = probe(own)
     # A helper with a closure is somebody's wrapper, which must run, and may change what it does.
     if any(isinstance(each, FunctionType) and each.__closure__ for each in helpers):
@@ -125,8 +100,8 @@ def _probed(function: FunctionType | Nested, code: CodeType, *helpers: object) -
 
 
 def _wrapper_for(function: FunctionType | Nested) -> _Wrapper:
-    code, scope = _code_and_scope(function)
-    present = _wrapper_in(code, scope)
+    code, scope = _redirect.code_and_scope(function)
+    present: _Wrapper | None = _redirect.wrapper_of(function)
     code = present.own.__code__ if present else code
     helpers = tuple(_helpers(code, scope).values())
     return present if present and present.helpers == helpers else _probed(function, code, *helpers)
@@ -137,36 +112,9 @@ def findings(function: FunctionType | Nested) -> Findings:
     return _wrapper_for(function).findings
 
 
-def _calling(name: str, own: FunctionType) -> CodeType:
-    """Returns code with the parameters of `own`, which passes them all to the global `name`."""
-    code = own.__code__
-    signature = inspect.signature(FunctionType(code, {}))
-    passed = [
-        f"{each.name}={each.name}" if each.kind == each.KEYWORD_ONLY else str(each)
-        for each in signature.parameters.values()
-    ]
-    helpers = "".join(f"{each}, " for each in _helpers(code, own.__globals__))
-    source = f"def {code.co_name}{signature}: return {name}(({helpers}), {', '.join(passed)})"
-    made = next(c for c in compile(source, "", "exec").co_consts if isinstance(c, CodeType))
-    # With the old file and line, `inspect` and TorchScript still find the function's own source.
-    return made.replace(
-        co_filename=code.co_filename,
-        co_firstlineno=code.co_firstlineno,
-        co_qualname=code.co_qualname,
-    )
-
-
 def wrap(function: FunctionType | Nested) -> None:
     """Makes the function call a wrapper, unless it already does or is no rotation."""
-    code, scope = _code_and_scope(function)
     wrapper = _wrapper_for(function)
-    if wrapper is _wrapper_in(code, scope) or not wrapper.findings.calls:
-        return
-    scope[name := f"{_PREFIX}{next(_NUMBERS)}"] = wrapper
-    new = _calling(name, wrapper.own)
-    if isinstance(function, Nested):
-        outer = function.host.__code__
-        constants = tuple(new if each is code else each for each in outer.co_consts)
-        function.host.__code__ = outer.replace(co_consts=constants)
-    else:
-        function.__code__ = new
+    if wrapper is not _redirect.wrapper_of(function) and wrapper.findings.calls:
+        own = wrapper.own
+        _redirect.redirect(function, wrapper, _helpers(own.__code__, own.__globals__))

@@ -265,11 +265,11 @@ def test_angles_are_exact_however_a_cast_has_rounded_the_frequencies(dtype, step
 
 
 def test_a_small_edit_is_not_mistaken_for_rounding():
-    model = tiny.model()
-    fastpe.hf.patch(model)
-    rotary, arguments = model.model.rotary_emb, (torch.zeros(1), torch.tensor([[8000]]))
-    rotary.inv_freq[0] *= 1.0001
-    assert_close(rotary(*arguments), rotary.forward(*arguments), rtol=0, atol=0)
+    models, arguments = (tiny.model(), tiny.model()), (torch.zeros(1), torch.tensor([[8000]]))
+    fastpe.hf.patch(models[0])
+    for each in models:
+        each.model.rotary_emb.inv_freq[0] *= 1.0001
+    assert_close(*(each.model.rotary_emb(*arguments) for each in models), rtol=0, atol=0)
 
 
 def test_learning_the_frequencies_after_a_patch():
