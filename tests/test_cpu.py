@@ -131,6 +131,32 @@ def test_unrolled_rows_have_the_bits_of_each_alone(
     assert_same_bits(fastpe.embed(ids, weight, offset=-9, seq_axis=seq_axis), alone)
 
 
+@pytest.mark.parametrize(
+    ("dtype", "streams"),
+    [("float32", True), pytest.param("bfloat16", False, marks=pytest.mark.thorough)],
+)
+@pytest.mark.parametrize(("heads", "width"), [(3, 64), (5, 64), (14, 54), (300, 16)])
+def test_a_tokens_rows_taken_in_order_have_the_same_bits(
+    eager, monkeypatch, dtype, streams, heads, width
+):
+    x = torch.rand(2, 37, heads, width).to(getattr(torch, dtype))
+    cos, sin = torch.rand(2, 2, 37, width // 2)
+
+    def results():
+        return [
+            fastpe.add_positional(x, seq_axis=1),
+            fastpe.apply_rotary(x, offset=-9, seq_axis=1),
+            fastpe.apply_rotary(x, cos=cos, sin=sin, seq_axis=1),
+            fastpe.apply_rotary(x, seq_axis=1, norm=fastpe.RMSNorm()),
+        ]
+
+    eager(False, streams)
+    expected = results()
+    monkeypatch.setattr(schedule, "IN_ORDER_BYTES", 512)
+    memo.forget()
+    torch.testing.assert_close(results(), expected, rtol=0, atol=0)
+
+
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 @pytest.mark.parametrize("shape", [(23, 32, 75), (9, 6, 75), (6, 32, 11), (4, 16, 4099)])
 @pytest.mark.parametrize("row_by_row", [False, True])

@@ -116,7 +116,8 @@ class Schedule(NamedTuple):
     #: The number of rows in a group, and the number of groups along the axis.
     group: Word
     groups: Word
-    #: 1 if the inner loop runs along the shared axis, and 0 if it runs along the tokens.
+    #: If the inner loop runs along the shared axis, the rows that it takes in each step. It is 0 if
+    #: that loop runs along the tokens.
     across: Word
     #: The bytes in each streaming store, which bypasses the caches: 16 or a whole vector. It is 0
     #: for ordinary stores.

@@ -55,16 +55,16 @@ def _by_rows(cpu: vectors.Cpu, variant: Variant, config: LoopConfig) -> Part:
                     some -= 1  # Three rows and then two are faster than four and then one.
             for start in range(0, count, 1 if across else slots * STEPS):
                 here, left = place(a, at, start, first), some
-                length = -(-left // unroll) if across else min(count - start, STEPS)
+                length = -(-left // across) if across else min(count - start, STEPS)
                 for step in range(length):
                     to_come = count - start - step
                     rows = left if shares else (to_come + STEPS - 1) // STEPS
-                    following = place(a, here, 1 - across, unroll * across)
+                    following = place(a, here, 0 if across else 1, across)
                     # Prefetching reads the ids of the following rows, so all of those must exist.
-                    more = left >= 2 * unroll if across else to_come % STEPS != 1
+                    more = left >= 2 * across if across else to_come % STEPS != 1
                     later = following if more else here
-                    combine(a, here, later, min(rows, unroll), scratch)
-                    here, left = following, left - unroll * across
+                    combine(a, here, later, min(rows, across if across else unroll), scratch)
+                    here, left = following, left - across
             first += some
 
     return walk

@@ -1,8 +1,8 @@
 """The kernel for a few rows: add, write or rotate their columns, and copy those that pass through.
 
 It runs one column loop that is unrolled over `LoopConfig.unroll` rows, or over two or three rows of
-a batch. Otherwise it takes each row alone. Whole vectors go first, and then 16 bytes at a time. The
-remaining columns go one at a time, as do all the columns of a row in which they are not adjacent.
+a batch. Given fewer or more rows, it takes each alone. Whole vectors go first, and then 16 bytes at
+a time. The remaining columns go one at a time, as do all those of a row in which they have gaps.
 
 With AVX-512, for example, a row of 23 float32 columns is added as one 64-byte vector, one 16-byte
 vector and three single columns.
@@ -300,7 +300,7 @@ def build(machine: Cpu, variant: Variant, config: LoopConfig, encoder: Direct) -
                 elif count == 3:
                     done = combine_three(a, at, following, count, scratch, block)
             if together:
-                if count >= fewest:
+                if fewest <= count <= unroll:
                     done = combine_full(a, at, following, count, scratch, block)
             for k in range(count if done < last else 0):
                 state = take(a, at, following, scratch, block, k)

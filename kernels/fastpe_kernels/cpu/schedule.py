@@ -49,6 +49,10 @@ HOPPING_TOKENS = 16
 #: each row. Short pieces take up to half as long again on Zen 4, where a core probably prefetches
 #: beyond its own piece into another's.
 DIVIDED_BYTES = 32 << 10
+#: From this size of the result, a token's adjacent rows are combined one after the other. Four at a
+#: time are faster in the nearer caches, but take twice as long beyond them on Zen 4, whose
+#: prefetcher probably cannot follow four runs in one page.
+IN_ORDER_BYTES = 4 << 20
 #: An item with a norm is read twice, so it has about this many bytes, unless it needs more heads.
 NORMED_BYTES = 64 << 10
 
@@ -224,6 +228,23 @@ def _normed_item(plan: Plan, config: LoopConfig) -> tuple[int, int]:
     return group, greatest(NORMED_BYTES // (group * row_bytes), 1)
 
 
+def _rows_across(plan: Plan, policy: StorePolicy, group: int) -> int:
+    """Return how many of a token's adjacent rows the row kernel gets at once.
+
+    It combines `UNROLL` rows together, and more than that one after the other.
+    """
+    variant = plan.variant
+    if variant.drops or variant.ids:
+        return UNROLL  # There is room for the draws, and a look ahead at the ids, of only so many.
+    if variant.copies or not (variant.anchored or variant.reads_rows):
+        return UNROLL  # The rows would be passed over twice, or each evaluate its own polynomials.
+    # 16-bit types wait for arithmetic, which rows share, unless ordinary stores miss the cache.
+    waits_for_memory = variant.itemsize > 2 or (policy.prefetch_bytes and not policy.streams)
+    # `is_large` is 0 or 1, and is a factor because a branch on a size would need another recording.
+    is_large = least(plan.out_bytes // IN_ORDER_BYTES, 1)
+    return UNROLL + is_large * group if waits_for_memory else UNROLL
+
+
 def schedule(plan: Plan, config: LoopConfig, policy: StorePolicy, threads: int) -> Schedule:
     """Return a schedule whose items divide evenly among `threads` threads.
 
@@ -285,7 +306,7 @@ def schedule(plan: Plan, config: LoopConfig, policy: StorePolicy, threads: int) 
         tiles=tiles,
         group=group,
         groups=groups,
-        across=int(across),
+        across=_rows_across(plan, policy, group) if across else 0,
         streams=policy.streams,
         prefetch_bytes=policy.prefetch_bytes,
         out_prefetch_bytes=policy.out_prefetch_bytes,
