@@ -44,6 +44,8 @@ class Form(NamedTuple):
     prefixed: int | None = None
     #: Whether x is `(B, S, H * D)` and the tables are `(B, H, S, D)`, as in LTX-2.
     joins_heads: bool = False
+    #: Whether a `(B, H, S, D)` view of `(B, S, H, D)` memory gives a result in that order too.
+    keeps_order: bool = False
 
 
 def unpacked(given: Sequence[Any]) -> tuple[str, Sequence[Any]]:
@@ -70,6 +72,13 @@ def _fits(form: Form, x: Tensor, table: Tensor, dim: int) -> bool:
         elif not ((size == 1 and axis in form.shared) or size == x.shape[axis]):
             return False
     return x.shape[-1] == dim or (form.partial is not None and x.shape[-1] > dim)
+
+
+def _are_transposed(inputs: list[Tensor], dim: int) -> bool:
+    """Returns whether they all lie in memory as `(B, S, H, dim)`, with several tokens."""
+    return all(
+        x.shape[2] > 1 and x.shape[3] == dim and 0 < x.stride(1) <= x.stride(2) for x in inputs
+    )
 
 
 def fused(inputs: list[Tensor], rotary: Rotary, **more: Any) -> Sequence[Tensor]:
@@ -126,4 +135,11 @@ def rotate(
     make = _rotary if torch.compiler.is_compiling() else _cached_rotary
     rotary = make(form.layout, int(dim), form.partial == "last")
     along = form.axes if is_usual else [k for k in form.axes if cos.shape[k] != 1] or form.axes
-    return run(inputs, rotary, cos=cos, sin=-sin if form.backwards else sin, seq_axis=along[-1])
+    sin = -sin if form.backwards else sin
+    if not (form.keeps_order and _are_transposed(inputs, dim)):
+        return run(inputs, rotary, cos=cos, sin=sin, seq_axis=along[-1])
+    # fastpe's results are contiguous, so it is given the axes in the order of the memory.
+    inputs = [x.transpose(1, 2) for x in inputs]
+    cos, sin = (cos, sin) if is_usual else (cos.transpose(1, 2), sin.transpose(1, 2))
+    found = run(inputs, rotary, cos=cos, sin=sin, seq_axis=(0, 2, 1)[along[-1]])
+    return [each.transpose(1, 2) for each in found]

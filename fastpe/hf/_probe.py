@@ -106,6 +106,11 @@ class _Trial(NamedTuple):
                 return form
         return None
 
+    def keeps_order(self, shape: Sequence[int], table: Sequence[int]) -> bool:
+        x = torch.ones(shape).transpose(1, 2).contiguous().transpose(1, 2)
+        results = self.run([x] * self.inputs, [torch.ones(table)] * 2)
+        return results is not None and all(each.stride() == x.stride() for each in results)
+
     def dtypes(self, shape: Sequence[int], table: Sequence[int]) -> dict[Any, torch.dtype]:
         found = {}
         of_tables = _WIDE_DTYPES if self.packing == "complex" else DTYPES
@@ -150,6 +155,7 @@ def _checked(trial: _Trial, rank: int, axes: tuple[int, ...]) -> Checked | None:
     for index, axis in enumerate(axes):
         shorter = [form._replace(shared=(*form.shared, axis)), form._replace(prefixed=axis)]
         form = trial.matching(shorter, shape, (*table[:index], 1, *table[index + 1 :])) or form
+    form = form._replace(keeps_order=rank == 4 and trial.keeps_order(shape, table))
     return Checked(form, trial.dtypes(shape, table))
 
 

@@ -89,6 +89,16 @@ def test_the_result_has_the_functions_own_dtype(layer, of_x, of_table):
     assert_close(layer(x, *tables), Layer()(x, *tables))
 
 
+@pytest.mark.parametrize("heads", [1, 2])
+def test_the_result_has_the_functions_own_strides(layer, heads):
+    x, tables = torch.rand(2, 5, 5, 8, requires_grad=True), torch.rand(2, 2, 5, 8)
+    for view in (x, x.transpose(1, 2), x[:, :1].expand_as(x)):
+        with own_rotations():
+            got, expected = (each(view, *tables, heads) for each in (layer, Layer()))
+        assert_close(got, expected, check_stride=True)
+        assert_close(*(torch.autograd.grad(each.sin().sum(), x) for each in (got, expected)))
+
+
 class _Doubling(torch.Tensor):
     def __mul__(self, other):
         return 2 * super().__mul__(other)
