@@ -16,7 +16,6 @@ from __future__ import annotations
 
 import contextlib
 import copy
-import itertools
 import sys
 from collections.abc import Iterator
 from types import FunctionType, MethodType, ModuleType
@@ -86,8 +85,10 @@ class _StandIn:
 
     def __getattr__(self, name: str) -> object:
         value: Any = getattr(self._module, name, _MISSING)
-        if _described(value, self._module) is _UNKNOWN:
+        if (described := _described(value, self._module)) is _UNKNOWN:
             raise TypeError(f"a change of {name} could not be noticed")
+        if callable(described):
+            _globals([described])  # This refuses a user's method before it is called.
         if isinstance(value, Tensor):
             value = value.to(self._dtype if value.is_floating_point() else value.dtype, copy=True)
         self._read[name] = _described(value, self._module)
@@ -96,15 +97,13 @@ class _StandIn:
         return MethodType(value.__func__, self) if type(value) is MethodType else copy.copy(value)
 
 
-def _globals(functions: list[object]) -> list[tuple[ModuleType, str, object]] | None:
-    """Returns the globals that the functions reach, or None if some code is not the libraries'."""
+def _globals(functions: list[Any]) -> list[tuple[ModuleType, str, object]]:
+    """Returns the globals that the functions reach, and raises if any code is not a library's."""
     found = []
     for each in functions:
-        if not isinstance(each, FunctionType) or each.__closure__:
-            return None
-        scope = each.__globals__
-        if scope.get("__name__", "").partition(".")[0] not in _LIBRARIES:
-            return None
+        scope = each.__globals__ if isinstance(each, FunctionType) else {}
+        if scope.get("__name__", "").partition(".")[0] not in _LIBRARIES or each.__closure__:
+            raise TypeError(f"{each} may do more than the probe sees")
         for name in filter(scope.__contains__, dict.fromkeys(names_in(each.__code__))):
             found.append((sys.modules[scope["__name__"]], name, value := scope[name]))
             if callable(value) and not isinstance(value, type) and value not in functions:
@@ -129,11 +128,12 @@ def _shortcut_for(
     layer_type: str | None,
 ) -> Shortcut | None:
     """Returns a shortcut with one case, for the module as it would be after a cast to `dtype`."""
+    _globals([forward])  # This refuses a user's code before it is called.
     read: dict[str, object] = {}
+    count = forward.__code__.co_argcount - 1
 
     def run(positions: Tensor, of_x: torch.dtype) -> Any:
         given = (torch.zeros((), dtype=of_x), positions, layer_type)
-        count = forward.__code__.co_argcount - 1
         return forward(_StandIn(module, dtype, read), *(given[:count] if count > 1 else given[1:2]))
 
     candidates = angles.expected
@@ -143,18 +143,19 @@ def _shortcut_for(
         if (where := _tables.coordinates(angles, positions, tables)) is None:
             return None
         if tables[0].dtype.itemsize < 4:
-            return None
+            return None  # Autocast or a cast has changed the tables' dtype, which x should decide.
         candidates = tuple(e for e in candidates if _tables.explains(angles, e, where, tables))
-    used = _globals([forward, *filter(callable, read.values())])
-    if not candidates or used is None:
+    if not candidates:
         return None
     dtypes = {
         (torch.get_default_dtype(), x, of): _tables.tables_in(run(positions.to(of), x))[0].dtype
-        for x, of in itertools.product(DTYPES, _POSITION_DTYPES)
+        for of in _POSITION_DTYPES
+        for x in (DTYPES if count > 1 else [of])
     }
     # The sizes of the test positions' axes of tokens differ, so a size tells its axis.
     sizes = {size: k for k, size in enumerate(positions.shape) if angles.order[k] != "n"}
     axes = tuple(None if size == 1 else sizes[size] for size in tables[0].shape[:-1])
+    used = _globals([forward, *filter(callable, read.values())])
     case = _Case(list(read.values()), candidates[0], dtypes)
     return Shortcut(forward, angles, used, tuple(read), [case], axes, type(output))
 
@@ -163,7 +164,7 @@ def find(
     module: nn.Module, forward: FunctionType, angles: Angles, layer_type: str | None
 ) -> Shortcut | None:
     """Returns the shortcut for one layer type, or None if `forward` always has to run."""
-    if watched() or _globals([forward]) is None:
+    if watched():
         return None
     found: list[Shortcut] = []
     with torch.no_grad(), torch.device("cpu"), torch.autocast("cpu", enabled=False):
@@ -175,7 +176,10 @@ def find(
 
 
 def take(shortcut: Shortcut, module: nn.Module, x: Tensor, positions: Tensor) -> Any:
-    """Returns the module's output with exact angles, or None if `forward` has to run."""
+    """Returns the module's output with exact angles, or None if `forward` has to run.
+
+    If `forward` takes only positions, as Flux's does, they also stand for x.
+    """
     angles = shortcut.angles
     if not (_tables.is_ordinary(positions) and isinstance(x, Tensor)):
         return None

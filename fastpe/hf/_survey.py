@@ -96,7 +96,7 @@ def examine(module: nn.Module, users: list[nn.Module], config: object) -> Findin
 
 def is_rotary(module: nn.Module) -> bool:
     """Returns whether the module looks like one that computes cos and sin."""
-    is_axial = hasattr(module, "axes_dim") and hasattr(module, "theta")
+    is_axial = {"axes_dim", "theta"} <= vars(module).keys()
     return bool(_ROTARY.search(type(module).__name__) or is_axial or _angles.frequencies(module))
 
 

@@ -19,6 +19,7 @@ from torch.testing import assert_close
 from transformers.models.llama import modeling_llama
 
 import fastpe
+from fastpe.hf import _shortcut
 
 from ..support import tiny
 from .watching import own_rotations
@@ -112,6 +113,22 @@ def _scale_frequencies(model):
             each.data[1] *= 1.02
 
 
+def _replace_frequencies(model):
+    for name, each in list(model.model.rotary_emb.named_buffers()):
+        setattr(model.model.rotary_emb, name, each / 3)
+
+
+def _replace_rotary_forward(twins):
+    """Puts in a function that has a closure, and whose calls count."""
+    own = twins.rotary.forward
+
+    def forward(self, x, position_ids, layer_type=None):
+        twins.calls["replacement"] += 1
+        return own(self, x, position_ids.clamp(max=6), *filter(None, [layer_type]))
+
+    twins.stack.enter_context(mock.patch.object(twins.rotary, "forward", forward))
+
+
 def _scale_attention(model):
     for name in vars(model.model.rotary_emb):
         if name.endswith("attention_scaling"):
@@ -184,6 +201,11 @@ ACTIONS = {
     ),
     "edit frequencies": lambda t: t.each(_scale_frequencies),
     "edit attention scaling": lambda t: t.each(_scale_attention),
+    "replace frequencies": lambda t: t.each(_replace_frequencies),
+    "replace rotary forward": _replace_rotary_forward,
+    "take no shortcut, as on a GPU": lambda t: t.stack.enter_context(
+        mock.patch.object(_shortcut, "take", return_value=None)
+    ),
     "swap rotary": _swap_rotary_module,
     "checkpoint": lambda t: t.each(lambda m: _checkpoint(m, False)),
     "checkpoint reentrant": lambda t: t.each(lambda m: _checkpoint(m, True)),

@@ -8,7 +8,7 @@ from census import models, page
 
 from ..support import tiny
 from ..support.marks import thorough_when
-from .watching import assert_same, own_rotations
+from .watching import assert_same, own_rotations, own_tables
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("error:fastpe.hf")]
 #: Each of these rotates in the same way as some family that is not listed.
@@ -53,10 +53,10 @@ def test_logits_and_gradients_match_and_a_shift_changes_nothing(name):
         assert (at(far)[0] - expected[0]).abs().max() > 0.01 * expected[0].abs().max()
     report = fastpe.hf.patch(model)
     assert report.exact == report.parts
-    with own_rotations() as unfused:
+    with own_rotations() as unfused, own_tables() as computed:
         assert_same(at(0), expected)
         assert_same(at(far), expected)
-    assert not unfused
+    assert not unfused and computed.called == (name == "gptj")
 
 
 @pytest.mark.parametrize("name", ["qwen2_vl", "qwen2_5_vl", "qwen3_vl"])

@@ -14,7 +14,7 @@ from torch.testing import assert_close
 import fastpe
 from census import page
 
-from .watching import assert_same, own_rotations
+from .watching import assert_same, own_rotations, own_tables
 
 diffusers, timm = map(pytest.importorskip, ("diffusers", "timm"))
 
@@ -85,6 +85,7 @@ def test_compile_with_a_full_graph_and_checkpointing(name):
     compiled = torch.compile(model, fullgraph=True, backend=backend)
     assert_same(_results(compiled, arguments), expected)
     assert "fastpe.rotate" in graphs[0]
+    assert name != "flux" or "f64" not in graphs[0]
 
 
 def test_ltx2_whose_tables_differ_by_head():
@@ -151,12 +152,48 @@ def test_a_processor_whose_own_function_is_no_rotation_is_left_alone():
         fastpe.hf.patch(model)
 
 
-def test_an_edit_of_fluxs_base_counts():
-    model, arguments = vision.build("flux")
-    other = copy.deepcopy(model)
+@pytest.mark.parametrize("name", ["flux", "flux2"])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.int64])
+def test_flux_computes_no_table_of_its_own(name, dtype):
+    module = (model := vision.build(name)[0]).pos_embed
+    ids = torch.randint(200, (9, len(module.axes_dim))).to(dtype)
+    expected = module(ids)
     fastpe.hf.patch(model)
-    model.pos_embed.theta = other.pos_embed.theta = 50
-    assert_same(_results(model, arguments), _results(other, arguments))
+    with own_tables() as computed:
+        assert_close(module(ids), expected, rtol=0, atol=1e-6, check_stride=True)
+    assert not computed.called
+    exported = torch.export.export(module, (ids,))
+    assert "float64" not in str(exported) and "aten.cos" not in str(exported)
+    assert_close(exported.module()(ids), expected, rtol=0, atol=1e-6)
+
+
+def _halve_the_tables(_module, monkeypatch):
+    own = diffusers.models.embeddings.get_1d_rotary_pos_embed
+    name = "diffusers.models.transformers.transformer_flux.get_1d_rotary_pos_embed"
+    monkeypatch.setattr(name, lambda *args, **kwargs: [t / 2 for t in own(*args, **kwargs)])
+
+
+@pytest.mark.parametrize("compiles", [False, True])
+@pytest.mark.parametrize(
+    "edit",
+    [
+        lambda module, _: setattr(module, "theta", 50),
+        lambda module, _: module.axes_dim.reverse(),
+        _halve_the_tables,
+    ],
+)
+def test_an_edit_of_fluxs_tables_counts(edit, compiles, monkeypatch):
+    model, (*_, ids, _) = vision.build("flux")
+    model.pos_embed.axes_dim = list(model.pos_embed.axes_dim)
+    plain = copy.deepcopy(model.pos_embed)
+    fastpe.hf.patch(model)
+    torch.compiler.reset()
+    run = torch.compile(model.pos_embed, fullgraph=True, backend="eager", disable=not compiles)
+    assert_close(before := run(ids), plain(ids))
+    for each in (model.pos_embed, plain):
+        edit(each, monkeypatch)
+    assert_close(run(ids), plain(ids))
+    assert not torch.allclose(before[0], plain(ids)[0])
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")

@@ -5,6 +5,7 @@ from unittest import mock
 
 from torch.testing import assert_close
 
+from fastpe.hf import _tables
 from fastpe.hf._wrapping import _Wrapper
 
 
@@ -24,6 +25,11 @@ def own_rotations():
     with mock.patch.object(_Wrapper, "_fused", noted):
         yield own
     assert fused, f"nothing was fused: {own}"
+
+
+def own_tables():
+    """Returns a context whose mock is called whenever a patched rotary module runs its own code."""
+    return mock.patch.object(_tables, "checked", wraps=_tables.checked)
 
 
 def assert_same(got, expected, share=1e-4):
