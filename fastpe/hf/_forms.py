@@ -1,10 +1,12 @@
 """A `Form` says how one kind of call of a model's apply function becomes a call of ours.
 
 Apply functions differ in the order of their axes, in which channels they pair, and in which columns
-of cos and sin they read. The probe finds a `Form` for each kind of call, and `rotate` follows it:
+of cos and sin they read. The probe finds a `Form` for each kind of call. From that and the shapes,
+`planned` works out the views that fastpe needs, and `rotate` takes them and calls it:
 
     form = Form(axes=(0, 2))  # Llama's: x is (B, H, S, D), and cos and sin are (B, S, D).
-    q, k = rotate(form, [q, k], [cos, sin], fused)
+    call = planned(form, [q.shape, k.shape], cos.shape)
+    q, k = rotate(call, [q, k], [cos, sin])
 """
 
 from __future__ import annotations
@@ -61,85 +63,128 @@ def _rotary(layout: ColumnLayout, dim: int, last: bool) -> Rotary:
     return Rotary(layout=layout, dim=dim, first=-dim if last else 0)
 
 
+#: A call finds its recording sooner with the same `Rotary` than with an equal one.
 _cached_rotary = functools.cache(_rotary)
+_Step = Callable[[Tensor], Tensor]
 
 
-def _fits(form: Form, x: Tensor, table: Tensor, dim: int) -> bool:
-    for axis, size in zip(form.axes, table.shape):  # noqa: B905 (dynamo)
+class Call(NamedTuple):
+    """A call of fastpe for particular shapes, with the steps before and after it."""
+
+    rotary: Rotary
+    seq_axis: int
+    sin_first: bool
+    for_inputs: list[_Step]
+    for_cos: list[_Step]
+    for_sin: list[_Step]
+    for_results: list[_Step]
+
+
+def _fits(form: Form, shape: Sequence[int], table: Sequence[int], dim: int) -> bool:
+    for axis, size in zip(form.axes, table):  # noqa: B905 (dynamo)
         if axis == form.prefixed:
-            if size > x.shape[axis]:
+            if size > shape[axis]:
                 return False
-        elif not ((size == 1 and axis in form.shared) or size == x.shape[axis]):
+        elif not ((size == 1 and axis in form.shared) or size == shape[axis]):
             return False
-    return x.shape[-1] == dim or (form.partial is not None and x.shape[-1] > dim)
+    return shape[-1] == dim or (form.partial is not None and shape[-1] > dim)
 
 
-def _are_transposed(inputs: list[Tensor], dim: int) -> bool:
-    """Returns whether they all lie in memory as `(B, S, H, dim)`, with several tokens."""
-    return all(
-        x.shape[2] > 1 and x.shape[3] == dim and 0 < x.stride(1) <= x.stride(2) for x in inputs
+def _transposed(x: Tensor) -> Tensor:
+    return x.transpose(1, 2)
+
+
+def _by_head(form: Form, shapes: list[Sequence[int]], table: Sequence[int]) -> Call | None:
+    batch, heads, tokens, width = table
+    if heads == 0 or shapes[0][-1] % heads or shapes[-1][-1] % heads:
+        return None
+    shapes = [(*shape[:-1], heads, shape[-1] // heads) for shape in shapes]
+    call = planned(form._replace(joins_heads=False), shapes, (batch, tokens, heads, width))
+    return call and call._replace(
+        for_inputs=[lambda x: x.unflatten(-1, (heads, -1)), *call.for_inputs],
+        for_cos=[_transposed, *call.for_cos],
+        for_sin=[_transposed, *call.for_sin],
+        for_results=[*call.for_results, lambda x: x.flatten(-2)],
     )
 
 
-def fused(inputs: list[Tensor], rotary: Rotary, **more: Any) -> Sequence[Tensor]:
-    """Rotates one or two tensors in one launch."""
-    if len(inputs) == 1:
-        return [apply_rotary(inputs[0], rotary, **more)]
-    return apply_rotary_qk(inputs[0], inputs[1], rotary, **more)
+def _columns(form: Form, dim: int) -> tuple[list[_Step], list[_Step]]:
+    """Returns the steps that take the columns which the function reads, from cos and from sin."""
+    if form.columns == "first half":
+        return [lambda cos: cos[..., : dim // 2]], [lambda sin: sin[..., : dim // 2]]
+    if form.columns.startswith("even"):
+        first = 0 if form.columns == "even" else 1
+        return [lambda cos: cos[..., ::2]], [lambda sin: sin[..., first::2]]
+    return [], []
 
 
-def _by_head(
-    form: Form, inputs: list[Tensor], tables: Sequence[Tensor], run: Callable[..., Any]
-) -> Sequence[Tensor] | None:
-    heads = tables[0].shape[1]
-    if heads == 0 or inputs[0].shape[-1] % heads or inputs[-1].shape[-1] % heads:
+def planned(
+    form: Form, shapes: list[Sequence[int]], table: Sequence[int], transposed: bool = False
+) -> Call | None:
+    """Returns the call for inputs and tables of these shapes, or None if the form has none.
+
+    `transposed` says that axes 1 and 2 of the inputs lie in memory the other way round.
+    """
+    if form.joins_heads:
+        return _by_head(form, shapes, table)
+    shape, rank = shapes[0], len(shapes[0])
+    dim = int(table[-1]) * (2 if form.columns == "pairs" else 1)
+    if dim == 0 or dim % 2 or not all(_fits(form, each, table, dim) for each in shapes):
         return None
-    inputs = [x.unflatten(-1, (heads, -1)) for x in inputs]
-    tables = [each.transpose(1, 2) for each in tables]
-    found = rotate(form._replace(joins_heads=False), inputs, tables, run)
-    return found and [each.flatten(-2) for each in found]
+    for_cos, for_sin = _columns(form, dim)
+    for_sin += [torch.neg] if form.backwards else []
+    if form.prefixed is not None:
+        if shape[form.prefixed] != shapes[-1][form.prefixed]:
+            return None
+        # The tokens before the tables turn by an angle of 0, which is cheaper than joining them on.
+        place = form.axes.index(form.prefixed)
+        before = [0, 0] * (len(table) - 1 - place) + [shape[form.prefixed] - table[place], 0]
+        for_cos.append(lambda cos: pad(cos, before, value=1.0))
+        for_sin.append(lambda sin: pad(sin, before))
+
+    along = [axis for k, axis in enumerate(form.axes) if table[k] != 1 or axis == form.prefixed]
+    # fastpe takes (sequence, channels) and (batch, sequence, channels) without a view.
+    is_matrix = len(table) == 2 and (len(along) == 1 or shape[form.axes[0]] == 1)
+    as_it_is = is_matrix or (rank == 4 and len(table) == 3 and form.axes[0] == 0)
+    seq_axis = form.axes[-1] if as_it_is or not along else along[-1]
+    for_tables: list[_Step] = []
+    if len(table) < rank and not as_it_is:
+        spread = tuple([slice(None) if axis in form.axes else None for axis in range(rank - 1)])
+        for_tables.append(lambda each: each[spread])
+
+    for_inputs: list[_Step] = []
+    for_results: list[_Step] = []
+    if transposed and form.keeps_order and shape[-1] == dim:
+        # fastpe's results are contiguous, so it is given the axes in the order of the memory.
+        for_inputs, for_results, seq_axis = [_transposed], [_transposed], (0, 2, 1)[seq_axis]
+        for_tables += [] if as_it_is else [_transposed]
+    if form.deinterleaves:
+        for_inputs.append(lambda x: x.unflatten(-1, (-1, 2)).transpose(-1, -2).flatten(-2))
+    make = _rotary if torch.compiler.is_compiling() else _cached_rotary
+    rotary = make(form.layout, dim, form.partial == "last")
+    for_cos, for_sin = for_cos + for_tables, for_sin + for_tables
+    return Call(rotary, seq_axis, form.sin_first, for_inputs, for_cos, for_sin, for_results)
 
 
 def rotate(
-    form: Form, inputs: list[Tensor], tables: Sequence[Tensor], run: Callable[..., Any]
-) -> Sequence[Tensor] | None:
-    """Rotates the inputs with `run`, or returns None if the form does not cover their shapes."""
-    if form.joins_heads:
-        return _by_head(form, inputs, tables, run)
-    cos, sin = tables[::-1] if form.sin_first else tables
-    dim = cos.shape[-1] * (2 if form.columns == "pairs" else 1)
-    if cos.shape != sin.shape or dim == 0 or dim % 2:
-        return None
-    for x in inputs:
-        if not _fits(form, x, cos, dim):
-            return None
-    if form.columns == "first half":
-        cos, sin = cos[..., : dim // 2], sin[..., : dim // 2]
-    elif form.columns.startswith("even"):
-        cos, sin = cos[..., ::2], sin[..., ::2] if form.columns == "even" else sin[..., 1::2]
-    rank = inputs[0].ndim
-    # fastpe takes the usual (batch, sequence, channels) as it is, which saves two views.
-    is_usual = rank == 4 and cos.ndim == 3 and form.axes[0] == 0 and form.prefixed is None
-    if cos.ndim < rank and not is_usual:
-        spread = tuple([slice(None) if axis in form.axes else None for axis in range(rank - 1)])
-        cos, sin = cos[spread], sin[spread]
-    if form.prefixed is not None:
-        if inputs[0].shape[form.prefixed] != inputs[-1].shape[form.prefixed]:
-            return None
-        # The tokens before the tables turn by an angle of 0, which is cheaper than joining them on.
-        missing = inputs[0].shape[form.prefixed] - cos.shape[form.prefixed]
-        before = [0, 0] * (rank - 1 - form.prefixed) + [missing, 0]
-        cos, sin = pad(cos, before, value=1.0), pad(sin, before)
-    if form.deinterleaves:
-        inputs = [x.unflatten(-1, (-1, 2)).transpose(-1, -2).flatten(-2) for x in inputs]
-    make = _rotary if torch.compiler.is_compiling() else _cached_rotary
-    rotary = make(form.layout, int(dim), form.partial == "last")
-    along = form.axes if is_usual else [k for k in form.axes if cos.shape[k] != 1] or form.axes
-    sin = -sin if form.backwards else sin
-    if not (form.keeps_order and _are_transposed(inputs, dim)):
-        return run(inputs, rotary, cos=cos, sin=sin, seq_axis=along[-1])
-    # fastpe's results are contiguous, so it is given the axes in the order of the memory.
-    inputs = [x.transpose(1, 2) for x in inputs]
-    cos, sin = (cos, sin) if is_usual else (cos.transpose(1, 2), sin.transpose(1, 2))
-    found = run(inputs, rotary, cos=cos, sin=sin, seq_axis=(0, 2, 1)[along[-1]])
-    return [each.transpose(1, 2) for each in found]
+    call: Call,
+    inputs: Sequence[Tensor],
+    tables: Sequence[Tensor],
+    alone: Callable[..., Any] = apply_rotary,
+) -> Sequence[Tensor]:
+    """Returns the rotated inputs. A single input is rotated by `alone`."""
+    rotary, seq_axis, sin_first, for_inputs, for_cos, for_sin, for_results = call
+    cos, sin = tables[::-1] if sin_first else tables
+    for step in for_inputs:
+        inputs = [step(x) for x in inputs]
+    for step in for_cos:
+        cos = step(cos)
+    for step in for_sin:
+        sin = step(sin)
+    if len(inputs) == 1:
+        results: Sequence[Tensor] = [alone(inputs[0], rotary, cos=cos, sin=sin, seq_axis=seq_axis)]
+    else:
+        results = apply_rotary_qk(inputs[0], inputs[1], rotary, cos=cos, sin=sin, seq_axis=seq_axis)
+    for step in for_results:
+        results = [step(each) for each in results]
+    return results

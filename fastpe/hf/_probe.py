@@ -27,7 +27,7 @@ from torch import Tensor
 
 from .. import reference
 from ..encodings import Rotary
-from ._forms import COLUMNS, Form, rotate, unpacked
+from ._forms import COLUMNS, Form, planned, rotate
 from ._functions import signature_of
 from ._stand_ins import Arrangement, Match  # noqa: F401 (released pickles look for them here)
 
@@ -98,8 +98,10 @@ class _Trial(NamedTuple):
         )
         theirs = self.run(inputs, (cos, sin))
         for form in forms if theirs else ():
-            ours = rotate(form, inputs, unpacked(self.packed(cos, sin))[1], _by_reference)
-            if ours and all(
+            if (call := planned(form, [shape], table)) is None:
+                continue
+            ours = (rotate(call, [x], (cos, sin), _by_reference)[0] for x in inputs)
+            if all(
                 torch.allclose(a.double(), b.double(), rtol=0, atol=1e-5)
                 for a, b in zip(ours, theirs or (), strict=True)
             ):
@@ -123,11 +125,9 @@ class _Trial(NamedTuple):
         return found
 
 
-def _by_reference(
-    inputs: list[Tensor], rotary: Rotary, cos: Tensor, sin: Tensor, seq_axis: int
-) -> list[Tensor]:
+def _by_reference(x: Tensor, rotary: Rotary, cos: Tensor, sin: Tensor, seq_axis: int) -> Tensor:
     given: dict[str, Any] = {"cos": cos.numpy(), "sin": sin.numpy(), "seq_axis": seq_axis}
-    return [torch.from_numpy(reference.apply_rotary(x.numpy(), rotary, **given)) for x in inputs]
+    return torch.from_numpy(reference.apply_rotary(x.numpy(), rotary, **given))
 
 
 def _hypotheses(axes: tuple[int, ...], columns: Sequence[str]) -> list[Form]:

@@ -10,7 +10,7 @@ import functools
 import threading
 from collections.abc import Sequence
 from types import CodeType, FunctionType
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -30,15 +30,18 @@ class _Running(threading.local):
 RUNNING = _Running()
 
 
-def _are_alike(tensors: Sequence[Any], device: torch.device) -> bool:
-    """Returns whether they are ordinary tensors on this device, of one dtype and rank."""
-    for each in tensors:
-        if not isinstance(each, Tensor) or each.is_nested or each.device != device:
-            return False
-        # A subclass may give its own meaning to the operations that our kernel would skip.
-        if not (torch.compiler.is_compiling() or type(each) in PLAIN_TYPES):
-            return False
-    return tensors[0].dtype == tensors[-1].dtype and tensors[0].ndim == tensors[-1].ndim
+class _Described(NamedTuple):
+    """All that decides how a tensor is rotated. A call has plain tuples, which are quicker."""
+
+    shape: Sequence[int]
+    strides: Sequence[int]
+    dtype: torch.dtype
+    device: torch.device
+
+
+def _is_transposed(x: _Described) -> bool:
+    """Returns whether `(B, H, S, D)` lies in memory as `(B, S, H, D)`, with several tokens."""
+    return len(x.shape) == 4 and x.shape[2] > 1 and 0 < x.strides[1] <= x.strides[2]
 
 
 class _Wrapper:
@@ -55,23 +58,56 @@ class _Wrapper:
         return self.own(*args, **kwargs)
 
     def _fused(self, args: tuple[Any, ...]) -> Sequence[Tensor] | None:
-        """Rotates with fastpe's kernel, or returns None if the probe did not check this call."""
-        count, table_count, arguments, places, calls = self.findings
-        inputs, options = list(args[:count]), [args[place] for place in places]
+        """Rotates with fastpe's kernel, or returns None if the probe did not check this call.
+
+        Between two calls, a model's weights push this code out of the processor's caches, and each
+        line then costs several times as much. So all decisions are made once for each kind of call.
+        """
+        count, table_count, arguments, places, _ = self.findings
+        if len(args) != arguments:
+            return None
         packing, tables = _forms.unpacked(args[count : count + table_count])
-        if len(args) != arguments or len(tables) != 2 or not isinstance(x := inputs[0], Tensor):
-            return None
-        if not (_are_alike(inputs, x.device) and _are_alike(tables, x.device)):
-            return None
-        if not all(map(is_simple, options)):
-            return None
-        checked = calls.get((packing, x.ndim, tables[0].ndim, *options))
-        if checked is None or (dtype := checked.dtypes.get((x.dtype, tables[0].dtype))) is None:
-            return None
-        if dtype != x.dtype:
-            # The model's own function widens its result, and the key-value cache has that dtype.
-            inputs = [each.to(dtype) for each in inputs]
-        return _forms.rotate(checked.form, inputs, tables, _forms.fused)
+        inputs, described = args[:count], []
+        compiling = torch.compiler.is_compiling()
+        for each in (*inputs, *tables):
+            # A subclass may give its own meaning to the operations that our kernel would skip.
+            is_plain = isinstance(each, Tensor) if compiling else type(each) in PLAIN_TYPES
+            if not is_plain or each.is_nested:
+                return None
+            described.append((each.shape, each.stride(), each.dtype, each.device))
+        options: tuple[object, ...] = ()
+        for place in places:
+            if not is_simple(args[place]):
+                return None
+            options += (args[place],)
+        call = (_planned if compiling else _remembered)(self, options, packing, *described)
+        return None if call is None else _forms.rotate(call, inputs, tables)
+
+
+def _planned(
+    wrapper: _Wrapper, options: tuple[object, ...], packing: str, *tensors: tuple[Any, ...]
+) -> _forms.Call | None:
+    """Returns the call for the inputs, cos and sin that are described, if the probe checked one."""
+    if len(tensors) != wrapper.findings.inputs + 2:
+        return None
+    *inputs, cos, sin = described = [_Described(*each) for each in tensors]
+    x = inputs[0]
+    if any(each.device != x.device for each in described) or len(inputs[-1].shape) != len(x.shape):
+        return None
+    if inputs[-1].dtype != x.dtype or sin.dtype != cos.dtype or sin.shape != cos.shape:
+        return None
+    checked = wrapper.findings.calls.get((packing, len(x.shape), len(cos.shape), *options))
+    if checked is None or (dtype := checked.dtypes.get((x.dtype, cos.dtype))) is None:
+        return None
+    shapes, transposed = [each.shape for each in inputs], all(map(_is_transposed, inputs))
+    call = _forms.planned(checked.form, shapes, cos.shape, transposed)
+    if call is not None and dtype != x.dtype:
+        # The model's own function widens its result, and the key-value cache has that dtype.
+        call.for_inputs.insert(0, lambda each: each.to(dtype))
+    return call
+
+
+_remembered = functools.lru_cache(maxsize=256)(_planned)
 
 
 def _helpers(code: CodeType, scope: dict[str, Any]) -> dict[str, object]:
