@@ -140,6 +140,10 @@ def _cpu() -> list[Setting]:
     ):
         for dtype in ("float32", "bfloat16"):
             add(operation, shape, dtype, targets={"unpatched": 1 / 0.4})
+    add("qwen-image-rotation", (1, 1024, 24, 128), targets={"unpatched": 1 / 0.4})
+    add("flux-tables", (4608,))
+    add("llama-tables", (1, 1))
+    add("llama-tables", (1, 2048))
     add("timm-model", (4, 16), targets={"unpatched": 1})
     add("flux-block", (1, 256, 24, 128), targets={"unpatched": 1})
     add("wan-block", (1, 512, 12, 128), targets={"unpatched": 1})

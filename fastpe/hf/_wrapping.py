@@ -2,6 +2,7 @@
 
 The wrapper runs the function's own code, unless a patched layer is running in this thread, the
 function's helpers are still those that the probe saw, and the probe has checked such a call.
+Under torch.compile it also runs that code, except for complex tables, which Inductor cannot fuse.
 """
 
 from __future__ import annotations
@@ -69,6 +70,9 @@ class _Wrapper:
         packing, tables = _forms.unpacked(args[count : count + table_count])
         inputs, described = args[:count], []
         compiling = torch.compiler.is_compiling()
+        if compiling and packing != "complex" and not torch.compiler.is_exporting():
+            # Inductor fuses real arithmetic with its neighbours, which beats a call of our kernel.
+            return None
         for each in (*inputs, *tables):
             # A subclass may give its own meaning to the operations that our kernel would skip.
             is_plain = isinstance(each, Tensor) if compiling else type(each) in PLAIN_TYPES

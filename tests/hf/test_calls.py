@@ -99,6 +99,19 @@ def test_the_result_has_the_functions_own_strides(layer, heads):
         assert_close(*(torch.autograd.grad(each.sin().sum(), x) for each in (got, expected)))
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("strict", [False, True])
+def test_an_exported_rotation_takes_any_length(layer, strict):
+    def given(length):
+        return torch.rand(2, length, 3, 8).transpose(1, 2), *torch.rand(2, 2, length, 8)
+
+    length = torch.export.Dim("length", min=2)
+    shapes = (({2: length}, {1: length}, {1: length}),)
+    exported = torch.export.export(layer, given(5), dynamic_shapes=shapes, strict=strict).module()
+    assert "fastpe.rotate" in exported.code
+    assert_close(exported(*(longer := given(9))), Layer()(*longer), check_stride=True)
+
+
 class _Doubling(torch.Tensor):
     def __mul__(self, other):
         return 2 * super().__mul__(other)

@@ -123,7 +123,9 @@ def test_compile_with_a_full_graph(name):
         got = torch.compile(each, fullgraph=True, backend=backend)(IDS, use_cache=False).logits
         assert_close(got, plain(IDS).logits, **CLOSE)
         got.sum().backward()
-    assert [code.count("fastpe.rotate_qk") for code in graphs] == [2, 0]
+    # fastpe makes the exact tables, and the compiler gets the model's own rotation to fuse.
+    assert ["fastpe.rotate" in code for code in graphs] == [True, False]
+    assert "fastpe.rotate_qk" not in graphs[0]
 
 
 def test_compile_notices_a_patch_and_takes_any_length():
@@ -158,6 +160,7 @@ def test_export_vmap_inference_mode_and_the_meta_device():
     model(IDS, labels=IDS).loss.backward()
     far |= {"use_cache": False, "attention_mask": torch.ones_like(IDS)}
     exported = torch.export.export(model, (IDS,), far).module()
+    assert "fastpe.rotate_qk" in exported.code
     assert_close(exported(IDS, **far).logits, expected, **CLOSE)
     rotary, positions = model.model.rotary_emb, torch.arange(12).view(2, 2, 3) + 2**24
     mapped = torch.vmap(rotary, (None, 0))(expected, positions)

@@ -84,7 +84,8 @@ def test_compile_with_a_full_graph_and_checkpointing(name):
     torch.compiler.reset()
     compiled = torch.compile(model, fullgraph=True, backend=backend)
     assert_same(_results(compiled, arguments), expected)
-    assert "fastpe.rotate" in graphs[0]
+    # Flux gets exact tables, and Qwen-Image's complex product is one that Inductor cannot fuse.
+    assert ("fastpe.rotate" in graphs[0]) == (name in ("flux", "qwen_image"))
     assert name != "flux" or "f64" not in graphs[0]
 
 

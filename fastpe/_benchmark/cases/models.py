@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import importlib
 from collections.abc import Callable
+from dataclasses import replace
 
 import fastpe
 
@@ -17,13 +18,15 @@ _SIZES = {"vocab_size": 49152, "hidden_size": 576, "intermediate_size": 1536}
 _SIZES |= {"num_hidden_layers": 30, "num_attention_heads": 9, "num_key_value_heads": 3}
 
 
-def _case(setting: Setting, prepare: Callable[[Array, Array], Callable[[], Array]]) -> Case:
+def _case(
+    setting: Setting, prepare: Callable[[Array, Array], Callable[[], Array]], **sizes: int
+) -> Case:
     torch = pytorch()
     if not installed("transformers"):
         raise ModuleNotFoundError("this benchmark needs transformers: pip install transformers")
     transformers = importlib.import_module("transformers")
     plain = transformers.AutoModelForCausalLM.from_config(
-        transformers.LlamaConfig(**_SIZES), dtype=getattr(torch, setting.dtype)
+        transformers.LlamaConfig(**_SIZES | sizes), dtype=getattr(torch, setting.dtype)
     )
     plain = plain.to(setting.device).eval().requires_grad_(False)
     patched = copy.deepcopy(plain, {id(each): each for each in plain.parameters()})
@@ -36,6 +39,18 @@ def _case(setting: Setting, prepare: Callable[[Array, Array], Callable[[], Array
 
 def prefill(setting: Setting) -> Case:
     return _case(setting, lambda model, ids: lambda: model(ids, logits_to_keep=1).logits)
+
+
+def tables(setting: Setting) -> Case:
+    """Builds a case for the rotary module alone, which computes cos and sin once in each step."""
+
+    def prepare(model: Array, ids: Array) -> Callable[[], Array]:
+        x = model.model.embed_tokens(ids)
+        positions = pytorch().arange(ids.shape[1], device=ids.device).expand(ids.shape)
+        return lambda: model.model.rotary_emb(x, positions)[1]
+
+    case = _case(setting, prepare, num_hidden_layers=1)
+    return replace(case, bytes_moved=2 * case.contenders["unpatched"]().nbytes)
 
 
 def decoding(setting: Setting) -> Case:

@@ -1,6 +1,6 @@
 """Benchmark cases for the models of diffusers and timm, patched and not.
 
-A shape is (batch, tokens, heads, channels), except for the whole timm model. The weights are
+A shape is (batch, tokens, heads, channels), except where a case says otherwise. The weights are
 random, which does not affect the time.
 """
 
@@ -9,6 +9,7 @@ from __future__ import annotations
 import copy
 import importlib
 from collections.abc import Callable
+from dataclasses import replace
 from types import FunctionType, ModuleType
 from typing import Any
 
@@ -62,6 +63,15 @@ def flux_rotation(setting: Setting) -> Case:
         return apply_rotary_emb(x, tables, sequence_dim=1)
 
     return _rotation(setting, rotate, random(setting, *setting.shape))
+
+
+def flux_tables(setting: Setting) -> Case:
+    """Builds a case for Flux's rotary module alone. The shape is the number of tokens."""
+    sizes = {"num_layers": 1, "num_single_layers": 0, "num_attention_heads": 1}
+    model = _of_diffusers("flux").FluxTransformer2DModel(**sizes)
+    ids = pytorch().randint(64, (*setting.shape, 3), device=setting.device).float()
+    case = _case(setting, model, lambda each: each.pos_embed(ids)[1])
+    return replace(case, bytes_moved=2 * case.contenders["unpatched"]().nbytes)
 
 
 def qwen_image_rotation(setting: Setting) -> Case:
