@@ -143,9 +143,8 @@ def planned(
         for_sin.append(lambda sin: pad(sin, before))
 
     along = [axis for k, axis in enumerate(form.axes) if table[k] != 1 or axis == form.prefixed]
-    # fastpe takes (sequence, channels) and (batch, sequence, channels) without a view.
-    is_matrix = len(table) == 2 and (len(along) == 1 or shape[form.axes[0]] == 1)
-    as_it_is = is_matrix or (rank == 4 and len(table) == 3 and form.axes[0] == 0)
+    # fastpe takes the usual (batch, sequence, channels) as it is, which saves two views.
+    as_it_is = rank == 4 and len(table) == 3 and form.axes[0] == 0
     seq_axis = form.axes[-1] if as_it_is or not along else along[-1]
     for_tables: list[_Step] = []
     if len(table) < rank and not as_it_is:
