@@ -70,7 +70,7 @@ class _Wrapper:
         packing, tables = _forms.unpacked(args[count : count + table_count])
         inputs, described = args[:count], []
         compiling = torch.compiler.is_compiling()
-        if compiling and packing != "complex" and not torch.compiler.is_exporting():
+        if compiling and packing != "complex" and torch.compiler.is_dynamo_compiling():
             # Inductor fuses real arithmetic with its neighbours, which beats a call of our kernel.
             return None
         for each in (*inputs, *tables):

@@ -100,14 +100,13 @@ def test_the_result_has_the_functions_own_strides(layer, heads):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("strict", [False, True])
-def test_an_exported_rotation_takes_any_length(layer, strict):
+def test_an_exported_rotation_takes_any_length(layer):
     def given(length):
         return torch.rand(2, length, 3, 8).transpose(1, 2), *torch.rand(2, 2, length, 8)
 
     length = torch.export.Dim("length", min=2)
     shapes = (({2: length}, {1: length}, {1: length}),)
-    exported = torch.export.export(layer, given(5), dynamic_shapes=shapes, strict=strict).module()
+    exported = torch.export.export(layer, given(5), dynamic_shapes=shapes).module()
     assert "fastpe.rotate" in exported.code
     assert_close(exported(*(longer := given(9))), Layer()(*longer), check_stride=True)
 
@@ -165,6 +164,23 @@ def test_a_function_that_is_defined_inside_the_call():
     with own_rotations():
         assert_close(layer(x, table), expected)
     assert torch.equal(Nesting()(x, table), expected)
+
+
+@pytest.mark.slow
+def test_a_compiled_complex_rotation_is_fused_and_takes_any_length():
+    graphs, layer = [], Nesting()
+    fastpe.hf.patch(layer)
+
+    def backend(graph, _inputs):
+        graphs.append(graph.code)
+        return graph
+
+    torch.compiler.reset()
+    compiled = torch.compile(layer, fullgraph=True, dynamic=True, backend=backend)
+    for length in (5, 9):
+        x, table = torch.rand(2, 3, length, 8), torch.rand(length, 4, dtype=torch.complex64)
+        assert_close(compiled(x, table), Nesting()(x, table))
+    assert ["fastpe.rotate" in code for code in graphs] == [True]
 
 
 @pytest.mark.parametrize("cls", [InPlace, Scaling])

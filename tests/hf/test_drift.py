@@ -300,7 +300,9 @@ def test_learning_the_frequencies_after_a_patch():
         if not gradients:
             fastpe.hf.patch(model)
         rates = model.model.rotary_emb.inv_freq.requires_grad_()
-        gradients.append(torch.autograd.grad(model(IDS, labels=IDS).loss, rates))
+        # Older releases of transformers give the frequencies no gradient, patched or not.
+        loss = model(IDS, labels=IDS).loss
+        gradients.append(torch.autograd.grad(loss, rates, allow_unused=True))
     assert_close(*gradients, rtol=1e-4, atol=1e-4)
 
 

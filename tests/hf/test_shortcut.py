@@ -49,7 +49,13 @@ def test_no_cosine_is_computed_even_by_a_cast_copy(dtype):
 )
 def test_unusual_positions(positions):
     patched, plain = _twins()
-    assert_close(patched(X, positions), plain(X, positions))
+    try:
+        expected = plain(X, positions)
+    except (IndexError, RuntimeError) as error:  # Older releases of transformers need two axes.
+        with pytest.raises(type(error)):
+            patched(X, positions)
+    else:
+        assert_close(patched(X, positions), expected)
 
 
 def test_the_shortcut_returns_when_an_edit_is_undone():
