@@ -53,8 +53,11 @@ def pytest_itemcollected(item):
     if "run_python" in item.function.__code__.co_names:
         item.add_marker("slow")
     name = getattr(item, "callspec", None) and item.callspec.params.get("name")
-    if name in NAMES:  # else two workers compile the same kernels at the same time
+    # Tests that share kernels go to one worker, or two would compile them at the same time.
+    if name in NAMES:
         item.add_marker(pytest.mark.xdist_group(name))
+    elif not item.get_closest_marker("gpu"):  # A GPU's machine has many workers to keep busy.
+        item.add_marker(pytest.mark.xdist_group(item.path.stem))
 
 
 def pytest_runtest_setup(item):

@@ -12,6 +12,7 @@ from .support.marks import (
     thorough_at_rare_widths,
     thorough_beyond_the_core,
     thorough_in_rare_dtypes,
+    thorough_in_rare_dtypes_at_odd_widths,
 )
 from .support.mps import LikeMps
 from .support.places import DTYPES, PLACES, NumPy, Portable, place_for
@@ -68,6 +69,7 @@ LAYOUTS = {
 @pytest.mark.parametrize("width", [32, 37])
 @thorough_in_rare_dtypes
 @thorough_at_rare_widths
+@thorough_in_rare_dtypes_at_odd_widths
 def test_agrees_with_the_oracle(place, name, dtype, width):
     case = cases(dtype, width)[name]
     got = case.run(place)
@@ -124,6 +126,7 @@ def test_writes_out_and_nothing_else(place, name):
 
 @pytest.mark.parametrize("name", [n for n in NAMES if n.startswith(("add", "rotate"))])
 @pytest.mark.parametrize("width", [32, 37])
+@thorough_at_rare_widths
 def test_in_place(place, name, width):
     case = cases("float32", width)[name]
     moved = case.map(place.put)

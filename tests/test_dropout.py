@@ -67,6 +67,7 @@ def _with_order(array, order):
 @pytest.mark.parametrize("channel_axis", [-1, 1])
 @pytest.mark.parametrize("shape", [(5, 72, 104), (5, 70, 101)])
 @thorough_when(lambda given: given["channel_axis"] == 1 and given["shape"][1] == 70)
+@thorough_when(lambda given: given["place"] == "torch")
 def test_every_order_in_memory(place, dtype, channel_axis, shape):
     x = np.random.default_rng(0).uniform(1, 2, shape).astype(dtype)
     orders = [(0, 1, 2), (0, 2, 1), (2, 1, 0)]

@@ -10,6 +10,8 @@ import torch
 
 import fastpe
 
+from .support.marks import thorough_when
+
 FOLDER = Path(__file__).parent / "data" / "golden"
 CASES = {case["name"]: case for case in json.loads((FOLDER / "index.json").read_text())}
 _PAGE = (Path(__file__).parents[1] / "docs" / "recipes.md").read_text(encoding="utf-8")
@@ -37,6 +39,7 @@ def _variables(name):
 
 
 @pytest.mark.parametrize("name", CASES)
+@thorough_when(lambda given: given["place"] == "ptx")
 def test_the_recipe_reproduces_the_package(place, name):
     variables, expected = _variables(name)
     kernels = ("add_positional", "encode", "apply_rotary", "fourier_features", "nerf_features")

@@ -14,7 +14,11 @@ from fastpe_kernels.cpu.job import RUN
 
 from .support.cases import assert_case, assert_same_bits, cases
 from .support.emulator import emulated
-from .support.marks import thorough_beyond_the_core
+from .support.marks import (
+    thorough_beyond_the_core,
+    thorough_in_rare_dtypes_at_odd_widths,
+    thorough_when,
+)
 from .support.places import Emulated, NumPy
 from .support.processes import run_python
 
@@ -49,6 +53,7 @@ def _channels_first(x):
         ("concat", "float32", 32, 72),
     ],
 )
+@thorough_in_rare_dtypes_at_odd_widths
 def test_channels_first_has_the_bits_of_channels_last(place, tiled, name, dtype, width, length):
     case = cases(dtype, width, length=length)[name]
     expected, x = _channels_first(case.run(place)), _channels_first(case.args[0])
@@ -102,6 +107,7 @@ def test_encoding_into_a_channels_first_array(tiled):
         ("add-flat-grid", "float32", 32, 37),
     ],
 )
+@thorough_when(lambda given: given["dtype"] == "float16")
 def test_a_change_of_order_in_memory_has_the_same_bits(place, tiled, name, dtype, width, length):
     case = cases(dtype, width, batch=9, length=length)[name]
     if name == "add-flat-grid":  # of an even number of tokens

@@ -283,7 +283,6 @@ def image():
 
 
 @pytest.mark.slow
-@pytest.mark.xdist_group("image")
 def test_a_warmed_call_needs_no_numba_at_any_size(image):
     (cache := image / "cache").chmod(0o555)
     before = sorted(cache.iterdir())
@@ -292,7 +291,6 @@ def test_a_warmed_call_needs_no_numba_at_any_size(image):
 
 
 @pytest.mark.slow
-@pytest.mark.xdist_group("image")
 def test_a_second_user_reads_the_cache_and_cannot_warm_it(image):
     if not hasattr(os, "geteuid") or os.geteuid():
         pytest.skip("only root can become another user")
@@ -315,7 +313,6 @@ def test_a_second_user_reads_the_cache_and_cannot_warm_it(image):
 
 
 @pytest.mark.thorough
-@pytest.mark.xdist_group("image")
 def test_tuning_stores_a_policy_for_each_kind_of_memory(image, tmp_path):
     shutil.copytree(image / "cache", tmp_path, dirs_exist_ok=True)
     tmp_path.chmod(0o755)

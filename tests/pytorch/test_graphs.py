@@ -19,6 +19,7 @@ from fastpe._call import arguments
 from fastpe._portable.operations import problem_of
 from fastpe._run import lengths
 
+from ..support.marks import thorough_when
 from ..support.release import DYNAMIC, LONGROPE
 
 DYNAMIC, LONGROPE = (fastpe.Rotary(scaling=each) for each in (DYNAMIC, LONGROPE))
@@ -106,6 +107,7 @@ def test_longropes_choice_in_pytorchs_operations(dtype):
 
 @pytest.mark.parametrize("dtype", ["float16", "float64"])
 @pytest.mark.parametrize("scale", [np.array(0.3), np.array(0.3, "f2"), np.array(-3, "i1")])
+@thorough_when(lambda given: given["place"] == "ptx" and given["dtype"] == "float64")
 def test_a_scale_that_is_an_array_has_the_bits_of_the_number(place, dtype, scale):
     x = np.random.default_rng(0).uniform(-1, 1, (2, 16, 32)).astype(dtype)
     calls = [

@@ -15,6 +15,7 @@ from fastpe import Grid, Rotary
 from fastpe._torch.onnx import _constants
 
 from ..support.differentiable import YARN, calls, needs_jit
+from ..support.marks import thorough_when
 from ..support.models import Everything, Wrapped, from_sizes, of_any_grid, single_modules, token_ids
 
 pytestmark = [
@@ -131,6 +132,7 @@ def test_an_exported_program():
 
 @pytest.mark.parametrize("extent", [None, 16])
 @pytest.mark.parametrize("exporter", ["newer", pytest.param("older", marks=needs_jit)])
+@thorough_when(lambda given: given["exporter"] == "newer" and given["extent"] is None)
 def test_a_grid_of_any_size(exporter, extent):
     model, example = Wrapped(lambda x: of_any_grid(x, extent)), (torch.rand(2, 8, 4, 6),)
     if exporter == "older":
