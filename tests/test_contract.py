@@ -13,6 +13,7 @@ from .support.marks import (
     thorough_beyond_the_core,
     thorough_in_rare_dtypes,
     thorough_in_rare_dtypes_at_odd_widths,
+    thorough_when,
 )
 from .support.mps import LikeMps
 from .support.places import DTYPES, PLACES, NumPy, Portable, place_for
@@ -100,6 +101,7 @@ def test_16_bit_types_round_the_float32_result_once(place, name, dtype):
 @every_case
 @pytest.mark.parametrize("layout", LAYOUTS)
 @thorough_beyond_the_core
+@thorough_when(lambda given: given["place"] == "ptx" and given["name"].startswith("rotate-"))
 def test_strides_and_alignment_change_no_bit(place, name, layout):
     if (name, layout, place.on_gpu) == ("fourier-wide", "off-by-a-byte", True):
         pytest.skip("the library's matrix product cannot read misaligned elements")

@@ -49,6 +49,7 @@ def _pytest(*arguments, hidden=(), before="", **settings):
 
 
 @pytest.mark.slow
+@pytest.mark.thorough
 def test_the_listed_packages_are_enough_to_collect_every_gpu_test(request):
     hidden = _unlisted_modules()
     assert "transformers" in hidden
@@ -69,6 +70,7 @@ def test_a_missing_package_costs_only_the_gpu_test_that_needs_it():
 
 
 @pytest.mark.slow
+@pytest.mark.thorough
 def test_collecting_does_not_start_jax():
     texts = {path: path.read_text("utf-8") for path in ROOT.glob("tests/**/test_*.py")}
     files = [path for path, text in texts.items() if re.search(r"^(import|from) jax", text, re.M)]

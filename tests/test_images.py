@@ -83,6 +83,7 @@ def test_channels_first_has_the_bits_of_channels_last(place, tiled, name, dtype,
         ((2, 8, 9, 40), "bfloat16", ANY, {}),
     ],
 )
+@thorough_when(lambda given: given["dtype"] != "f4")
 def test_an_encoding_computed_along_the_positions(tiled, shape, dtype, encoding, given):
     x = np.random.default_rng(0).uniform(-1, 1, shape).astype(dtype)
     last = fastpe.add_positional(np.moveaxis(x, 1, -1).copy(), encoding, **given)

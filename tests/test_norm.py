@@ -39,6 +39,7 @@ def test_the_reference_is_the_formula():
 @pytest.mark.parametrize("name", [n for n in NAMES if n.startswith("rotate") and "norm" not in n])
 @pytest.mark.parametrize("across", [False, True])
 @thorough_when(lambda given: given["across"] == (given["name"] in ("rotate-axes", "rotate-pairs")))
+@thorough_when(lambda given: given["name"] in ("rotate-part", "rotate-full-tables"))
 def test_every_form_of_rotation(place, name, across):
     case = cases("float32")[name]
     x = case.args[0]

@@ -95,6 +95,7 @@ def _assert_exact(got, function, *inputs, atol=4e-8):
     assert_close(got, exact, atol=atol, rtol=0, check_dtype=False)
 
 
+@thorough
 def test_every_operation():
     table = [each for name, each in calls(dtype=torch.float32).items() if "dropout" not in name]
     inputs = [each.clone() for _, given in table for each in given]

@@ -68,6 +68,7 @@ def test_compile_forward_and_backward(device, name):
 
 
 @pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
+@thorough_when(lambda given: given["backend"] == "aot_eager")
 def test_lengths_and_offsets_change_without_recompiling(device, backend):
     model = Everything().to(device)
     compiled = torch.compile(model, fullgraph=True, dynamic=True, backend=backend)
@@ -147,6 +148,7 @@ def test_encodings_made_in_forward_from_attributes_and_sizes():
 
 
 @pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
+@thorough_when(lambda given: given["backend"] == "inductor")
 def test_scales_and_grids_change_without_recompiling(backend):
     def function(x, scale):
         x = fastpe.add_positional(x, fastpe.Grid(x.shape[1:3]), scale=scale)
