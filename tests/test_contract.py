@@ -9,10 +9,10 @@ from fastpe._torch import portable
 
 from .support.cases import NAMES, assert_case, assert_same_bits, cases
 from .support.marks import (
+    thorough_at_odd_widths_in_float16_and_float64,
     thorough_at_rare_widths,
     thorough_beyond_the_core,
     thorough_in_rare_dtypes,
-    thorough_in_rare_dtypes_at_odd_widths,
     thorough_when,
 )
 from .support.mps import LikeMps
@@ -70,7 +70,7 @@ LAYOUTS = {
 @pytest.mark.parametrize("width", [32, 37])
 @thorough_in_rare_dtypes
 @thorough_at_rare_widths
-@thorough_in_rare_dtypes_at_odd_widths
+@thorough_at_odd_widths_in_float16_and_float64
 def test_agrees_with_the_oracle(place, name, dtype, width):
     case = cases(dtype, width)[name]
     got = case.run(place)

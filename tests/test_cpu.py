@@ -30,7 +30,7 @@ from fastpe_kernels.plan import ADD, Variant
 from fastpe_kernels.replay.tape import value_of
 
 from .support.cases import NAMES, assert_same_bits, cases
-from .support.marks import thorough_beyond_the_core, thorough_in_rare_dtypes_at_odd_widths
+from .support.marks import thorough_at_odd_widths_in_float16_and_float64, thorough_beyond_the_core
 from .support.places import NumPy
 from .support.processes import run_python
 
@@ -71,7 +71,7 @@ def test_threads_and_streaming_stores_change_no_bit(eager, name, on_openmp):
 
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16", "float64"])
 @pytest.mark.parametrize("width", [40, 37])
-@thorough_in_rare_dtypes_at_odd_widths
+@thorough_at_odd_widths_in_float16_and_float64
 def test_streaming_other_dtypes_and_rows_that_cannot_stream(eager, dtype, width):
     case = cases(dtype, width)["add"]
     expected = case.run(NumPy())

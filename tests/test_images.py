@@ -15,8 +15,8 @@ from fastpe_kernels.cpu.job import RUN
 from .support.cases import assert_case, assert_same_bits, cases
 from .support.emulator import emulated
 from .support.marks import (
+    thorough_at_odd_widths_in_float16_and_float64,
     thorough_beyond_the_core,
-    thorough_in_rare_dtypes_at_odd_widths,
     thorough_when,
 )
 from .support.places import Emulated, NumPy
@@ -53,7 +53,7 @@ def _channels_first(x):
         ("concat", "float32", 32, 72),
     ],
 )
-@thorough_in_rare_dtypes_at_odd_widths
+@thorough_at_odd_widths_in_float16_and_float64
 def test_channels_first_has_the_bits_of_channels_last(place, tiled, name, dtype, width, length):
     case = cases(dtype, width, length=length)[name]
     expected, x = _channels_first(case.run(place)), _channels_first(case.args[0])

@@ -32,7 +32,10 @@ RUNNING = _Running()
 
 
 class _Described(NamedTuple):
-    """All that decides how a tensor is rotated. A call has plain tuples, which are quicker."""
+    """The properties of a tensor that decide how it is rotated.
+
+    `_Wrapper` collects them in a plain tuple at each call, because that is quicker to build.
+    """
 
     shape: Sequence[int]
     strides: Sequence[int]
@@ -72,6 +75,7 @@ class _Wrapper:
         compiling = torch.compiler.is_compiling()
         if compiling and packing != "complex" and torch.compiler.is_dynamo_compiling():
             # Inductor fuses real arithmetic with its neighbours, which beats a call of our kernel.
+            # Export also counts as compiling, but by default runs no Dynamo, and keeps the kernel.
             return None
         for each in (*inputs, *tables):
             # A subclass may give its own meaning to the operations that our kernel would skip.

@@ -24,7 +24,7 @@ thorough_in_rare_dtypes = thorough_when(
 thorough_at_rare_widths = thorough_when(
     lambda given: given["width"] % 2 and _is_beyond_the_core(given)
 )
-#: `make test` then runs one wide dtype and one narrow one: float32 and bfloat16.
-thorough_in_rare_dtypes_at_odd_widths = thorough_when(
+#: At odd widths, `make test` then runs one wide dtype and one narrow one: float32 and bfloat16.
+thorough_at_odd_widths_in_float16_and_float64 = thorough_when(
     lambda given: given["dtype"] in ("float16", "float64") and given["width"] % 2
 )

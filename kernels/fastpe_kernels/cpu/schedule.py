@@ -231,14 +231,17 @@ def _normed_item(plan: Plan, config: LoopConfig) -> tuple[int, int]:
 def _rows_across(plan: Plan, policy: StorePolicy, group: int) -> int:
     """Return how many of a token's adjacent rows the row kernel gets at once.
 
-    It combines `UNROLL` rows together, and more than that one after the other.
+    Given `UNROLL` rows, that kernel interleaves them. Given more, it takes them in memory order.
     """
     variant = plan.variant
     if variant.drops or variant.ids:
-        return UNROLL  # There is room for the draws, and a look ahead at the ids, of only so many.
+        # Dropout's random bits, and the prefetch of looked-up rows, cover only `UNROLL` rows.
+        return UNROLL
     if variant.copies or not (variant.anchored or variant.reads_rows):
-        return UNROLL  # The rows would be passed over twice, or each evaluate its own polynomials.
-    # 16-bit types wait for arithmetic, which rows share, unless ordinary stores miss the cache.
+        # Taken one by one, the rows would be passed over twice, or would each compute the encoding.
+        return UNROLL
+    # Memory order helps only if memory is the limit. For 16-bit types the limit is arithmetic,
+    # which interleaved rows share, unless the result outgrows the cache and is not streamed.
     waits_for_memory = variant.itemsize > 2 or (policy.prefetch_bytes and not policy.streams)
     # `is_large` is 0 or 1, and is a factor because a branch on a size would need another recording.
     is_large = least(plan.out_bytes // IN_ORDER_BYTES, 1)
