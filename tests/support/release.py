@@ -15,12 +15,13 @@ import torch
 from torch.fx.experimental.proxy_tensor import make_fx
 
 import fastpe
-from fastpe import Grid, Rotary, Sinusoidal, analysis, hf, nn
+from fastpe import Grid, RMSNorm, Rotary, Sinusoidal, analysis, hf, nn
 from fastpe._cli import main
 
 from .differentiable import calls, leaves
 
 OPERATORS = ("add", "concat", "embed", "encode", "rotate", "features", "pullback", "rotate_qk")
+OPERATORS += ("norm_pullback",)
 DYNAMIC = {"rope_type": "dynamic", "factor": 2, "max_position_embeddings": 4}
 LONGROPE = {
     "rope_type": "longrope",
@@ -43,6 +44,7 @@ ENCODINGS = [
     Rotary(scaling=LONGROPE),
     Rotary(scaling={"rope_type": "proportional", "partial_rotary_factor": 0.5}),
     Rotary(scaling={"rope_type": "dynamic", "alpha": 1000}),
+    RMSNorm(1e-5, 1, True),
 ]
 
 
@@ -84,6 +86,7 @@ def modules():
         "learned, channels first": (nn.LearnedPositionalEncoding(9, 7, channel_axis=1), (x,)),
         "aligned at the end": (nn.RotaryEmbedding(ENCODINGS[7], align="end"), (x[:, 5:], x)),
         "several axes": (nn.RotaryEmbedding(ENCODINGS[4]), (x, x)),
+        "norm": (nn.RotaryEmbedding(norm=ENCODINGS[10]), (x, x)),
     }
 
 
@@ -114,6 +117,83 @@ def _patched_models():
     inputs = {"input_ids": tiny.tokens(), "position_ids": torch.arange(9)[None] + 2**22}
     with torch.no_grad():
         return {n: (m, reports[n], inputs, m(**inputs).logits) for n, m in models.items()}
+
+
+class _Tutorial(torch.nn.Module):
+    def __init__(self, name, shape, scale):
+        super().__init__()
+        self.name, self.scale, self.dropout = name, scale, torch.nn.Dropout(0.25)
+        self.register_buffer(name, fastpe.encode(20, 8, dtype=torch.float32).reshape(shape))
+
+    def forward(self, tokens):
+        table = getattr(self, self.name)
+        rows = table[:, : tokens.size(1)] if len(table) == 1 else table[: len(tokens)]
+        return self.dropout(self.scale * tokens + rows)
+
+
+def hand_written():
+    """Models for `convert`."""
+    tables = {"sequence first": ("pe", (20, 1, 8), 1), "batch first": ("table", (1, 20, 8), 3)}
+    return {
+        name: torch.nn.Sequential(torch.nn.Linear(8, 8), _Tutorial(*each))
+        for name, each in tables.items()
+    }
+
+
+def seeded(model, *inputs):
+    torch.manual_seed(0)
+    return model(*inputs)
+
+
+def _write_dropout(folder):
+    """Converted models and modules, each with its results in training and in eval mode."""
+    x, models = torch.linspace(-1, 1, 120).reshape(3, 5, 8), hand_written()
+    checkpoints = {name: dict(model.state_dict()) for name, model in models.items()}
+    reports = {name: nn.convert(model) for name, model in models.items()}
+    models["default"] = nn.PositionalEncoding(dropout=0.25)
+    models["fused"] = nn.LearnedPositionalEncoding(9, 8, dropout=0.25, fused_dropout=True)
+    stored = {
+        name: {
+            "model": model,
+            "x": x,
+            "training": seeded(model.train(), x),
+            "eval": model.eval()(x),
+            "state": model.state_dict(),
+            "hand-written state": checkpoints.get(name),
+            "report": reports.get(name),
+        }
+        for name, model in models.items()
+    }
+    torch.save(stored, folder / "dropout-models.pt")
+
+
+class _Guesses(torch.nn.Module):
+    """Each of these calls has two readings, of which this release takes one."""
+
+    def forward(self, q, k, cos, sin):
+        return (
+            fastpe.apply_rotary_qk(q, k)[0],
+            fastpe.apply_rotary_qk(q, k, cos=cos, sin=sin)[0],
+            fastpe.apply_rotary(k, cos=cos, sin=sin),
+            fastpe.apply_rotary(k, ENCODINGS[5]),
+        )
+
+
+def _write_guesses(folder):
+    given = q, k, cos, sin = tuple(map(torch.rand, ((1, 2, 2, 8), (1, 2, 5, 8), (5, 4), (5, 4))))
+    calls = {
+        "lengths": (nn.RotaryEmbedding(), (q, k), {}),
+        "half width": (nn.RotaryEmbedding(), (k, k), {"cos": cos, "sin": sin}),
+        "half width, end": (nn.RotaryEmbedding(align="end"), (q, k), {"cos": cos, "sin": sin}),
+        "no coordinates": (nn.RotaryEmbedding(ENCODINGS[5]), (k, k), {}),
+    }
+    for name, (module, *inputs) in list(calls.items()):
+        calls[f"{name}, graph"] = torch.fx.symbolic_trace(module), *inputs
+    calls["functions"] = torch.fx.symbolic_trace(_Guesses()), given, {}
+    stored = {name: (m, a, named, m(*a, **named)) for name, (m, a, named) in calls.items()}
+    torch.save(stored, folder / "guesses.pt")
+    _save_trace(torch.jit.trace(_Guesses(), given), folder / "guesses-traced.pt")
+    _save_export(torch.export.export(_Guesses(), given), folder / "guesses-exported.pt2")
 
 
 def _every_operator():
@@ -183,6 +263,8 @@ def write(folder):
     torch.manual_seed(0)
     _write_programs(folder)
     _write_modules(folder)
+    _write_dropout(folder)
+    _write_guesses(folder)
     (folder / "encodings.pickle").write_bytes(pickle.dumps(ENCODINGS))
     lines = (f"{json.dumps(name)}: {json.dumps(each)}" for name, each in signatures().items())
     (folder / "signatures.json").write_text("{\n" + ",\n".join(lines) + "\n}\n", encoding="utf-8")
