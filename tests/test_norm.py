@@ -186,3 +186,13 @@ def test_the_module_and_a_weight_that_alone_needs_a_gradient(align):
     torch.testing.assert_close(got, (queries, keys), rtol=0, atol=0)
     assert not got[0].requires_grad
     torch.testing.assert_close(*(torch.autograd.grad(y, weights[1], k) for y in (got[1], keys)))
+
+
+@pytest.mark.parametrize("weights", [(8,), (4, 8)])
+def test_the_weights_gradient_does_not_drift_over_millions_of_equal_rows(device, weights):
+    x = torch.full((1, 4, 800_000, 8), 0.25, device=device)
+    weight = torch.ones(weights, device=device, requires_grad=True)
+    result = fastpe.apply_rotary(x, Rotary(frequencies=[0] * 4), norm=RMSNorm(), norm_weight=weight)
+    (got,) = torch.autograd.grad(result, weight, torch.full_like(x, 0.3))
+    exact = x.numel() / weight.numel() * 0.3 * 0.25 / (0.25**2 + 1e-6) ** 0.5
+    assert (got.double() / exact - 1).abs().max() < 1e-6

@@ -38,6 +38,9 @@ _Record = TypeVar("_Record")
 ITEMSIZE = {"bool": 1, "bfloat16": 2} | {
     f"{kind}{bits}": bits // 8 for kind in ("int", "uint", "float") for bits in (8, 16, 32, 64)
 }
+#: A float32 sum for the gradient of a norm's weight takes about this many terms at most. Each
+#: addition is rounded, and equal terms round the same way, so the error grows with their number.
+SUMMED_ROWS = 64
 
 
 class Combination(NamedTuple):

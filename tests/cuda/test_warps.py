@@ -27,7 +27,7 @@ def _error(replacement):
 
 def test_a_wrong_lane_gives_wrong_numbers():
     assert _error(r"\g<0>") < 1e-6
-    assert _error(r"\1 1, \3, \4;") > 1e-3
+    assert _error(r"\1 2, \3, \4;") > 1e-3
 
 
 @pytest.mark.parametrize(

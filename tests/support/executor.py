@@ -1,8 +1,8 @@
 """Runs PTX on the CPU: translates it to C, and checks every access for bounds and alignment.
 
-It serves kernels with no shared memory. Their threads run one after another, unless they shuffle or
-wait for their warp. Each lane of a warp then runs to its next such instruction, where all the lanes
-in its mask must have arrived too. An instruction that it does not know is an error, never a no-op.
+It serves kernels with no shared memory. Their threads run one after another, unless they shuffle.
+Each lane of a warp then runs to its next shuffle, where all the lanes in its mask must have arrived
+too. An instruction that it does not know is an error, never a no-op.
 """
 
 import ctypes
@@ -265,7 +265,7 @@ def _statement(opcode, operands):
         return None
     if name == "ld.param":
         word, displacement = re.search(r"(\w+)(\+\d+)?\]", operands[1]).groups("0")
-        return _set(operands[0], kind, f"param[{word}] >> 8 * {displacement}")
+        return _set(operands[0], kind.replace("f", "u"), f"param[{word}] >> 8 * {displacement}")
     if re.fullmatch(r"(ld|st)\.global(\.v[24])?", name):
         return _access(name, kind, operands)
     if name.startswith("cvt."):
@@ -273,15 +273,13 @@ def _statement(opcode, operands):
     return _move(kind, *operands) if name == "mov" else _compute(name, kind, *operands)
 
 
-def _in_step(site, opcode, operands):
-    """Stops the thread at a shuffle or a warp's barrier, and goes on once the warp has met."""
-    sent, source, after = "0", _LANE, ""
-    if opcode == "shfl.sync.bfly.b32":
-        target, value, distance, last = (*operands[0].split("|")[:1], *map(_raw, operands[1:4]))
-        # The last operand has no segments here. A lane beyond it would read its own value.
-        other = f"({_LANE} ^ ({distance} & 31))"
-        sent, source = value, f"{last} > 31 ? 32 : {other} <= {last} ? {other} : {_LANE}"
-        after = _set(target, "b32", "lane->got")
+def _shuffle(site, operands):
+    """Stops the thread at a shuffle, and goes on once the warp has met."""
+    target, sent, distance, last = (*operands[0].split("|")[:1], *map(_raw, operands[1:4]))
+    # The last operand has no segments here. A lane beyond it would read its own value.
+    other = f"({_LANE} ^ ({distance} & 31))"
+    source = f"{last} > 31 ? 32 : {other} <= {last} ? {other} : {_LANE}"
+    after = _set(target, "b32", "lane->got")
     return (
         f"lane->mask = (u32){_raw(operands[-1])}; lane->sent = {sent}; lane->source = {source}; "
         f"lane->site = {site}; s->executed += n; return; case {site}: {after};"
@@ -309,7 +307,7 @@ def translate(ptx):
     declared = re.findall(r"\.reg \S+\s+%([a-z]+)<(\d+)>", ptx)
     names = [f"_{prefix}{i}" for prefix, count in declared for i in range(int(count))]
     words = ", ".join(re.findall(r"\.param \S+ (\w+)", ptx))  # each names its place in the block
-    stops = re.search(r"shfl\.|bar\.warp", ptx)
+    stops = "shfl." in ptx
     # A thread that stops keeps its registers in its `Lane`.
     kept = "".join(f"\n#define {name} lane->saved[{k}]" for k, name in enumerate(names))
     lines = [f"enum {{ {words} }}; u64 n = 0, tmp, *special = lane->special;"]
@@ -318,8 +316,8 @@ def translate(ptx):
         if opcode is None:
             lines.append(f"{operands.replace('$', '')}:;")
             continue
-        waits = opcode in ("shfl.sync.bfly.b32", "bar.warp.sync")
-        statement = _in_step(site, opcode, operands) if waits else _statement(opcode, operands)
+        waits = opcode == "shfl.sync.bfly.b32"
+        statement = _shuffle(site, operands) if waits else _statement(opcode, operands)
         if not statement:
             raise NotImplementedError(f"the executor does not know {opcode} {operands}")
         condition = "" if guard is None else f"if ({'!' * ('!' in guard)}{_raw(guard.lstrip('!'))})"

@@ -13,6 +13,8 @@ from collections.abc import Collection, Iterator
 import torch
 from torch import Tensor
 
+from fastpe_kernels.plan import SUMMED_ROWS
+
 from ..._arrays.dtypes import short_name
 from ..._call import rotations
 from ..._call.operations import NORM_PULLBACK
@@ -21,9 +23,9 @@ from ..._portable import norm
 from . import positions, rotation
 from .saved import Rule, SavedCall, is_final, wide
 
-#: The most rows of partial sums for the weight's gradient. Each is one CPU thread's work, or that
-#: of a few GPU threads.
-_MOST_ON_CPU, _MOST_ON_GPU = 64, 16384
+#: The weight's gradient is summed in partial rows, each by one CPU thread or by a few GPU threads.
+#: This many keep them all busy.
+_ENOUGH_ON_CPU, _ENOUGH_ON_GPU = 64, 16384
 
 
 def _adjacent(tensor: Tensor) -> Tensor:
@@ -33,16 +35,19 @@ def _adjacent(tensor: Tensor) -> Tensor:
 def _fused_vjp(saved: SavedCall, gradient: Tensor) -> dict[str, Tensor]:
     request = saved.request
     x, weight = request.arrays.source, request.arrays.norm_weight
-    # The partial sums take at most an eighth of x's elements, and far fewer on a CPU.
     heads = rotations.heads_apart(request.options, saved.problem, weight)
-    count = math.prod(saved.problem.tokens) // (heads * (32 if x.is_cpu else 8)) + 1
+    terms = math.prod(saved.problem.tokens) // heads
+    if x.is_cpu:
+        count = torch.sym_min(terms // 32 + 1, _ENOUGH_ON_CPU)
+    else:  # A GPU keeps its sums in float32 throughout, so more terms need more rows.
+        count = torch.sym_max(torch.sym_min((terms + 7) // 8, _ENOUGH_ON_GPU), terms // SUMMED_ROWS)
     of_x, partials = saved.run(
         request.having(
             operation=NORM_PULLBACK,
             source=_adjacent(gradient),
             normed=_adjacent(x),
             backwards=not request.options.backwards,
-            width=torch.sym_min(count, _MOST_ON_CPU if x.is_cpu else _MOST_ON_GPU),
+            width=count,
         )
     )
     if weight is None:

@@ -142,6 +142,9 @@ class Schedule(NamedTuple):
     draws: Word = 0
     #: Where in scratch memory a norm's numbers for the rows of an item start.
     sums: Word = 0
+    #: For `totals.py`, where its scratch memory starts, and how many heads have sums of their own.
+    totals: Word = 0
+    heads: Word = 0
 
 
 class Tiles(NamedTuple):

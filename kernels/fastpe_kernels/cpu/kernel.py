@@ -23,6 +23,7 @@ from ..plan import Cursor, Variant
 from . import encoders, lengthwise, norm, pullback, row, tiles, vectors
 from .job import PROGRESS, STEPS, Job, LoopConfig
 from .routines import routine
+from .totals import Totals
 
 #: Scratch memory up to this size goes on the stack, because it is not worth a malloc.
 _STACK_BYTES = 24 << 10
@@ -87,7 +88,8 @@ def build(variant: Variant, config: LoopConfig) -> Part:
     encoder = encoders.choose(cpu, variant, config.paired)
     walk = _WALKS[config.tiled](cpu, variant, config)
     walk = norm.wrap(cpu, variant, walk) if variant.norm else walk
-    has_partials = variant.normed is not None
+    has_partials, totals = bool(variant.normed and variant.norm_weight), Totals(cpu, variant)
+    clear_totals, end_chunk = cpu.part(totals.clear), cpu.part(totals.end_chunk)
 
     @cpu.part
     def with_partial(a: Job, chunk: Value) -> Job:
@@ -128,6 +130,8 @@ def build(variant: Variant, config: LoopConfig) -> Part:
         for slot in range(slots if anchored else 1):
             for column in range(schedule.blocks if anchored else a.row.width if expanded else 0):
                 prepare(a, scratch + slot * schedule.slot, column)
+        if has_partials:
+            clear_totals(a, scratch)
         while chunk < schedule.chunks:
             item = schedule.items * chunk // schedule.chunks
             if has_partials:
@@ -141,6 +145,8 @@ def build(variant: Variant, config: LoopConfig) -> Part:
                 end = min((group + 1) * schedule.group, a.shared.size)
                 walk(a, at, count, group * schedule.group, end, scratch)
                 item += 1
+            if has_partials:
+                end_chunk(a, scratch)
             # This is a locked instruction, so it also completes any pending streaming stores.
             count_up(job + PROGRESS.finished)
             if schedule.chunks <= team_size:

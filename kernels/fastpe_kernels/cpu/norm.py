@@ -22,6 +22,7 @@ from ..plan import ITEMSIZE, Cursor, Variant
 from .job import Job
 from .routines import routine
 from .target import vector_bytes
+from .totals import Totals
 from .vectors import Cpu, stack
 
 #: A sum has this many lanes whatever the dtype, the strides and the processor, so that its terms
@@ -155,11 +156,20 @@ def wrap(cpu: Cpu, variant: Variant, rotate: Part) -> Part:
     def finisher(lanes: int) -> Part:
         def finish(a: Job, at: Cursor, column: Value) -> None:
             found = norm.Factors(*cpu.load(at.sums, compute, 2).each())
-            norm.Backward(cpu, variant, lanes).finish(a, at, column, found, a.addresses.partials)
+            x, g = (
+                cpu.read(row + column * variant.itemsize, variant.dtype, compute, lanes)
+                for row in (at.normed, at.out)
+            )
+            weighted = norm.weighted(cpu, variant, a, at, column, g)
+            norm.write_gradient(cpu, variant, at, column, x, weighted, found)
+            if variant.norm_weight:
+                place = norm.place_of_sum(variant, a, at, column, a.addresses.partials)
+                norm.add_in_memory(cpu, place, x, g, found)
 
         return cpu.part(finish)
 
     finish_wide, finish_narrow, finish_one = map(finisher, (wide, 4, 1))
+    count_row, sums_weight = cpu.part(Totals(cpu, variant).count_row), bool(variant.norm_weight)
 
     @routine
     def backward(a: Job, corner: Cursor, count: int, first: int, end: int, scratch: int) -> None:
@@ -179,5 +189,7 @@ def wrap(cpu: Cpu, variant: Variant, rotate: Part) -> Part:
                 while column < width:
                     finish_one(a, here, column)
                     column += 1
+                if sums_weight:
+                    count_row(a, here.head, scratch)
 
     return backward if variant.normed else forward

@@ -203,13 +203,18 @@ def with_draws(plan: Plan, config: LoopConfig, walk: Schedule) -> Schedule:
 
 
 def with_sums(plan: Plan, walk: Schedule) -> tuple[Plan, Schedule]:
-    """Make room in scratch memory for a norm's two numbers for each row of an item."""
+    """Make room in scratch memory for a norm's two numbers for each row of an item, and totals."""
     if not plan.variant.norm:
         return plan, walk
     (own_outer, own, shared_outer, shared), size = plan.axes, 2 * ITEMSIZE[plan.variant.compute]
     own = own._replace(step=own.step._replace(sums=size))
     shared = shared._replace(step=shared.step._replace(sums=size * walk.tile))
     walk = walk._replace(sums=walk.scratch, scratch=walk.scratch + size * walk.tile * walk.group)
+    if plan.variant.normed:
+        width = plan.row.columns(plan.variant)
+        heads = plan.row.partial_bytes // (width * ITEMSIZE[plan.variant.compute])
+        end = walk.scratch + 8 * heads * (width + 1)
+        walk = walk._replace(totals=walk.scratch, heads=heads, scratch=end)
     return plan._replace(axes=(own_outer, own, shared_outer, shared)), walk
 
 

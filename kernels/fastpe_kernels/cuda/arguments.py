@@ -29,8 +29,14 @@ class KernelConfig(NamedTuple):
     tokens: int = 0
     #: For `permuted.py`, the array in which tokens and not columns are adjacent: "source" or "out".
     transposed: str = ""
+    #: For `norm.py`, whether all of a thread's pairs of channels fit in its registers.
+    holds: bool = False
 
 
+WARP = 32
+#: In `norm.py`, a thread takes runs of this many pairs whatever the dtype and the alignment, so
+#: that the terms of a sum are always added in the same order.
+NORM_RUN = 8
 #: In `permuted.py`, this many threads lie side by side along a row, and cover 128 bytes of it.
 THREADS_ALONG_ROW = 8
 
@@ -47,7 +53,9 @@ def lanes(variant: Variant, config: KernelConfig) -> int:
 
 def unroll(variant: Variant) -> int:
     """Returns how many rows a thread loads before it stores any, which puts 64 bytes in flight."""
-    return 2 if variant.pairing == "halves" and not variant.norm else 4
+    if variant.norm:
+        return 4 if variant.norm.across else 2
+    return 2 if variant.pairing == "halves" else 4
 
 
 class Digit(NamedTuple):

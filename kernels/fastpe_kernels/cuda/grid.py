@@ -20,7 +20,7 @@ from typing import NamedTuple
 from ..plan import ITEMSIZE, Axis, Cursor, Plan, Variant, Word
 from ..replay.tape import greatest, least, reciprocal
 from . import arguments
-from .arguments import Digit, KernelConfig, ThreadMap
+from .arguments import NORM_RUN, WARP, Digit, KernelConfig, ThreadMap
 from .driver import Device
 
 BLOCK_THREADS = 128
@@ -28,10 +28,11 @@ BLOCK_THREADS = 128
 #: `bench/sweep.py` times other values.
 ROWS = 4
 BUSY_ROWS = 8
+#: With a norm it takes up to this many, because its set-up and its encoding cost more.
+NORM_ROWS = 16
 #: A thread takes fewer rows where the grid would otherwise have fewer threads than this per SM.
 RESIDENT_THREADS = 1024
 
-_WARP = 32
 #: The most blocks that a grid may have along y or z. Along x it may have 2**31 - 1.
 _MOST_BLOCKS = 2**16 - 1
 
@@ -88,27 +89,41 @@ def _lean_shape(threads: ThreadMap) -> tuple[int, Dimensions] | None:
         return None
     width = -(-threads.columns // pieces)
     height = BLOCK_THREADS // width
-    if width * height % _WARP:
+    if width * height % WARP:
         # The last warp has idle lanes, and they are a smaller share of a larger block.
         height = 2 * BLOCK_THREADS // width
     height = least(height, digits[0].base)
     blocks = [-(-digits[0].base // height), digits[1].base]
     blocks.insert(*((2, digits[2].base) if count == 3 else (0, pieces)))
     shape = Dimensions(*blocks, width, height)  # type: ignore[call-arg]
-    sparse = width * height < _WARP and threads.total > 32 * _WARP
+    sparse = width * height < WARP and threads.total > 32 * WARP
     return None if sparse or (shape.y | shape.z) > _MOST_BLOCKS else (count, shape)
 
 
-def _team_map(plan: Plan, loop: Axis, others: list[Axis]) -> ThreadMap:
-    """Returns the thread map for `norm.py`. It must not depend on the dtype or the alignment.
+def _team_map(plan: Plan, loop: Axis, others: list[Axis], device: Device) -> ThreadMap:
+    """Returns the thread map for `norm.py`.
 
-    A thread has about 16 columns of each row, and a mean across the heads takes a whole warp.
+    A thread has one run of each row, unless that would take more than a warp. A mean across the
+    heads takes a whole warp. Neither may depend on the dtype or the alignment.
     """
     assert plan.variant.norm is not None
-    bits = min(max(int(plan.row.columns(plan.variant)) // 16, 1), _WARP).bit_length() - 1
-    across, group = plan.variant.norm.across, arguments.unroll(plan.variant)
-    team, rows = (_WARP, loop.size) if across else (1 << bits, group)
-    return _with_digits(team, 0, rows, loop, others)._replace(row_bits=bits)
+    runs = -(-int(plan.row.columns(plan.variant)) // (2 * NORM_RUN))
+    bits, group = (min(runs, WARP) - 1).bit_length(), arguments.unroll(plan.variant)
+    if plan.variant.norm.across:
+        return _with_digits(WARP, 0, loop.size, loop, others)._replace(row_bits=bits)
+    teams = plan.row.partials or max(device.multiprocessors * RESIDENT_THREADS >> bits, 1)
+    most = least(loop.size * math.prod(axis.size for axis in others) // teams, NORM_ROWS)
+    # The loop axis is cut into equal parts, each of which is a whole number of groups.
+    parts = -(-loop.size // greatest(most, group))
+    rows = -(-loop.size // (parts * group)) * group
+    return _with_digits(1 << bits, 0, rows, loop, others)._replace(row_bits=bits)
+
+
+def _can_hold(variant: Variant) -> bool:
+    """Returns whether a thread of `norm.py` has the registers for all that one run needs."""
+    if variant.norm is None or variant.norm.across or variant.itemsize > 4:
+        return False
+    return not (variant.normed and variant.norm.per_head)
 
 
 def _thread_map(plan: Plan, config: KernelConfig, loop: Axis, device: Device) -> ThreadMap:
@@ -117,7 +132,7 @@ def _thread_map(plan: Plan, config: KernelConfig, loop: Axis, device: Device) ->
     columns = encoded + row.copied // arguments.copy_lanes(variant, config)
     others = [axis for axis in plan.axes if axis is not loop]
     if variant.norm:
-        return _team_map(plan, loop, others)
+        return _team_map(plan, loop, others, device)
     around = math.prod(axis.size for axis in others)
     if variant.combine.reduces:
         rows = columns = encoded = 1
@@ -202,7 +217,9 @@ def launch_config(plans: list[Plan], align: int, device: Device) -> LaunchConfig
         # Both plans run one kernel, so both must loop along a shared axis, even if the keys have
         # only a single head.
         loops = [loop if loop.shared else p.axes[-1] for p, loop in zip(plans, loops, strict=True)]
-    config = KernelConfig(align, reuses)
+    holds = align == 16 and _can_hold(variant)
+    holds = holds and all(each.row.width <= NORM_RUN * WARP for each in plans)
+    config = KernelConfig(align, reuses, holds=holds)
     threads = [_thread_map(p, config, loop, device) for p, loop in zip(plans, loops, strict=True)]
     adjacent = plans[0].row.coordinate_step in (0, ITEMSIZE.get(str(variant.positions)))
     alike = all(each.columns == threads[0].columns for each in threads)
@@ -225,6 +242,8 @@ def all_configs(variant: Variant, vectors: bool, joined: bool) -> list[KernelCon
     reusing = [False] if variant.combine.reduces else [False, True]
     aligns = (0, 1, 16) if vectors else (0, 1)
     configs = [KernelConfig(align, reuses) for align in aligns for reuses in reusing]
+    if vectors and _can_hold(variant):
+        configs += [KernelConfig(16, reuses, holds=True) for reuses in reusing]
     for lean in (2, 3) if vectors and not variant.norm else ():
         configs.append(KernelConfig(16, False, lean, single=True))
         if not variant.combine.reduces:  # A thread that sums a row always has just that one.

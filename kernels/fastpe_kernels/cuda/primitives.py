@@ -130,11 +130,6 @@ def exchange(value: Value, distance: Value) -> Value:
     return vector(words).view(value.dtype)
 
 
-def synchronize_warp() -> None:
-    """Waits for every lane of the warp, after which each can read what the others have stored."""
-    call("llvm.nvvm.bar.warp.sync", ir.VoidType(), constant(-1, "int32").raw)
-
-
 def special(name: str) -> Value:
     """Reads one of PTX's special registers, such as "tid.x"."""
     return Value(call(f"llvm.nvvm.read.ptx.sreg.{name}", llvm_type("int32")))

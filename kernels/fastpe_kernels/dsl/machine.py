@@ -111,13 +111,14 @@ class Machine(ABC):
     def read(self, address: Value, dtype: str, to: str, lanes: int = 1) -> Value:
         return self.widen(self.fetch(address, dtype, lanes), dtype, to)
 
-    def write(self, address: Value, value: Value, dtype: str) -> None:
-        """Store numbers as `dtype`, rounding to nearest even."""
+    def narrow(self, value: Value, dtype: str) -> Value:
+        """Round numbers to `dtype`, to nearest even, and return them as `fetch` would."""
         if dtype == "float16":
-            value = self.to_float16(value)
-        elif dtype == "bfloat16":
-            value = self.to_bfloat16(value)
-        self.store(address, value)
+            return self.to_float16(value)
+        return self.to_bfloat16(value) if dtype == "bfloat16" else value
+
+    def write(self, address: Value, value: Value, dtype: str) -> None:
+        self.store(address, self.narrow(value, dtype))
 
     def record(self, address: Value, layout: type[_Record]) -> _Record:
         """Load consecutive int64 words into `layout`, a named tuple that may hold others."""

@@ -7,9 +7,8 @@ With x a row, w its weight plus the offset, and g the gradient after it has been
     backward:  dx = r * (g * w - x * c)      # where c = r * r * mean(g * w * x) is `Factors.pull`
                dw = the sum of g * x * r over all rows
 
-So a kernel first sums over a row, and then goes over it again while it is still in the cache. The
-backends differ in how they add up those sums. In the backward pass g is already in out, where dx
-replaces it.
+So a kernel first sums over a row, and then goes over it again while it is still in the cache or in
+registers. The backends differ in how they add up those sums.
 """
 
 from __future__ import annotations
@@ -55,37 +54,34 @@ def weight(
     )
 
 
-class Backward:
-    """The steps of the backward pass, for `lanes` columns at a time.
+def weighted(
+    machine: Machine, variant: Variant, a: KernelArguments, at: Cursor, column: Value, g: Value
+) -> Value:
+    """Returns g * w, for a vector of g that starts at `column`."""
+    if not variant.norm_weight:
+        return g
+    return g * weight(machine, variant, a, weight_row(variant, a, at), column, g.lanes)
 
-    The columns of x and of out must be adjacent.
-    """
 
-    def __init__(self, machine: Machine, variant: Variant, lanes: int) -> None:
-        self.machine, self.variant, self.lanes = machine, variant, lanes
+def write_gradient(
+    machine: Machine, variant: Variant, at: Cursor, column: Value, x: Value, gw: Value, row: Factors
+) -> None:
+    """Writes a vector of dx to out, whose columns must be adjacent."""
+    dx = fma(x, -row.pull, gw) * row.inverse
+    machine.write(at.out + column * variant.itemsize, dx, variant.dtype)
 
-    def read(self, a: KernelArguments, at: Cursor, column: Value) -> tuple[Value, Value, Value]:
-        """Returns x, g and g * w."""
-        machine, variant, lanes = self.machine, self.variant, self.lanes
-        x, g = (
-            machine.read(row + column * variant.itemsize, variant.dtype, variant.compute, lanes)
-            for row in (at.normed, at.out)
-        )
-        if not variant.norm_weight:
-            return x, g, g
-        return x, g, g * weight(machine, variant, a, weight_row(variant, a, at), column, lanes)
 
-    def finish(
-        self, a: KernelArguments, at: Cursor, column: Value, found: Factors, partial: Value
-    ) -> None:
-        """Writes dx, and adds to dw in the row of `Addresses.partials` that is at `partial`."""
-        machine, variant = self.machine, self.variant
-        x, g, weighted = self.read(a, at, column)
-        dx = fma(x, -found.pull, weighted) * found.inverse
-        machine.write(at.out + column * variant.itemsize, dx, variant.dtype)
-        if variant.norm_weight:
-            place = (
-                partial + (at.head * a.row.columns(variant) + column) * ITEMSIZE[variant.compute]
-            )
-            before = machine.load(place, variant.compute, self.lanes)
-            machine.store(place, fma(g, x * found.inverse, before))
+def place_of_sum(
+    variant: Variant, a: KernelArguments, at: Cursor, column: Value, partial: Value
+) -> Value:
+    """Returns the address of a column of dw, in the row of `Addresses.partials` at `partial`."""
+    return partial + (column + at.head * a.row.columns(variant)) * ITEMSIZE[variant.compute]
+
+
+def add_to_sum(total: Value, x: Value, g: Value, row: Factors) -> Value:
+    """Returns a vector of dw with one row's term added."""
+    return fma(g, x * row.inverse, total)
+
+
+def add_in_memory(machine: Machine, place: Value, x: Value, g: Value, row: Factors) -> None:
+    machine.store(place, add_to_sum(machine.load(place, x.dtype, x.lanes), x, g, row))
