@@ -35,13 +35,15 @@ class Totals:
             cpu.store(recent, total.to(compute) if back else constant(0, compute))
             cpu.store(earlier, constant(0, "float64") if back else total)
 
-        repeat(width, move)
+        repeat(constant(0, "int64") + width, move)
         cpu.store(counter, constant(0, "int64"))
 
     def clear(self, a: Job, scratch: Value) -> None:
         """Zero the counts and the totals, which are the last thing in scratch memory."""
         zero = constant(0, "int64")
-        repeat(a.schedule.scratch, lambda k: self.cpu.store(scratch + k, zero), a.schedule.totals, 8)
+        repeat(
+            a.schedule.scratch, lambda k: self.cpu.store(scratch + k, zero), a.schedule.totals, 8
+        )
 
     def count_row(self, a: Job, head: Value, scratch: Value) -> None:
         counter = self._counter(a, head, scratch)

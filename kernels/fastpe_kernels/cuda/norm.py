@@ -274,9 +274,9 @@ def build(variant: Variant, config: KernelConfig, gpu: primitives.Gpu) -> Part:
         def finish(rows: list[_Loaded], nothing: Values) -> Values:
             for row, found in zip(rows, factors, strict=True):
                 steps.finish(a, row, found)
-                for column, x, g in zip(
-                    row.columns, row.x, row.gradient * sums_weight, strict=False
-                ):
+                if not sums_weight:
+                    continue
+                for column, x, g in zip(row.columns, row.x, row.gradient, strict=False):
                     with when(row.exists):
                         place = norm.place_of_sum(variant, a, row.at, column, partial_row(a, team))
                         norm.add_in_memory(gpu, place, x, g, found)
