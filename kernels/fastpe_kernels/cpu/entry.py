@@ -26,6 +26,7 @@ def build() -> Part:
         """
         copy, job = vectors.stack(_JOB_WORDS), cpu.record(packed, Job)
         cpu.store(copy, cpu.load(packed, "int64", _JOB_WORDS))
+        cpu.store(copy + offsets_in(Job).team.float_mode, vectors.float_mode())
         return copy, job.schedule.chunks, job.kernel, job.team
 
     run_here = cpu.part(lambda kernel, job: vectors.invoke(kernel, job))

@@ -91,6 +91,9 @@ class ThreadTeam(NamedTuple):
     #: The addresses of `omp_get_thread_num` and `omp_get_num_threads`, if the threads are OpenMP's.
     get_thread_num: Word = 0
     get_num_threads: Word = 0
+    #: The calling thread's floating-point settings, which `entry.py` fills in. The other threads
+    #: take them too, or the result would depend on which thread wrote it.
+    float_mode: Word = 0
 
 
 class Progress(NamedTuple):

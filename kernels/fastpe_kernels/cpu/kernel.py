@@ -111,6 +111,7 @@ def build(variant: Variant, config: LoopConfig) -> Part:
         cpu.part(lambda: vectors.stack(_STACK_BYTES // 8)),
         cpu.part(vectors.count_up),
     )
+    float_mode, set_float_mode = cpu.part(vectors.float_mode), cpu.part(vectors.set_float_mode)
     ask = cpu.part(lambda function: vectors.invoke(function, result="int32"))
 
     def work(job: int) -> None:
@@ -126,7 +127,9 @@ def build(variant: Variant, config: LoopConfig) -> Part:
         memory = on_stack() if small else allocate(schedule.scratch + 64)
         if memory == 0:
             return  # The chunk stays unfinished, and the caller then raises MemoryError.
-        scratch = (memory + 63) & -64
+        scratch, own_mode = (memory + 63) & -64, float_mode() if a.team.parallel else 0
+        if a.team.parallel:
+            set_float_mode(a.team.float_mode)
         for slot in range(slots if anchored else 1):
             for column in range(schedule.blocks if anchored else a.row.width if expanded else 0):
                 prepare(a, scratch + slot * schedule.slot, column)
@@ -152,6 +155,8 @@ def build(variant: Variant, config: LoopConfig) -> Part:
             if schedule.chunks <= team_size:
                 break
             chunk = team_size + count_up(job + PROGRESS.claimed)
+        if a.team.parallel:
+            set_float_mode(own_mode)
         if not small:
             release(memory)
 

@@ -37,7 +37,7 @@ def is_x86() -> bool:
     return str(llvm.get_process_triple()).startswith("x86")
 
 
-def _is_arm() -> bool:
+def is_arm() -> bool:
     return str(llvm.get_process_triple()).startswith(("aarch64", "arm64"))
 
 
@@ -61,7 +61,7 @@ def host() -> Processor:
 def levels() -> list[Processor]:
     """Return the levels of this machine's architecture, from the lowest."""
     if not is_x86():
-        return [Processor("generic", "+neon") if _is_arm() else host()]
+        return [Processor("generic", "+neon") if is_arm() else host()]
     names, added = zip(*_X86_LEVELS, strict=True)
     return list(map(Processor, names, itertools.accumulate(added)))
 
@@ -95,7 +95,7 @@ def converts_float16() -> bool:
 
     Without them, LLVM would call conversion routines that the process may not have.
     """
-    return _is_arm() or has("f16c")
+    return is_arm() or has("f16c")
 
 
 def target_machine() -> llvm.TargetMachine:

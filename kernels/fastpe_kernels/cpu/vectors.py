@@ -23,7 +23,7 @@ from ..dsl.values import (
 )
 from ..plan import ITEMSIZE
 from .contexts import cpu_part
-from .target import converts_float16, has, is_x86, vector_bytes
+from .target import converts_float16, has, is_arm, is_x86, vector_bytes
 
 _WORD = llvm_type("int64")
 _POINTER = llvm_type("int8").as_pointer()
@@ -230,6 +230,24 @@ def pause() -> None:
     """Tell the processor that this is a waiting loop."""
     if is_x86():
         call("llvm.x86.sse2.pause", ir.VoidType())
+
+
+def float_mode() -> Value:
+    """Return this thread's floating-point settings, such as whether subnormals become zero."""
+    if is_x86():
+        word = _pointer(stack(1), llvm_type("int32"))
+        call("llvm.x86.sse.stmxcsr", ir.VoidType(), word)
+        return Value(builder().load(word)).to("int64")
+    return Value(call("llvm.aarch64.get.fpcr", _WORD)) if is_arm() else constant(0, "int64")
+
+
+def set_float_mode(mode: Value) -> None:
+    if is_x86():
+        word = _pointer(stack(1), llvm_type("int32"))
+        builder().store(mode.to("int32").raw, word)
+        call("llvm.x86.sse.ldmxcsr", ir.VoidType(), word)
+    elif is_arm():
+        call("llvm.aarch64.set.fpcr", ir.VoidType(), mode.raw)
 
 
 def stack(words: int) -> Value:
