@@ -2,26 +2,28 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable
 
 import numpy as np
 
 from ..additive import add_positional, embed, encode
-from ..rotary import apply_rotary, apply_rotary_qk
+from ..rotation import apply_rotary, apply_rotary_qk
 
 #: At an odd width one sine has no cosine beside it, which takes other kernels.
 _WIDTHS = (16, 15)
+_DROPOUTS = (0.0, 0.1)
 _POSITIONS = np.arange(4, dtype=np.int64)
 
 
 def _add(dtype: str) -> None:
-    for width in _WIDTHS:
-        add_positional(np.zeros((2, 4, width), dtype))
+    for width, dropout in itertools.product(_WIDTHS, _DROPOUTS):
+        add_positional(np.zeros((2, 4, width), dtype), dropout=dropout)
 
 
 def _embed(dtype: str) -> None:
-    for width in _WIDTHS:
-        embed(_POSITIONS, np.zeros((4, width), dtype))
+    for width, dropout in itertools.product(_WIDTHS, _DROPOUTS):
+        embed(_POSITIONS, np.zeros((4, width), dtype), dropout=dropout)
 
 
 def _encode(dtype: str) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 from unittest import mock
@@ -65,6 +66,12 @@ def _with_backward(plan: Plan) -> list[Plan]:
     return [plan, *(plan._replace(row=row) for row in rows)]
 
 
+def _with_seeds(plan: Plan) -> list[Plan]:
+    """Returns the plan, and with dropout also one whose seed is on the GPU, as a tensor's is."""
+    on_gpu = plan._replace(variant=plan.variant._replace(seed=plan.variant.seed or "int64"))
+    return [plan, on_gpu] if plan.variant.drops else [plan]
+
+
 @dataclass
 class Wanted:
     """The kernels to compile, each as the arguments of its backend's compiler."""
@@ -83,8 +90,8 @@ class Wanted:
         for plan in (each for p in plans for each in _with_backward(with_four_axes(p))):
             if gpu is None:
                 self.cpu |= forms.forms(plan)
-            for architecture in architectures:
-                found = cuda_launch.forms(plan, architecture, joined)
+            for architecture, each in itertools.product(architectures, _with_seeds(plan)):
+                found = cuda_launch.forms(each, architecture, joined)
                 self.cuda |= {(*form, architecture) for form in found}
 
     def add_operation(self, architectures: Collection[int], operation: str, dtype: str) -> None:

@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 import multiprocessing
+import os
+import threading
 from collections.abc import Collection, Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor, as_completed
+from multiprocessing.process import BaseProcess
 from typing import Any
 
 from tqdm import tqdm
@@ -19,6 +22,16 @@ from .wanted import Wanted
 
 #: Windows allows no larger pool.
 _MOST_WORKERS = 61
+
+
+def _end_with_parent() -> None:
+    """Makes this worker exit when the command does, even if a signal kills that."""
+
+    def watch(parent: BaseProcess) -> None:
+        parent.join()
+        os._exit(1)
+
+    threading.Thread(target=watch, args=[multiprocessing.parent_process()], daemon=True).start()
 
 
 def _compile(level: Processor | None, form: tuple[Any, ...]) -> None:
@@ -39,7 +52,7 @@ def _compile_each(level: Processor | None, forms: Collection[tuple[Any, ...]]) -
     """
     # This is the limit that OMP_NUM_THREADS does not lower, which many images set to 1.
     count = min(threads.limits().tensors, _MOST_WORKERS)
-    pool = ProcessPoolExecutor(count, multiprocessing.get_context("spawn"))
+    pool = ProcessPoolExecutor(count, multiprocessing.get_context("spawn"), _end_with_parent)
     try:
         for done in as_completed([pool.submit(_compile, level, form) for form in forms]):
             yield done.result()
