@@ -14,16 +14,20 @@ from __future__ import annotations
 
 import _thread
 import atexit
+import builtins
+import contextlib
 import functools
 import logging  # noqa: F401
+import math
 import os
 import sys
 import threading
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
 from typing import TypeVar, cast
 
 _Function = TypeVar("_Function", bound=Callable[..., object])
 _NUMBA_DEVICES = "numba.cuda.cudadrv.devices"
+_OWN = {(builtins, "min"): min, (builtins, "max"): max, (math, "pow"): math.pow}
 
 #: This lock is held during the work. A child forked then would inherit the import system's locks,
 #: and LLVM's, with no thread to release them, so a fork waits for this lock. The fork must wait
@@ -82,12 +86,29 @@ def _keep_numbas_main_thread() -> None:
         runtime._mainthread = threading.main_thread()
 
 
+@contextlib.contextmanager
+def _pythons_own_functions() -> Iterator[None]:
+    """Puts back the functions that `torch.export` replaces while it traces.
+
+    Numba knows functions by their identity. If it were imported during an export, it could never
+    again compile a call of the real `min`.
+    """
+    replaced = [(*each, getattr(*each)) for each, own in _OWN.items() if getattr(*each) is not own]
+    for module, name, _ in replaced:
+        setattr(module, name, _OWN[module, name])
+    try:
+        yield
+    finally:
+        for module, name, other in replaced:
+            setattr(module, name, other)
+
+
 def once(function: _Function) -> _Function:
     """Caches a function as `functools.cache` does, but runs it under `LOCK`, away from signals."""
     results: dict[Hashable, object] = {}
 
     def work(*arguments: Hashable) -> None:
-        with LOCK:
+        with LOCK, _pythons_own_functions():
             imported = _NUMBA_DEVICES in sys.modules
             try:
                 if arguments not in results:
