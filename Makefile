@@ -45,7 +45,7 @@ test-latest:
 	$(call separately,latest,-e ".[test$(COMMA)cuda13]",$(TESTS))
 
 test-oldest:
-	$(call separately,oldest,-e ".[test]" $(OLDEST),$(TESTS))
+	$(call separately,oldest,-e ".[test-without-jax]" $(OLDEST),$(TESTS))
 
 test-cuda12:
 	$(call separately,cuda12,-e ".[cuda12]" pytest-xdist hypothesis ml_dtypes,tests/cuda/test_execution.py)

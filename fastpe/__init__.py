@@ -11,7 +11,7 @@ from .additive import add_positional, concat_positional, embed, encode
 from .encodings import Grid, RMSNorm, Rotary, Sinusoidal
 from .features import fourier_features, nerf_features
 from .positions import packed_positions, padded_coordinates, padded_positions
-from .rotary import apply_rotary, apply_rotary_qk
+from .rotation import apply_rotary, apply_rotary_qk
 from .weights import gaussian_weights, positional_weights, power2_weights
 
 if _TYPE_CHECKING:
@@ -19,7 +19,7 @@ if _TYPE_CHECKING:
     from . import hf as hf
     from . import nn as nn
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "BackendError",

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from ._call import scalings, values
 from ._call.names import LAYOUTS, ColumnLayout, Preset
@@ -193,6 +193,18 @@ def _even_widths(name: str, given: object) -> tuple[int, ...]:
     return widths
 
 
+def _is_of_a_grid(rates: Sequence[float] | None, axes: Sequence[int] | None) -> bool:
+    """Return whether a rotation means nothing without coordinates.
+
+    A multimodal language model deals one falling series of frequencies out to its axes, so a text
+    token needs only a position. In a grid's rotation, the series starts again for each axis.
+    """
+    if rates is None or axes is None or max(axes) == min(axes):
+        return False
+    sizes = [abs(rate) for rate in rates if rate]
+    return any(sizes[k] >= sizes[k - 1] for k in range(1, len(sizes)))
+
+
 #: A `Rotary`'s text and its repr show these fields only where they differ from these defaults.
 _USUAL = {"frequencies": None, "axes": None, "blocks": None, "first": 0, "amplitude": 1.0}
 
@@ -227,6 +239,8 @@ class Rotary(Spec):
     blocks: Sequence[int] | None = None
     first: int = 0
     amplitude: float = 1.0
+    if TYPE_CHECKING:
+        _needs_coordinates: ClassVar[bool]
 
     def __post_init__(self) -> None:
         scaling, rates, axes, blocks = scalings.settle(self.scaling), None, None, None
@@ -266,6 +280,7 @@ class Rotary(Spec):
             object.__setattr__(self, name, value)
             if value != _USUAL[name]:
                 unusual[name] = value
+        object.__setattr__(self, "_needs_coordinates", _is_of_a_grid(rates, axes))
         shown = None if scaling is None else {key: scaling[key] for key in scaling}
         lengths: tuple[int, ...] = ()
         if shown is not None and "length" in shown:
@@ -307,19 +322,29 @@ class Rotary(Spec):
         return cls(base, layout, frequencies=rates, axes=axes)
 
     @classmethod
-    def from_config(cls, mapping: object, *, layer_type: str | None = None) -> Rotary:
-        """Returns the rotation of a Hugging Face model.
+    def from_config(
+        cls, mapping: object, *, layer_type: str | None = None, layout: ColumnLayout | None = None
+    ) -> Rotary:
+        """Returns the rotation of a Hugging Face model, or refuses a config that leaves it open.
 
         A vision model's rotation needs that model's own coordinates, which docs/models.md lists.
 
         Args:
             mapping: the model's config object, or the content of its config.json.
             layer_type: chooses among the rotations of a model that has several.
+            layout: says which channels form pairs. It is needed if the `model_type` is missing or
+                unknown and no key says so. Otherwise it replaces the model's own layout.
 
         >>> fastpe.Rotary.from_config({"model_type": "cohere", "num_attention_heads": 128})
         Rotary(base=500000.0, layout='interleaved', dim=64, scaling=None)
         """
-        return cls(**reading.fields(mapping, layer_type))
+        doubts: list[str] = []
+        stated = None if layout is None else values.choice("layout", layout, LAYOUTS)
+        rotary = cls(**reading.fields(mapping, layer_type, stated, doubts))
+        if doubts:
+            listed = "; also, ".join(dict.fromkeys(doubts))
+            raise ValueError(f"the config does not settle the rotation, because {listed}")
+        return rotary
 
     def at_length(self, length: int) -> Rotary:
         """Returns a copy with dynamic NTK or longrope scaling fixed at a sequence length.

@@ -117,6 +117,24 @@ def _readable_now(array: Array) -> bool:
     return array.is_cpu and library_of(array).is_ready(array)
 
 
+def _is_being_saved() -> bool:
+    torch = sys.modules["torch"]
+    return bool(torch.compiler.is_exporting() or getattr(torch.jit, "is_tracing", bool)())
+
+
+def _in_tensors(ends: Array, total: int) -> Array:
+    """Return `packed_positions`, with no sorted search, which ONNX lacks."""
+    torch, ends = sys.modules["torch"], ends.long()
+    starts = ends.new_zeros(total + 1).scatter_add(0, ends.clamp(0, total), torch.ones_like(ends))
+    sequence = starts.cumsum(0)[:total] - 1
+    if _is_being_saved():
+        # A saved program cannot raise our error, so it fails on an index that is out of range.
+        bounds = torch.cat([ends, ends.new_zeros(1) + total])
+        is_valid = (ends[0] == 0) & (bounds[:-1] <= bounds[1:]).all()
+        sequence = torch.where(is_valid, sequence, 2**31 - 1)
+    return torch.arange(total, device=ends.device) - ends[sequence]
+
+
 def packed_positions(cu_seqlens: Array, total: int | None = None) -> Array:
     """Returns the int64 positions of sequences that are packed end to end, each starting at 0.
 
@@ -138,6 +156,8 @@ def packed_positions(cu_seqlens: Array, total: int | None = None) -> Array:
         raise ValueError(f"cu_seqlens has shape {tuple(ends.shape)}, but needs (sequences + 1,)")
     if total is not None and not tracing.is_size(total):
         total = values.integer("total", total, 0)
+    if total is None and is_tensor(ends) and _is_being_saved():
+        raise ValueError("total is None, but a traced or exported program needs it: pass total")
     if total is None or _readable_now(ends):
         known = host_values(ends).astype(np.int64)
         if known[0] != 0 or (np.diff(known) < 0).any():
@@ -147,13 +167,7 @@ def packed_positions(cu_seqlens: Array, total: int | None = None) -> Array:
         total = int(known[-1]) if total is None else total
 
     def count(xp: ModuleType, ends: Array) -> Array:
-        if is_tensor(ends):
-            ends, tokens = ends.long().contiguous(), xp.arange(total, device=ends.device)
-        else:
-            ends, tokens = (
-                ends.astype(_integer_dtype(xp)),
-                xp.arange(total, dtype=_integer_dtype(xp)),
-            )
+        ends, tokens = ends.astype(_integer_dtype(xp)), xp.arange(total, dtype=_integer_dtype(xp))
         return tokens - ends[xp.searchsorted(ends, tokens, side="right") - 1]
 
-    return _compute(count, ends)
+    return _in_tensors(ends, total) if is_tensor(ends) else compute(count, ends)

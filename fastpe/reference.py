@@ -16,9 +16,9 @@ import numpy as np
 
 from ._arrays.dtypes import float_name, numpy_dtype
 from ._arrays.registry import host_values
-from ._call import arguments, oracle, shapes, values
+from ._call import alignment, arguments, oracle, shapes, values
 from ._call.arguments import USUAL_AXIS
-from ._call.names import ArrayLike, ColumnLayout, Convention, Like
+from ._call.names import Align, ArrayLike, ColumnLayout, Convention, Like
 from ._call.request import Arrays, Layout, Request
 from ._run import indices, lengths, seeds
 from .additive import Encoding
@@ -160,6 +160,7 @@ def apply_rotary_qk(
     cos: ArrayLike | None = None,
     sin: ArrayLike | None = None,
     seq_axis: int = -2,
+    align: Align | None = None,
     norm: RMSNorm | None = None,
     norm_weight: Sequence[ArrayLike | None] | None = None,
 ) -> tuple[np.ndarray, np.ndarray]:
@@ -167,8 +168,10 @@ def apply_rotary_qk(
     given = dict(locals())
     if norm_weight is not None:
         given["norm_weight"], given["key_weight"] = arguments.split_weights(norm_weight)
-    queries, keys = arguments.rotate_both(**given)
-    return _evaluate(queries), _evaluate(keys)
+    queries, keys = alignment.rotate(
+        lambda **each: tuple(map(_evaluate, arguments.rotate_both(**each))), given
+    )
+    return queries, keys
 
 
 def fourier_features(

@@ -1,10 +1,13 @@
 import functools
 import gc
+import logging
 import os
 import re
 import shutil
 
+import numpy as np
 import pytest
+import torch
 from hypothesis import settings
 
 from fastpe._run.backends import why_no_cuda
@@ -30,6 +33,8 @@ os.environ.setdefault("OMP_WAIT_POLICY", "passive")
 _FOR_A_GPU = re.compile(r"mark\.gpu|\bPLACES\b|def \w+\([^)]*\b(place|device)\b")
 #: Packages that `make gpu-check` does not ask for.
 _OPTIONAL = ("jax", "matplotlib", "onnx", "onnxruntime", "transformers", "yaml")
+#: `make test-oldest` cannot install this beside the oldest NumPy.
+_NEEDS_NUMPY_2 = ("jax",) if np.__version__.startswith("1.") else ()
 _why_no_gpu = functools.cache(why_no_cuda)
 
 
@@ -41,6 +46,8 @@ if os.environ.get("FASTPE_TEST_UNPOOLED"):  # so that compute-sanitizer knows ea
 
 def pytest_ignore_collect(collection_path, config):
     """`-m gpu` imports only files that may have such tests, and so needs no other's packages."""
+    if collection_path.stem.removeprefix("test_") in _NEEDS_NUMPY_2:
+        return True
     if config.option.markexpr == "gpu" and collection_path.match("test_*.py"):
         return not _FOR_A_GPU.search(collection_path.read_text("utf-8")) or None
 
@@ -80,7 +87,8 @@ def pytest_runtest_call(item):
     try:
         return (yield)
     except ModuleNotFoundError as error:
-        if item.get_closest_marker("gpu") and str(error.name).partition(".")[0] in _OPTIONAL:
+        optional = _OPTIONAL if item.get_closest_marker("gpu") else _NEEDS_NUMPY_2
+        if str(error.name).partition(".")[0] in optional:
             pytest.skip(str(error))
         raise
 
@@ -90,6 +98,16 @@ def _spare_the_collector():
     """Each `gc.collect()` would take seconds to walk all that earlier compiles and imports keep."""
     gc.collect()
     gc.freeze()
+
+
+@pytest.fixture(autouse=True)
+def _independent_of_other_tests():
+    """Seeds the global generators, and afterwards undoes any change to the logging levels."""
+    np.random.seed(0)
+    torch.default_generator.manual_seed(0)
+    yield
+    for name in ("fastpe", "fastpe.cache"):
+        logging.getLogger(name).setLevel("NOTSET")
 
 
 @pytest.fixture

@@ -3,6 +3,7 @@
 Each folder data/release-* was written by that release. Never regenerate one: add a folder.
 """
 
+import itertools
 import json
 import pickle
 from pathlib import Path
@@ -15,10 +16,14 @@ import fastpe
 from fastpe._cli import main
 
 from .support.differentiable import leaves, needs_jit
-from .support.release import ENCODINGS, FollowsSizes, modules, signatures
+from .support.release import ENCODINGS, FollowsSizes, hand_written, modules, seeded, signatures
 
 DATA = Path(__file__).parent / "data"
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
+
+
+#: CHANGELOG.md has the upgrade step for each of these.
+CHANGED_DEFAULTS = {"fused_dropout": "True", "align": "None"}
 
 
 def each_stored(name):
@@ -36,6 +41,7 @@ def test_signatures_only_gain_optional_arguments(path):
         defaults = {each[0]: each[2] for each in released}
         if name.endswith("forward") and "offset" in defaults:
             defaults["offset"] = "None"  # which means 0
+        defaults |= {key: new for key, new in CHANGED_DEFAULTS.items() if key in defaults}
         assert defaults.items() <= {each[0]: each[2] for each in now[name]}.items(), name
         assert all(each[0] in defaults or each[2] is not None for each in now[name]), name
         assert all(each[1] != "POSITIONAL_ONLY" or each in released for each in now[name]), name
@@ -69,7 +75,9 @@ def test_a_traced_program(path):
 def test_pickled_modules(path):
     for name, (module, output) in torch.load(path, weights_only=False).items():
         fresh, inputs = modules()[name]
-        assert (type(module), repr(module)) == (type(fresh), repr(fresh))
+        # A stored module keeps the defaults that it was built with.
+        text = repr(module).replace(", fused_dropout=False", "").replace("'start'", "None")
+        assert (type(module), text) == (type(fresh), repr(fresh))
         assert_close(module(*inputs), output)
 
 
@@ -77,6 +85,33 @@ def test_pickled_modules(path):
 def test_pickled_fx_graphs(path):
     for name, (graph, output) in torch.load(path, weights_only=False).items():
         assert_close(graph(*modules()[name][1]), output)
+
+
+@each_stored("dropout-models.pt")
+def test_pickled_converted_models_and_their_masks(path):
+    for name, stored in torch.load(path, weights_only=False).items():
+        model, x = stored["model"], stored["x"]
+        assert_close(seeded(model.train(), x), stored["training"], msg=name)
+        assert_close(model.eval()(x), stored["eval"], msg=name)
+        if stored["report"]:
+            fastpe.nn.convert(fresh := hand_written()[name].eval())
+            for each, key in itertools.product((model, fresh), ("state", "hand-written state")):
+                each.load_state_dict(stored[key])
+                assert_close(each(x), stored["eval"], msg=name)
+
+
+@each_stored("guesses.pt")
+def test_stored_calls_that_are_now_refused_keep_their_meaning(path):
+    stored = torch.load(path, weights_only=False)
+    for name, (module, given, named, expected) in stored.items():
+        for each in (module, pickle.loads(pickle.dumps(module))):
+            assert_close(each(*given, **named), expected, msg=name)
+    _, given, _, expected = stored["functions"]
+    programs = [torch.export.load(path.with_name("guesses-exported.pt2")).module()]
+    if hasattr(torch.jit, "load"):
+        programs.append(torch.jit.load(path.with_name("guesses-traced.pt")))
+    for program in programs * 2:  # recorded, then replayed
+        assert_close(program(*given), expected)
 
 
 @pytest.mark.slow

@@ -253,7 +253,8 @@ def test_a_position_outside_the_table(place):
         _assert_refused_or_nan(
             place, expected, (1, 2), fastpe.add_positional, x, table, positions=positions
         )
-    _assert_refused_or_nan(place, expected, np.s_[:, 36], fastpe.add_positional, x, table[:36])
+    with pytest.raises(IndexError, match="position 36 is outside"):  # The shapes alone show this.
+        place.call(fastpe.add_positional, x, table[:36])
     masked = place.call(fastpe.add_positional, x, table, positions=positions, mask=positions >= 0)
     expected[1, 2] = x[1, 2]
     assert_same_bits(masked, expected)

@@ -147,7 +147,7 @@ def test_a_tokens_rows_taken_in_order_have_the_same_bits(
         return [
             fastpe.add_positional(x, seq_axis=1),
             fastpe.apply_rotary(x, offset=-9, seq_axis=1),
-            fastpe.apply_rotary(x, cos=cos, sin=sin, seq_axis=1),
+            fastpe.apply_rotary(x, fastpe.Rotary(dim=width), cos=cos, sin=sin, seq_axis=1),
             fastpe.apply_rotary(x, seq_axis=1, norm=fastpe.RMSNorm()),
         ]
 
@@ -294,8 +294,10 @@ def test_the_number_of_threads(settings, prelude, expected):
         before = dict(os.environ), os.sched_getaffinity(0)
         fastpe.add_positional({LARGE})
         assert before == (dict(os.environ), os.sched_getaffinity(0))
-        time.sleep(0.3)  # for the thread that loaded the kernel to end
-        print(fastpe.get_num_threads(), len(os.listdir("/proc/self/task")) - others)
+        running = lambda: len(os.listdir("/proc/self/task")) - others
+        while running() > {expected}:  # The thread that loaded the kernel may not have ended yet.
+            time.sleep(0.01)
+        print(fastpe.get_num_threads(), running())
     """
     limit, running = map(int, run_python(script, **UNSET | settings).split())
     assert limit == expected and min(expected, 2) <= running <= expected
@@ -438,3 +440,19 @@ def test_host_caches_are_bounded_in_bytes(monkeypatch):
     held, _ = tracemalloc.get_traced_memory()
     tracemalloc.stop()
     assert held < 2.5 * 2**20
+
+
+@pytest.mark.parametrize("openmp", [True, False])
+def test_every_thread_flushes_subnormals_as_the_caller_does(openmp):
+    script = f"""
+        import torch, fastpe
+        torch.set_num_threads({2 if openmp else 1})
+        fastpe.set_num_threads(2)
+        x = torch.full((8, 1024, 512), 1e-40).numpy()
+        for flushes in (False, True, False):
+            assert torch.set_flush_denormal(flushes)
+            got = fastpe.add_positional(x, fastpe.Sinusoidal(amplitude=0))
+            print(*set(got.view("i4").ravel()[::97]))
+    """
+    bits = str(np.float32(1e-40).view("i4"))
+    assert run_python(script).split() == [bits, "0", bits]

@@ -241,6 +241,43 @@ def test_a_tensor_whose_storage_was_freed(tensor_backend, mode, freed):
             fastpe.embed(**given)
 
 
+@pytest.mark.parametrize("shrunk", ["x", "out"])
+@pytest.mark.parametrize("size", [64, 4 * (3 * 4096 - 1)])
+def test_a_tensor_whose_storage_has_shrunk(tensor_backend, device, shrunk, size):
+    def arguments():  # These views start part of the way into their storage.
+        return {name: torch.zeros(3, 64, 64, device=device)[1:].mT for name in ("x", "out")}
+
+    fastpe.add_positional(**arguments())
+    given = arguments()
+    given[shrunk].untyped_storage().resize_(size)
+    with pytest.raises(RuntimeError, match=f"{shrunk} has shape .* shrunk to {size} bytes"):
+        fastpe.add_positional(**given)
+
+
+@pytest.mark.parametrize("backend", [None, "portable", "reference"])
+@pytest.mark.parametrize(
+    ("name", "call"),
+    [
+        ("eps", lambda x, **how: fastpe.apply_rotary(x, norm=fastpe.RMSNorm(1e-46), **how)),
+        ("eps", lambda x, **how: fastpe.apply_rotary(x, norm=fastpe.RMSNorm(1e-40), **how)),
+        ("eps", lambda x, **how: fastpe.apply_rotary(x, norm=fastpe.RMSNorm(1e39), **how)),
+        (
+            "weight_offset",
+            lambda x, **how: fastpe.apply_rotary(x, norm=fastpe.RMSNorm(1, 1e39), **how),
+        ),
+        ("scale", lambda x, **how: fastpe.add_positional(x, scale=-1e39, **how)),
+        ("scale", lambda x, **how: fastpe.add_positional(x, scale=np.array(1e39), **how)),
+        ("amplitude", lambda x, **how: fastpe.apply_rotary(x, Rotary(amplitude=1e39), **how)),
+        ("amplitude", lambda x, **how: fastpe.add_positional(x, Sinusoidal(amplitude=1e39), **how)),
+        ("amplitude", lambda x, **how: fastpe.fourier_features(x, x, amplitude=1e39, **how)),
+    ],
+)
+def test_a_number_that_float32_cannot_hold(name, call, backend):
+    assert np.isfinite(call(np.zeros((2, 4)), backend="reference")).all()
+    with pytest.raises(ValueError, match=f"{name} is .* computed in float32"):
+        call(np.zeros((2, 4), "f4"), backend=backend)
+
+
 def test_freed_storage_on_every_other_way_in():
     x, ids = torch.zeros(2, 4, requires_grad=True), torch.zeros(2, dtype=torch.long)
     program = torch.export.export(fastpe.nn.PositionalEncoding(), (x,)).module()

@@ -39,13 +39,15 @@ OPTIONS = {
     "threshold": (ADD, 6554),
     "norm": (ROTATE, fastpe.RMSNorm(0.5, 1, True)),
 }
+#: These say how q relates to k, and test_ambiguity.py follows them through the operators.
+OF_PAIRS = ("align", "apart")
 
 
 def _through_an_operators_arguments(request):
     return schemas.from_arguments(request.options.operation, schemas.to_arguments(request))
 
 
-@pytest.mark.parametrize("name", Options._fields)
+@pytest.mark.parametrize("name", [name for name in Options._fields if name not in OF_PAIRS])
 def test_no_option_is_lost_in_an_operator(name):
     request, value = OPTIONS[name]
     request = request.having(**{name: value})

@@ -35,7 +35,8 @@ def _variables(name):
         given["mask"] = given["input_ids"] != args["padding_idx"]
     if "attention_mask" in given:
         given["mask"] = given["attention_mask"]
-    return {"x": np.zeros_like(out), "D": out.shape[-1], "config": args, **args, **given}, out
+    config = {"model_type": "llama", **args}  # The rotary cases record only its rotary keys.
+    return {"x": np.zeros_like(out), "D": out.shape[-1], "config": config, **args, **given}, out
 
 
 @pytest.mark.parametrize("name", CASES)

@@ -1,6 +1,8 @@
 """`make gpu-check`, as far as it can be tried with no GPU."""
 
+import os
 import re
+import subprocess
 import sys
 import time
 from importlib import metadata
@@ -93,9 +95,19 @@ def test_the_limits_come_to_less_than_ten_minutes():
 
 @needs_posix
 @pytest.mark.slow
-def test_a_stage_out_of_time_may_report_and_is_then_killed(monkeypatch):
-    monkeypatch.setattr(gpu_check, "GRACE_SECONDS", 1)
-    script = "import signal, time; signal.signal(2, lambda *_: print('so far')); time.sleep(600)"
+def test_a_stage_out_of_time_may_report_and_is_then_killed(monkeypatch, tmp_path):
+    os.mkfifo(pipe := tmp_path / "pipe")
+    script = f"import signal, time; tell = open({str(pipe)!r}, 'w', 1).write; "
+    script += "signal.signal(2, lambda *_: (print('so far'), tell('reported\\n'))); "
+    script += "tell('ready\\n'); time.sleep(600)"
+    told, wait = os.fdopen(os.open(pipe, os.O_RDWR)), subprocess.Popen.wait
+
+    def out_of_time(process, limit=None):  # Each limit ends as soon as the stage has done its step.
+        if limit is None:
+            return wait(process)
+        raise subprocess.TimeoutExpired(told.readline(), limit)
+
+    monkeypatch.setattr(subprocess.Popen, "wait", out_of_time)
     assert gpu_check.run("tests", 3, [sys.executable, "-c", script]) == ("TIMED OUT", "so far")
 
 

@@ -117,16 +117,22 @@ def test_fork_during_another_threads_first_call(module, tmp_path):
 
 def test_numpy_calls_while_another_thread_imports_torch():
     script = """
-        import sys, threading, numpy, fastpe
-        x, during = numpy.zeros((4, 512, 512), "f4"), 0
+        import queue, sys, threading, numpy, fastpe
+        x, stops, resumed = numpy.zeros((4, 512, 512), "f4"), queue.Queue(), threading.Semaphore(0)
         fastpe.add_positional(x)
-        importer = threading.Thread(target=__import__, args=["torch"])
-        importer.start()
-        while importer.is_alive():
-            during += "torch" in sys.modules
+        # The import is held at each of these, while torch is only partly defined.
+        points = {"torch._C", "torch._tensor", "torch.nn", "torch.autograd", "torch.storage"}
+        def pause(event, arguments):
+            if event == "import" and arguments[0] in points:
+                points.remove(arguments[0])
+                stops.put(arguments[0])
+                resumed.acquire()
+        sys.addaudithook(pause)
+        threading.Thread(target=lambda: (__import__("torch"), stops.put(None)), daemon=True).start()
+        for during, _ in enumerate(iter(stops.get, None), 1):
             assert fastpe.add_positional(x, fastpe.Sinusoidal(2 + during))[3, 0, 1] == 1
             assert fastpe.encode(2, 2)[0, 1] == fastpe.packed_positions([0, 2])[1] == 1
-            importer.join(0.02)
+            resumed.release()
         print(during > 3)
     """
     assert run_python(script) == "True"

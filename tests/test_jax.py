@@ -97,8 +97,37 @@ def test_export_with_a_grid_of_any_size():
 
 
 def test_an_index_outside_a_table_gives_nan():
-    got = fastpe.embed(jnp.array([0, -1, 37, 1, 2]), X[0], X[1, :4])
+    got = fastpe.embed(jnp.array([0, -1, 37, 1, 2]), X[0], X[1, :4], positions=jnp.arange(5))
     assert np.isnan(got).all(1).tolist() == [False, True, True, False, True]
+
+
+@pytest.mark.parametrize("wrap", [jax.jit, lambda function: function])
+@pytest.mark.parametrize(
+    ("call", "words"),
+    [
+        (lambda x, t: fastpe.add_positional(x, x[:3]), "position 3 is outside"),
+        (lambda x, t: fastpe.add_positional(x, x, offset=-1), "position -1 is outside"),
+        (lambda x, t: fastpe.add_positional(x, x[:3], offset=t), "4 tokens fit at no offset"),
+        (lambda x, t: fastpe.apply_rotary(x, cos=x, sin=x, positions=[0, 1, 9, 2]), "position 9"),
+        (lambda x, t: fastpe.embed(np.array([4]), x), "id 4 is outside"),
+    ],
+)
+def test_an_index_that_is_known_to_be_outside_is_refused(wrap, call, words):
+    with pytest.raises(IndexError, match=words):
+        wrap(call)(jnp.zeros((4, 8)), jnp.array(0))
+
+
+def test_a_key_is_the_seed_that_its_two_words_spell():
+    x, seed = jnp.ones((4, 64)), 2**32 + 7
+    key = jax.random.wrap_key_data(jnp.array([1, 7], "uint32"))
+    got, expected = (fastpe.add_positional(x, dropout=0.5, seed=each) for each in (key, seed))
+    assert ((got == 0) == (expected == 0)).all()
+
+
+def test_queries_at_the_end_with_an_offset_for_each_row():
+    k, offset = jnp.asarray(X[:2, :5, :8]), jnp.array([3, 70])
+    got, keys = fastpe.apply_rotary_qk(k[:, 3:], k, offset=offset, align="end")
+    assert np.allclose(got, keys[:, 3:], atol=1e-6)
 
 
 def test_the_helpers_and_other_backends():

@@ -45,7 +45,8 @@ def _by_the_papers(x, rotary, length, positions):
 @pytest.mark.parametrize("lengths", [(10, 100), (100, 10), (0, 30), (3, 5)])
 def test_q_and_k_of_different_lengths(place, rotary, offset, lengths):
     given = [K[:, :, :n] for n in lengths]
-    results = fastpe.apply_rotary_qk(*map(place.put, given), rotary, offset=place.put(offset))
+    how = {"offset": place.put(offset), "align": "start"}
+    results = fastpe.apply_rotary_qk(*map(place.put, given), rotary, **how)
     for x, got in zip(given, results, strict=True):
         positions = np.reshape(offset, (-1, 1, 1)) + np.arange(x.shape[2])
         exact = _by_the_papers(x, rotary, 2 + max(lengths), positions)
@@ -76,7 +77,8 @@ WAYS = {
 def test_every_way_through_pytorch_has_one_length(tensor_backend, way, offset):
     torch.compiler.reset()
     q, k = torch.tensor(K[:, :, :10]), torch.tensor(K)
-    got = WAYS[way](lambda q, k: fastpe.apply_rotary_qk(q, k, DYNAMIC, offset=offset), q, k)
+    how = {"offset": offset, "align": "start"}
+    got = WAYS[way](lambda q, k: fastpe.apply_rotary_qk(q, k, DYNAMIC, **how), q, k)
     exact = _by_the_papers(K, DYNAMIC, 100, np.arange(100))
     assert_meets_contract(got[0].detach().numpy(), exact[:, :, :10], gain=2)
     assert_meets_contract(got[1].detach().numpy(), exact, gain=2)
@@ -85,7 +87,7 @@ def test_every_way_through_pytorch_has_one_length(tensor_backend, way, offset):
 @pytest.mark.parametrize("shorter", [0, 1])
 def test_the_gradient_of_the_shorter_alone(tensor_backend, shorter):
     given = leaves(torch.tensor(K[:, :, : 10 if k == shorter else 100]) for k in (0, 1))
-    result = fastpe.apply_rotary_qk(*given, DYNAMIC)[shorter]
+    result = fastpe.apply_rotary_qk(*given, DYNAMIC, align="start")[shorter]
     (got,) = torch.autograd.grad(result, given[shorter], result.detach())
     assert_close(got, given[shorter])  # Turning back with the same angles gives x again.
 
@@ -99,7 +101,7 @@ def test_jax_lists_and_the_reference_have_one_length():
         (fastpe.apply_rotary_qk, np.ndarray.tolist),
         (fastpe.reference.apply_rotary_qk, np.asarray),
     ):
-        got, _ = function(put(K[:, :, :10]), put(K), DYNAMIC)
+        got, _ = function(put(K[:, :, :10]), put(K), DYNAMIC, align="start")
         np.testing.assert_allclose(got, exact, rtol=0, atol=1e-6)
 
 
@@ -160,9 +162,9 @@ ROWS = np.random.default_rng(1).uniform(-1, 1, (400, 4))
         (None, {"offset": np.array(100, "i1")}),
         (None, {"offset": np.int8(100)}),
         (None, {"offset": [3, 4]}),
-        (None, {"cos": ROWS.tolist(), "sin": ROWS[::-1], "offset": (7, 8)}),
-        (None, {"cos": ROWS, "sin": ROWS[::-1], "positions": PACKED}),
-        (None, {"cos": ROWS[None, None, :1], "sin": ROWS[None, None, 1:2]}),
+        (Rotary(dim=8), {"cos": ROWS.tolist(), "sin": ROWS[::-1], "offset": (7, 8)}),
+        (Rotary(dim=8), {"cos": ROWS, "sin": ROWS[::-1], "positions": PACKED}),
+        (Rotary(dim=8), {"cos": ROWS[None, None, :1], "sin": ROWS[None, None, 1:2]}),
         (DYNAMIC, {"offset": [3, 400]}),
         (DYNAMIC, {"positions": PACKED}),
         (DYNAMIC, {"positions": np.array([PACKED, range(100)], "u2"), "offset": [900, 0]}),

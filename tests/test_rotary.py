@@ -175,7 +175,7 @@ def test_the_node_tests_of_onnx(place):
         ((x, cos, sin, *ids), (expected,)) = case.data_sets[0]
         said = {each.name: each.i for each in case.model.graph.node[0].attribute}
         layout = "interleaved" if said.get("interleaved") else "halves"
-        rotary, axis = Rotary(layout=layout, dim=said.get("rotary_embedding_dim") or None), 2
+        rotary, axis = Rotary(layout=layout, dim=2 * cos.shape[-1]), 2
         if x.ndim == 3:
             x, axis = x.reshape(*x.shape[:2], said["num_heads"], -1), 1
         if not ids:
@@ -203,7 +203,9 @@ def test_q_and_k_have_the_bits_of_two_calls(place, keys, how):
     how = {name: place.put(each) for name, each in how.items()}
     for in_place in (False, False, True):
         given = place.put(X), place.put(keys)
-        results = fastpe.apply_rotary_qk(*given, **how, out=given if in_place else None)
+        results = fastpe.apply_rotary_qk(
+            *given, **how, align="start", out=given if in_place else None
+        )
         for got, result, each in zip(results, expected, given, strict=True):
             assert (got is each) == in_place
             assert_same_bits(place.get(got), result)
@@ -264,9 +266,9 @@ ROWS, TOKENS, CELLS = X[0, 0, :, :16], X[..., :16], np.zeros((9, 2), int)
         ({}, {"cos": X[0, 0, :, :20], "sin": X[0, 0, :, :20]}, ValueError, "with 32 columns"),
         ({}, {"cos": X[0, :, :, :16], "sin": X[0, :, :, :16]}, ValueError, "needs"),
         ({}, {"cos": ROWS, "sin": TOKENS}, ValueError, "one shape"),
-        ({}, {"cos": TOKENS, "sin": TOKENS, "offset": 1}, ValueError, "each token"),
+        ({"dim": 32}, {"cos": TOKENS, "sin": TOKENS, "offset": 1}, ValueError, "each token"),
         ({}, {"cos": ROWS, "sin": ROWS, "positions": np.zeros(9)}, TypeError, "integers"),
-        ({}, {"cos": ROWS, "sin": ROWS, "offset": 1}, IndexError, "position 9 is outside cos"),
+        ({"dim": 32}, {"cos": ROWS, "sin": ROWS, "offset": 1}, IndexError, "9 is outside cos"),
         ({"scaling": YARN}, {"cos": ROWS, "sin": ROWS}, ValueError, "scaling must be None"),
     ],
 )
@@ -302,5 +304,5 @@ def test_strided_tables_give_the_same_bits(place, step):
     rng = np.random.default_rng(0)
     x, whole = rng.uniform(-1, 1, (1, 5, 9, 72)).astype("f4"), rng.random((9, 36 * step), "f4")
     cos, sin = whole[:, ::step], whole[:, step - 1 :: step]
-    expected = place.call(fastpe.apply_rotary, x, cos=cos.copy(), sin=sin.copy())
-    assert_same_bits(place.call(fastpe.apply_rotary, x, cos=cos, sin=sin), expected)
+    expected = place.call(fastpe.apply_rotary, x, Rotary(dim=72), cos=cos.copy(), sin=sin.copy())
+    assert_same_bits(place.call(fastpe.apply_rotary, x, Rotary(dim=72), cos=cos, sin=sin), expected)

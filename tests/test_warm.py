@@ -8,10 +8,12 @@ import random
 import re
 import shlex
 import shutil
+import signal
 import subprocess
 import sys
 import tempfile
 import textwrap
+import time
 from pathlib import Path
 from unittest import mock
 
@@ -94,11 +96,12 @@ def blank(rng, shape, dtype):
 def usual_call(rng, operation, dtype):
     batch, length, width = sizes(rng, [8, 64, 300, 2048] + [7, 513] * (operation != "rotary"))
     counted = np.zeros(rng.choice([(length,), (batch, length)]), np.int64)
+    dropout = rng.choice([0, 0.2])
     if operation == "add":
         x = blank(rng, (batch, length, width), dtype)
-        fastpe.add_positional(x, offset=length, out=rng.choice([None, x]))
+        fastpe.add_positional(x, offset=length, out=rng.choice([None, x]), dropout=dropout)
     elif operation == "embed":
-        fastpe.embed(counted, blank(rng, (5, width), dtype), scale=2.0)
+        fastpe.embed(counted, blank(rng, (5, width), dtype), scale=2.0, dropout=dropout)
     elif operation == "encode":
         fastpe.encode(rng.choice([length, counted, counted.astype("f4")]), width, dtype=dtype)
     else:
@@ -149,7 +152,7 @@ def test_backward_passes_ask_only_for_listed_kernels(rng, dtype):
     def train():
         kind, shape = getattr(torch, dtype), (rng.choice([1, 3]), 2, rng.choice([1, 160]), 128)
         x = torch.zeros(shape, dtype=kind, requires_grad=True)
-        q, k = fastpe.apply_rotary_qk(x, fastpe.add_positional(x))
+        q, k = fastpe.apply_rotary_qk(x, fastpe.nn.PositionalEncoding(dropout=0.1)(x))
         times = torch.zeros(shape[2], requires_grad=True)
         embedded = fastpe.embed(torch.zeros(3, dtype=torch.int64), x[0, 0])
         results = q @ k.mT, fastpe.apply_rotary(x), fastpe.encode(times, 8, dtype=kind), embedded
@@ -255,6 +258,7 @@ ADDS = """
         for shape in [(1, 2), (2, 16, 512), (1, 4096, 512), (5, 999, 301), (1, 999, 301)]:
             assert fastpe.add_positional(numpy.zeros(shape, "f4")).flat[1] == 1
     fastpe.add_positional(numpy.zeros((9, 1024, 1024), "f4"))
+    fastpe.add_positional(numpy.zeros((3, 50, 64), "f4"), dropout=0.1)
     fastpe.add_positional(numpy.zeros(1 + 4096, "u1")[1:].view("f4").reshape(16, 64))
     print("numba" in sys.modules)
 """
@@ -288,6 +292,23 @@ def test_a_warmed_call_needs_no_numba_at_any_size(image):
     before = sorted(cache.iterdir())
     assert run_python(ADDS, FASTPE_CACHE_DIR=cache) == "False"
     assert sorted(cache.iterdir()) == before
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform != "linux", reason="sends POSIX signals")
+@pytest.mark.parametrize("stop", [signal.SIGTERM, signal.SIGKILL])
+def test_the_workers_end_with_the_command(tmp_path, stop):
+    command = [sys.executable, "-m", "fastpe", "warm", "--op", "add", "--dtype", "float32"]
+    settings = os.environ | {"FASTPE_CACHE_DIR": str(tmp_path), "CUDA_VISIBLE_DEVICES": ""}
+    process = subprocess.Popen(command, env=settings, stdout=subprocess.PIPE, cwd=ROOT)
+    process.stdout.readline()
+    before = set(tmp_path.glob("*.bin"))
+    while set(tmp_path.glob("*.bin")) == before:  # A new file shows that a worker is running.
+        time.sleep(0.05)
+    process.send_signal(stop)
+    # Each worker holds the pipe open, so this returns only once all of them have gone.
+    process.communicate(timeout=300)
+    assert process.returncode == -stop
 
 
 @pytest.mark.slow

@@ -41,6 +41,8 @@ class Library(ABC):
     name: str
     #: Whether the library can still make arrays after its GPU is reset. PyTorch and CuPy cannot.
     outlives_a_reset = False
+    #: Whether each array has a stream of its own, in place of a current one for the device.
+    has_stream_in_arrays = False
     #: Whether the library has array operations of its own, which the portable backend needs.
     has_operations = True
 
@@ -111,7 +113,7 @@ class Library(ABC):
         return tape.call(self.stream, like)
 
     def check_memory(self, array: Array, name: str) -> None:
-        """Raises if the array's memory has been freed while the array itself lives on."""
+        """Raises if the array's memory has been freed or shrunk while the array itself lives on."""
         return
 
     def guard_memory(self, tape: Tape, array: ArrayProxy, name: str) -> None:

@@ -34,6 +34,7 @@ class Numba(Library):
     name = "Numba"
     # Numba does not start a GPU again after `close()`, but can use one that other code has started.
     outlives_a_reset = True
+    has_stream_in_arrays = True
     has_operations = False
 
     def __init__(self) -> None:

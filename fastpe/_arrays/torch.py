@@ -25,10 +25,6 @@ from .._torch.state import PLAIN_TYPES, holds_values, is_plain, needs_gradient
 from .base import ArrayProxy, Library
 from .dtypes import short_name
 
-#: A tensor with no memory gives its offset into its storage as its address. Real memory is seldom
-#: this low, so only a tensor below it needs a closer look.
-LOW_ADDRESS = 1 << 36
-
 _BITS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _name_of = functools.cache(short_name)
 
@@ -78,6 +74,12 @@ def fresh(shape: Shape, dtype: torch.dtype, like: Tensor) -> Tensor:
 
 def has_kernels(tensor: Tensor) -> bool:
     return tensor.is_cpu or (tensor.is_cuda and not torch.version.hip)
+
+
+def _reach(layout: Layout, storage_offset: int) -> int:
+    """Returns how many bytes the storage of a tensor must have, unless the tensor is empty."""
+    span = sum((n - 1) * stride for n, stride in zip(layout.shape, layout.strides, strict=True))
+    return span + (storage_offset + 1) * ITEMSIZE.get(layout.dtype, 1)
 
 
 class _Torch(Library):
@@ -149,14 +151,22 @@ class _Torch(Library):
         return tape.call(internals.current_stream, like.layout.device)
 
     def check_memory(self, array: Tensor, name: str) -> None:
-        if is_plain(array) and not array.untyped_storage().nbytes() and array.numel():
+        # While `jit.trace` runs, sizes are tensors. The operator's kernel makes this check again.
+        if internals.is_tracing() or not (is_plain(array) and array.numel()):
+            return
+        size = array.untyped_storage().nbytes()
+        if size < (needed := _reach(self.layout(array), int(array.storage_offset()))):
+            cause = f"shrunk to {size} bytes, and it needs {needed}"
+            if size == 0:
+                cause = "freed, as FSDP frees that of a parameter which is not gathered"
             raise RuntimeError(
-                f"{name} has shape {tuple(array.shape)}, but its storage has been freed, as FSDP "
-                "frees that of a parameter which is not gathered: give it its memory back first"
+                f"{name} has shape {tuple(array.shape)}, but its storage has been {cause}: give it "
+                "its memory back first"
             )
 
     def guard_memory(self, tape: Tape, array: ArrayProxy, name: str) -> None:
-        if array.address < LOW_ADDRESS:
+        size = tape.ask(torch.UntypedStorage.nbytes, tape.call(Tensor.untyped_storage, array))
+        if size < _reach(array.layout, tape.ask(Tensor.storage_offset, array)):
             tape.call(self.check_memory, array, name)
 
     def check_writable(self, tape: Tape, out: ArrayProxy) -> None:

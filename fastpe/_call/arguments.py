@@ -17,7 +17,8 @@ import numpy as np
 from .._spec import LEARNED, Fourier, Nerf, Spec
 from ..encodings import Grid, RMSNorm, Rotary, Sinusoidal, _sinusoidal
 from . import operations, tracing, values
-from .names import BACKENDS, CONVENTIONS, Array
+from .alignment import OF_QUERIES
+from .names import ALIGNS, BACKENDS, CONVENTIONS, Align, Array
 from .request import Arrays, Operation, Options, Pair, Request
 
 _PLAIN_ROTARY = Rotary()
@@ -76,6 +77,10 @@ def _backend(name: str, backend: object) -> str | None:
     return None if backend is None else values.choice(name, backend, BACKENDS)
 
 
+def checked_align(name: str, align: object) -> Align | None:
+    return None if align is None else values.choice(name, align, ALIGNS)
+
+
 def checked_norm(name: str, norm: object) -> RMSNorm | None:
     if norm is not None and not isinstance(norm, RMSNorm):
         raise TypeError(
@@ -96,6 +101,7 @@ _OPTIONS: dict[str, tuple[str, Callable[[str, Any], object]]] = {
     "seq_axis": ("axis", values.integer),
     "channel_axis": ("channel_axis", values.fixed),
     "norm": ("norm", checked_norm),
+    "align": ("align", checked_align),
     "backend": ("backend", _backend),
 }
 
@@ -172,6 +178,11 @@ def rotate(rotary: object = None, coordinates: object = None, **given: object) -
     if given.get("cos") is not None or given.get("sin") is not None:
         _check_given_waves(rotary, given.get("cos"), given.get("sin"))
     if coordinates is None:
+        if rotary._needs_coordinates:
+            raise ValueError(
+                "this Rotary is for a grid, where each axis has a coordinate of its own: pass "
+                f"coordinates, with a last axis of size {max(rotary.axes or ()) + 1}"
+            )
         rotary = rotary if rotary.axes is None else rotary._with(rotary.scaling, None)
     elif rotary.axes is None:
         raise ValueError("coordinates need a Rotary with axes; for one axis, pass positions")
@@ -200,7 +211,11 @@ def split_weights(norm_weight: object) -> tuple[Array, Array]:
 def rotate_both(
     q: object, k: object, out_q: object = None, out_k: object = None, **given: object
 ) -> Pair:
-    return operations.paired(rotate(x=q, out=out_q, **given), k, out_k)
+    """An argument whose name starts with `OF_QUERIES` replaces, for q, the one without that."""
+    names = [name for name in given if name.startswith(OF_QUERIES)]
+    changes = {name[len(OF_QUERIES) :]: given.pop(name) for name in names}
+    own = rotate(x=q, out=out_q, **given | changes) if changes else None
+    return operations.paired(rotate(x=q, out=out_q, **given), k, out_k, own)
 
 
 def fourier(

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, Literal, Protocol, TypeAlias, get_args
 
 import numpy as np
 
+Align = Literal["start", "end"]
 Backend = Literal["cpu", "cuda", "portable", "reference"]
 ColumnLayout = Literal["interleaved", "halves"]
 Convention = Literal["paper", "nerf-code", "shap-e", "nerfstudio"]
@@ -14,6 +15,7 @@ Preset = Literal[
     "vaswani", "marian", "tensor2tensor", "whisper", "fairseq", "musicgen", "stable-diffusion"
 ]
 
+ALIGNS: tuple[Align, ...] = get_args(Align)
 BACKENDS: tuple[Backend, ...] = get_args(Backend)
 LAYOUTS: tuple[ColumnLayout, ...] = get_args(ColumnLayout)
 CONVENTIONS: tuple[Convention, ...] = get_args(Convention)

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import dataclasses
 from types import MappingProxyType
+from typing import Any
 
 import numpy as np
 
 from fastpe_kernels import plan
 
-from . import oracle, rotations, shapes
-from .names import Array
+from . import oracle, rotations, shapes, values
+from .names import Align, Array
 from .request import Derivative, Operation, Pair, Request
 
 #: The public names of the inputs, by their fields of `Arrays`: see `Operation.arguments`.
@@ -115,29 +116,55 @@ OPERATIONS = MappingProxyType(
 )
 
 
-def _length(array: Array, axis: int) -> int:
-    """Returns the size of an axis, or 0 if it is missing, which the shape rule refuses later."""
+def length(array: Array, axis: Any) -> int | None:
+    """Returns the size of an axis, or None if it is missing, which the shape rule refuses later."""
     shape = array.shape if hasattr(array, "shape") else np.shape(array)
-    return shape[axis] if -len(shape) <= axis < len(shape) else 0
+    return shape[axis] if values.is_integer(axis) and -len(shape) <= axis < len(shape) else None
 
 
-def paired(request: Request, keys: Array, out: Array = None) -> Pair:
+def check_lengths(align: Align | None, of_q: int, of_k: int) -> None:
+    if align is None and of_q != of_k:
+        raise ValueError(
+            f"q has {int(of_q)} tokens along seq_axis and k has {int(of_k)}, so their positions "
+            'are unclear: pass align="end" to give q the last of k\'s positions, as in cached '
+            'decoding, or align="start" to give it the first'
+        )
+    if align == "end" and of_q > of_k:
+        raise ValueError(
+            f'q has {int(of_q)} tokens along seq_axis and k has {int(of_k)}, but with align="end" '
+            "q must be no longer than k"
+        )
+
+
+def paired(request: Request, keys: Array, out: Array = None, own: Request | None = None) -> Pair:
     """Pairs a rotation of queries with the same rotation of `keys`.
 
-    If the frequencies depend on the length, the shorter of the two gets an `extra_length`, so that
-    both are rotated with the frequencies of the longer.
+    `own` is the queries' rotation, if they have only some of the rows of the positions, cos or sin.
+    If the frequencies depend on the length, the one that ends first gets an `extra_length`, so that
+    both are rotated with the same frequencies.
     """
-    after_q = after_k = 0
-    if shapes.follows_length(request.options.encoding):
-        axis = request.options.axis
-        more = _length(keys, axis) - _length(request.arrays.source, axis)
+    align, axis = request.options.align, request.options.axis
+    of_q, of_k = length(request.arrays.source, axis), length(keys, axis)
+    more = after_q = after_k = 0
+    if of_q is not None and of_k is not None:
+        more = of_k - of_q
+        # Under `jit.trace` a size is a tensor. The operator then makes this check when it runs.
+        if values.is_integer(more) or align == "end":
+            check_lengths(align, of_q, of_k)
+    if align == "end" and own is None:
+        if values.is_integer(more) and more == 0:
+            request = request.having(align=None)
+        else:
+            own = request.having(offset=request.offset + more)
+    elif align == "start" and shapes.follows_length(request.options.encoding):
         # This is max(more, 0) without a comparison, which would tie a traced program to one side.
         after_q = (abs(more) + more) // 2
         after_k = after_q - more
-    weight, request = request.arrays.key_weight, request.having(key_weight=None)
+    both = {"key_weight": None, "apart": own is not None}
+    of_keys = {"source": keys, "norm_weight": request.arrays.key_weight, "out": out}
     return Pair(
-        request.having(operation=_OF_QUERIES, extra_length=after_q),
-        request.having(
-            operation=_OF_KEYS, source=keys, norm_weight=weight, out=out, extra_length=after_k
+        (request if own is None else own).having(
+            operation=_OF_QUERIES, extra_length=after_q, **both
         ),
+        request.having(operation=_OF_KEYS, extra_length=after_k, **of_keys, **both),
     )

@@ -18,7 +18,7 @@ from .._spec import Spec
 from ..encodings import RMSNorm
 from .inputs import INPUTS
 from .inputs import Arrays as Arrays
-from .names import Array, Backend
+from .names import Align, Array, Backend
 from .values import DRAWS
 
 Shape = tuple[int, ...]
@@ -128,6 +128,10 @@ class Options(NamedTuple):
     threshold: int = 0
     #: What scales the source before a rotation.
     norm: RMSNorm | None = None
+    #: In a `Pair`, which of k's positions q has. With None, the two must be equally long.
+    align: Align | None = "start"
+    #: In a `Pair`, whether q has an offset, positions, cos or sin that are not k's.
+    apart: bool = False
 
     @property
     def gain(self) -> float:
@@ -179,13 +183,17 @@ class Request(NamedTuple):
 
 
 class Pair(NamedTuple):
-    """Rotations of queries and of keys, which differ only in their source, norm weight and out."""
+    """Rotations of queries and of keys.
+
+    Unless they are `Options.apart`, they differ only in their source, norm weight and out.
+    """
 
     queries: Request
     keys: Request
 
     def joined(self) -> tuple[Request, Array]:
         """Returns the request and the keys from which `operations.paired` makes this pair."""
+        assert not self.queries.options.apart
         keys = self.keys.arrays
         if keys.norm_weight is None:
             return self.queries, keys.source

@@ -31,7 +31,18 @@ def _rotated_channels(rotary: Rotary, name: str, shape: Shape) -> tuple[int, int
     return first, rotary.dim or room
 
 
-def _table_axes(given: Arrays, name: str, problem: Problem, width: int) -> tuple[int, ...] | None:
+def of_whole_head(rotary: Rotary, x: Array) -> Rotary:
+    """Returns the rotation with the `dim` that it has for this x when it states none."""
+    width = values.width("the head's width", x.shape[-1])
+    room = -rotary.first if rotary.first < 0 else width - rotary.first
+    if rotary.dim is not None or room < 2 or room % 2:
+        return rotary
+    return Rotary(rotary.base, rotary.layout, room, first=rotary.first, amplitude=rotary.amplitude)
+
+
+def _table_axes(
+    given: Arrays, rotary: Rotary, name: str, problem: Problem, width: int
+) -> tuple[int, ...] | None:
     """Checks cos and sin, and returns the token axes that theirs lie along.
 
     That is None if they are matrices with a row for each position.
@@ -52,6 +63,12 @@ def _table_axes(given: Arrays, name: str, problem: Problem, width: int) -> tuple
             f"needs (positions, {width // 2}), or {(*shape[:-1], width // 2)} with 1 on any shared "
             f"axes, or the same with {width} columns. Pass Rotary(dim=...) to rotate only some "
             "channels"
+        )
+    if rotary.dim is None and cos[-1] == width // 2 and cos[-1] % 2 == 0:
+        raise ValueError(
+            f"cos has {width // 2} columns beside {width} channels of {name}, which can mean two "
+            f"things: pass Rotary(dim={width}) if it has a column for each pair, or "
+            f"Rotary(dim={width // 2}) if it has one for each channel and only half of them rotate"
         )
     if len(cos) > 2 and (given.positions is not None or given.offsets is not None):
         raise ValueError(
@@ -100,9 +117,10 @@ def mean_axes(options: Options, problem: Problem) -> tuple[int, ...]:
 
 def shape_rule(options: Options, given: Arrays) -> Problem:
     problem, name = shapes.sequence(options, given), options.name("source")
-    assert isinstance(options.encoding, Rotary)
-    first, width = _rotated_channels(options.encoding, name, given.source.shape)
-    along = None if given.cos is None else _table_axes(given, name, problem, width)
+    rotary = options.encoding
+    assert isinstance(rotary, Rotary)
+    first, width = _rotated_channels(rotary, name, given.source.shape)
+    along = None if given.cos is None else _table_axes(given, rotary, name, problem, width)
     axes = problem.axes._replace(cos=along, sin=along)
     problem = problem._replace(axes=axes, heads=_heads(options, given, problem))
     return problem._replace(encoded=width, copied=problem.encoded - width, first=first)

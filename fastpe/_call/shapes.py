@@ -343,6 +343,26 @@ def _seq_axis(options: Options, shape: Shape, channels: int) -> int:
     return axis - (axis > channels)
 
 
+def amplitude(options: Options) -> float:
+    """Returns the factor on the encoding, from whichever argument or field sets it."""
+    encoding: object = options.encoding
+    if grid := grid_of(encoding):
+        encoding = grid.axis
+    if isinstance(encoding, Sinusoidal):
+        return encoding.amplitude
+    if isinstance(encoding, Rotary):
+        return encoding.amplitude * scalings.amplitude(encoding.scaling)
+    return options.amplitude
+
+
+def _check_numbers(options: Options, dtype: str) -> None:
+    values.check_fits("scale", options.scale, dtype)
+    values.check_fits("amplitude", amplitude(options), dtype)
+    if options.norm is not None:
+        values.check_fits("eps", options.norm.eps, dtype, values.LEAST_FLOAT32)
+        values.check_fits("weight_offset", options.norm.weight_offset, dtype)
+
+
 def check(options: Options, given: Arrays) -> Problem:
     """Checks a call's shapes and dtypes, and returns its `Problem`.
 
@@ -352,12 +372,11 @@ def check(options: Options, given: Arrays) -> Problem:
         if getattr(given, field) is None:
             raise TypeError(f"{options.name(field)} is None, but must be an array")
     _check_inputs(options, given)
-    for name, factor in (("scale", options.scale), ("amplitude", options.amplitude)):
-        values.check_finite(name, factor)
     axis = -1 if options.channel_axis == -1 else _channel_axis(options, given.source.shape)
     if axis != -1:
         options = options._replace(axis=_seq_axis(options, given.source.shape, axis))
     problem = options.operation.shape_rule(options, views.layouts(given, axis))
+    _check_numbers(options, problem.dtype)
     if axis == -1:
         return problem
     return problem._replace(shape=views.channels_at(problem.shape, axis), channel_axis=axis)

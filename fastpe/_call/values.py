@@ -19,6 +19,10 @@ MAX_WIDTH = 65536
 MAX_NERF_WIDTH = 2**20
 MAX_FOURIER_ROWS = 2**24
 MAX_AXES = 8
+#: The least number that becomes infinity in float32.
+_FLOAT32_OVERFLOWS = 2.0**128 - 2.0**103
+#: The least float32 that a processor never takes for 0.
+LEAST_FLOAT32 = 2.0**-126
 #: The number of values that one of dropout's random draws can have.
 DRAWS = 2**16
 
@@ -28,6 +32,10 @@ _Name = TypeVar("_Name", bound=str)
 def is_symbolic_length(value: object) -> bool:
     """Whether the value is a `SymInt`, which is how torch.export passes a dynamic size."""
     return type(value).__name__ == "SymInt"
+
+
+def _is_symbolic(value: object) -> bool:
+    return type(value).__name__ in ("SymInt", "SymFloat")
 
 
 def is_integer(value: object) -> bool:
@@ -58,7 +66,7 @@ def real(name: str, value: object) -> float:
             return float(value)
     elif isinstance(value, Traced):
         return cast(float, value.real())
-    elif isinstance(value, TracedReal) or type(value).__name__ in ("SymInt", "SymFloat"):
+    elif isinstance(value, TracedReal) or _is_symbolic(value):
         return cast(float, value)
     raise TypeError(f"{name} must be a Python number, not {type(value).__name__} ({value!r})")
 
@@ -74,6 +82,18 @@ def width(name: str, value: Any) -> int:
 def check_finite(name: str, value: object) -> None:
     if not -math.inf < real(name, value) < math.inf:  # torch 2.11 cannot trace math.isfinite
         raise ValueError(f"{name} is {value}, but must be finite")
+
+
+def check_fits(name: str, value: float, dtype: str, least: float = 0.0) -> None:
+    """Refuses a number that is not finite in the type in which data of this dtype is computed."""
+    check_finite(name, value)
+    if dtype == "float64" or _is_symbolic(value):  # A comparison would restrict a traced program.
+        return
+    if not -_FLOAT32_OVERFLOWS < value < _FLOAT32_OVERFLOWS or (least and value < least):
+        raise ValueError(
+            f"{name} is {value}, but {dtype} data is computed in float32, which cannot hold that: "
+            f"keep its size {f'from {least:.2g} to' if least else 'below'} 3.4e+38, or use float64"
+        )
 
 
 def finite(name: str, value: object) -> float:

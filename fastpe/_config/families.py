@@ -83,13 +83,17 @@ class Family(NamedTuple):
     #: Old keys that the config class converts in a way that this record cannot express, each with
     #: the value at which it has no effect. A file with another value needs that class to read it.
     untold: Json = _NOTHING
-    #: Keys whose names look rotary but that do not affect the rotation, and so get no warning.
+    #: Keys whose names look rotary but that do not affect the rotation, and so are not refused.
     harmless: Sequence[str] = ()
     #: Keys that the model's releases read in different ways. Each has the values that are known to
-    #: mean our reading, and a description of the other reading for the warning.
+    #: mean our reading, and a description of the other reading for the error.
     ambiguous: Json = _NOTHING
     #: Whether nothing is known of the code, so that the config's keys are all there is to go by.
     guessed: bool = False
+    #: Whether the caller has stated the layout, which settles any key that contradicts the code.
+    layout_given: bool = False
+    #: Whether the config is an object, whose class has filled in its defaults.
+    loaded: bool = False
 
 
 class Parent(NamedTuple):
@@ -115,7 +119,10 @@ def family_from(record: Json) -> Family:
 
 #: `GENERIC` and its layer describe a config that has no `model_type`, or an unknown one.
 GENERIC_LAYER = Layer(
-    width=("qk_rope_head_dim", "head_dim", "hidden_size/num_attention_heads"),
+    width=(
+        *("qk_rope_head_dim", "head_dim", "attention_head_dim", "head_size", "d_head"),
+        *("kv_channels", "hidden_size/num_attention_heads"),
+    ),
     base=(
         "rope_theta",
         "rotary_emb_base",
@@ -130,9 +137,9 @@ GENERIC = Family(
     layout_key="rope_interleave",
     defaults={"alibi": False, "mla_use_nope": False},
     aliases={
-        "n_embd": "hidden_size",
-        "n_head": "num_attention_heads",
-        "rotary_emb_interleaved": "rope_interleave",
+        **dict.fromkeys(("dim", "model_dim", "d_model", "n_embed", "n_embd"), "hidden_size"),
+        **dict.fromkeys(("num_heads", "n_heads", "n_head"), "num_attention_heads"),
+        **dict.fromkeys(("rope_interleaved", "rotary_emb_interleaved"), "rope_interleave"),
     },
     needs={"alibi": False, "mla_use_nope": False},
     reads=("alpha", "mscales"),
@@ -183,7 +190,8 @@ BY_HAND = {
             "rope_ratio": (
                 # These are the values in ChatGLM3 and GLM-4.
                 (1, 50, 500, 10000),
-                "ChatGLM2 keeps the base of 10000, and takes it as a linear scaling's factor",
+                "ChatGLM2 takes it as a linear scaling's factor, and later releases multiply the "
+                "base by it: write the Rotary yourself",
             )
         },
     ),

@@ -1,11 +1,12 @@
 """Finding which part of a config has the rotation, and which family's code applies it.
 
-The functions here add a message to `doubts` for each guess, and the caller warns about them.
+The functions here add a message to `doubts` for each guess, as those of `reading` do.
 """
 
 from __future__ import annotations
 
 from collections.abc import Mapping
+from itertools import chain
 
 from . import families, layers
 from .families import GENERIC, GENERIC_LAYER, Family, Json, Parent
@@ -69,14 +70,17 @@ def _type_of_classes(config: Json, doubts: list[str]) -> str | None:
     name = types.pop() if len(types) == 1 else None
     if not (name and isinstance(family := families.look_up(name), Family)):
         return None
+    if name == "deepseek_v2" and config.get("use_mla") is False:
+        family = Family()
     given = {key for key, value in config.items() if value is not None}
     foreign = given & layers.keys_read(GENERIC) - layers.keys_read(family)
     widths = (layers.keys_in([f]) for each in family.layers.values() for f in each.width)
     if any(map(layers.looks_rotary, foreign)) or not any(map(given.issuperset, widths)):
         return None
-    bases = (key for each in family.layers.values() for key in layers.keys_in(each.base))
-    if given.isdisjoint(["rope_parameters", *bases]):
-        doubts.append(f"the config names a class of {name!r} but no base, so that type's is used")
+    bases = [each.base for each in family.layers.values()]
+    is_usual = all(each[-1] == GENERIC_LAYER.base[-1] for each in bases)
+    if not is_usual and given.isdisjoint(["rope_parameters", *layers.keys_in([*chain(*bases)])]):
+        doubts.append(f"it names a class of {name!r} but no base: add the model's rope_theta")
     return name
 
 
@@ -95,10 +99,12 @@ def model_of(given: object, doubts: list[str]) -> tuple[Json, Family]:
     config = _as_mapping(given)
     # A config.json of timm's has no model_type, and transformers knows it by this key.
     name = config.get("model_type") or ("timm_wrapper" if "pretrained_cfg" in config else None)
-    if name == "deepseek_v2" and config.get("use_mla") is False:
-        # The code of DeepSeek-VL2 and DeepSeek-OCR then uses Llama's attention.
-        unused = {"head_dim": None, "qk_rope_head_dim": None}
-        return model_of({**config, **unused, "model_type": "llama"}, doubts)
+    if config.get("use_mla") is False:
+        # The code of DeepSeek-VL2 and DeepSeek-OCR then uses Llama's attention, which has no
+        # separate width for the rotated part.
+        config = {**config, "qk_rope_head_dim": None}
+        if name == "deepseek_v2":
+            return model_of({**config, "head_dim": None, "model_type": "llama"}, doubts)
     found = families.look_up(name) if name else None
     if isinstance(found, Family):
         return config, found
@@ -114,11 +120,11 @@ def model_of(given: object, doubts: list[str]) -> tuple[Json, Family]:
         # Remote code may add a rotation to a known type, as Jina's does to XLM-RoBERTa.
         if of_vision or config.get("position_embedding_type") not in ("rotary", "rope"):
             raise _refusal(config, str(name), found)
-        doubts.append(f"transformers' {name!r} does not rotate, so the layout is a guess")
     elif named := _type_of_classes(config, doubts):
         return model_of({**config, "model_type": named}, doubts)
-    elif name:
-        doubts.append(f"model_type {name!r} is unknown, so the layout is a guess")
-    elif of_vision:
-        doubts.append("this looks like a vision tower's config, but no model_type gives its grid")
+    elif of_vision and "vocab_size" not in config:
+        doubts.append(
+            "it looks like a vision tower's, but no known model_type says how its axes share the "
+            "channels: pass the config object's vision_config, or use Rotary.axial"
+        )
     return config, _guess(config)

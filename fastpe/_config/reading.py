@@ -1,9 +1,13 @@
-"""Turning an old or new config into the fields of a `Rotary`, with a warning for each guess."""
+"""Turning an old or new config into the fields of a `Rotary`.
+
+Where a config can be read in two ways, the functions here take the usual one, and add a sentence to
+`doubts` that names the cause and the remedy. `Rotary.from_config` refuses a config with any doubt.
+`patch` may still use the reading, because it compares that with the model's own code.
+"""
 
 from __future__ import annotations
 
 import re
-import warnings
 from collections.abc import Mapping
 from typing import Any
 
@@ -11,9 +15,6 @@ from .._call import scalings
 from . import finding, layers
 from .families import Family, Json, Layer
 
-_HOW_TO_CHECK = (
-    "Compare apply_rotary with the model's own rotation on random queries, as fastpe.hf.patch does"
-)
 #: Older names of layer types, which config objects replace and files keep.
 _NEW_NAMES = {
     "attention": "full_attention",
@@ -50,8 +51,7 @@ def _layer_config(config: Json, layer: Layer, layer_type: str) -> tuple[Json, La
 def _unread(config: Json, rope: Json, family: Family, layer: Layer) -> list[str]:
     """Returns the keys that look rotary and are set, but that the family's code does not read.
 
-    If one is remote code's key for the share of rotated channels, such as `rotary_pct`, this raises
-    `ValueError` instead, since ignoring it could rotate the wrong channels.
+    Remote code's keys for the share of rotated channels, such as `rotary_pct`, are refused at once.
     """
     kind = layers.kind_of(rope, family)
     read = layers.keys_read(family)
@@ -67,17 +67,43 @@ def _unread(config: Json, rope: Json, family: Family, layer: Layer) -> list[str]
     stray = {k: v for k, v in config.items() if layers.looks_rotary(k) and k not in read}
     stated = {"rope_interleave": family.layout, "indexer_rope_interleave": family.indexer}
     for key, layout in stated.items():
-        # A stated layout is worth a warning only if the code uses the other one.
+        # A stated layout is in doubt only if the code uses the other one.
         if layout and stray.get(key) is not None:
-            stray[key] = bool(stray[key]) != (layout == "interleaved")
+            stray[key] = not family.layout_given and bool(stray[key]) != (layout == "interleaved")
+    for key in ("attn_config", "attention_config") if family.guessed else ():
+        inside = config[key] if isinstance(config.get(key), Mapping) else {}
+        stray |= {f"{key}.{k}": v for k, v in inside.items() if layers.looks_rotary(k)}
     stray |= {k: v for k, v in rope.items() if k not in inner and k not in layer.implied}
     for key in ("rope_pct", "rotary_emb_fraction", "rotary_pct"):
         if stray.get(key) not in (None, 1):
             raise ValueError(
                 f"the config has {key}={stray[key]}, which transformers' code for this model_type "
-                "does not read. If the model's own code does, pass the config without model_type"
+                "does not read. If the model's own code does, pass layout= and no model_type"
             )
     return [key for key, value in stray.items() if (value and value != 1.0) or value is True]
+
+
+def _lost(config: Json, rope: Json, family: Family, layer: Layer) -> list[str]:
+    """Returns a doubt for each value that was dropped, where a default would take its place.
+
+    That happens when a config object's `rope_scaling` is replaced, since the base and the share of
+    rotated channels are stored with it.
+    """
+    lost = []
+    for key, formulas in (("rope_theta", layer.base), (layers.SHARE, layer.share)):
+        spellings = layers.keys_in(formulas)
+        if any(each is not None for each in (rope.get(key), *map(config.get, spellings))):
+            continue
+        if key == "rope_theta":
+            is_lost = key in rope or any(each in config for each in spellings)
+        else:  # A config class has already put its default into its object's rope parameters.
+            is_lost = family.loaded and bool(rope and spellings) and formulas[-1] != 1
+        if is_lost:
+            lost.append(
+                f"{key} has lost its value, as happens when rope_scaling is replaced: put the "
+                "model's own value into rope_parameters"
+            )
+    return lost
 
 
 def _with_remote_keys(
@@ -92,7 +118,7 @@ def _with_remote_keys(
             rope[key] = own if usual == formulas[-1] else usual
             doubts.append(
                 f"the authors' code reads {formulas[0]}={own}, but transformers' reads "
-                f"{key}={usual}, and {rope[key]} is used"
+                f"{key}={usual}: give both the value that your model uses"
             )
     factor = config.get("rotary_scaling_factor")  # Nomic's spelling of dynamic NTK scaling
     if factor and scalings.kind_of(rope) == "default":
@@ -130,7 +156,11 @@ def _by_layer_type(
             own_config, rope = _with_remote_keys(own_config, rope, layer, doubts)
         found.setdefault(name, layers.fields(own_config, rope, family, layer))
         unread = _unread(config, rope, family, layer)
-        doubts += [f"the key {key!r} is not understood, and is ignored" for key in unread]
+        doubts += [
+            f"the key {key!r} is not understood: remove it if the model's code ignores it"
+            for key in unread
+        ]
+        doubts += _lost(own_config, rope, family, layer)
     return found
 
 
@@ -181,10 +211,8 @@ def _choose(
     if layer_type == "indexer" and family.indexer:
         return {**chosen, "layout": family.indexer}
     if layer_type and layer_type not in known and not _ATTENDING.fullmatch(layer_type):
-        doubts.append(
-            f"layer_type {layer_type!r} is unknown, so this is the usual attention's rotation"
-            + (f" (the config has {known})" if known else "")
-        )
+        choices = f", or pass one of {known}" if known else ""
+        doubts.append(f"layer_type {layer_type!r} is unknown: leave it out{choices}")
     return chosen
 
 
@@ -204,12 +232,12 @@ def _with_new_names(config: Json, family: Family, asked: str | None) -> tuple[Js
 def fields_for_family(
     config: Json, family: Family, layer_type: str | None, doubts: list[str]
 ) -> Json:
-    """Returns the arguments of `Rotary` for a known family, and adds any guesses to `doubts`."""
+    """Returns the arguments of `Rotary` for a known family, and adds to `doubts`."""
     config, layer_type = _with_new_names(_with_defaults(config, family), family, layer_type)
     for key, needed in family.needs.items():
         if config[key] != needed and (config[key] or needed):
             off = f"with {key}={config[key]!r}, the model applies no rotary embedding"
-            # Zamba 2 can be given a rotation although this key is off, so it only gets a warning.
+            # Zamba 2 can be given a rotation although this key is off, so it is only in doubt.
             if key != "use_mem_rope":
                 raise ValueError(off)
             doubts.append(off)
@@ -221,16 +249,23 @@ def fields_for_family(
         )
     for key, (settled, otherwise) in family.ambiguous.items():
         if config.get(key) not in (None, *settled):
-            doubts.append(f"{key}={config[key]} is read as in later releases, but {otherwise}")
+            doubts.append(f"{key}={config[key]} has two readings, since {otherwise}")
     found = _by_layer_type(config, family, layer_type, doubts)
     return _choose(_by_layer_number(found, config, family), config, family, layer_type, doubts)
 
 
-def fields(config: object, layer_type: str | None) -> Json:
-    """Returns the arguments of `Rotary` for a config, with one warning that lists all guesses."""
-    doubts: list[str] = []
-    found = fields_for_family(*finding.model_of(config, doubts), layer_type, doubts)
-    if doubts:
-        listed = "; ".join(dict.fromkeys(doubts))
-        warnings.warn(f"Rotary.from_config: {listed}. {_HOW_TO_CHECK}.", stacklevel=3)
+def fields(config: object, layer_type: str | None, layout: str | None, doubts: list[str]) -> Json:
+    """Returns the arguments of `Rotary` for a config. A `layout` replaces the config's own."""
+    own, family = finding.model_of(config, doubts)
+    family = family._replace(layout_given=bool(layout), loaded=not isinstance(config, Mapping))
+    found = fields_for_family(own, family, layer_type, doubts)
+    if layout:
+        return {**found, "layout": layout}
+    if family.guessed and _with_defaults(own, family).get(family.layout_key or "") is None:
+        name = own.get("model_type")
+        doubts.append(
+            (f"no code is known for model_type {name!r}" if name else "it has no model_type")
+            + ', and no key says how the channels are paired: pass layout="halves" if the model '
+            'uses rotate_half, or layout="interleaved" if it pairs neighbours'
+        )
     return found

@@ -36,7 +36,7 @@ from fastpe_kernels.replay.tape import bits_of
 from .._call import scalings, views
 from .._call.request import Arrays, Layout, Options, Problem, Request
 from .._call.rotations import mean_axes, per_head
-from .._call.shapes import grid_of, is_integer
+from .._call.shapes import amplitude, is_integer
 from .._spec import Fourier, Learned, Nerf
 from ..encodings import Grid, Rotary, Sinusoidal
 from .projection import fuses
@@ -51,17 +51,6 @@ def _in_kernel(field: str) -> str:
 def contiguous(shape: tuple[int, ...], dtype: str, device: int | None) -> Layout:
     strides = tuple(ITEMSIZE[dtype] * math.prod(shape[k + 1 :]) for k in range(len(shape)))
     return Layout(shape, dtype, strides, device)
-
-
-def amplitude(options: Options) -> float:
-    encoding: object = options.encoding
-    if grid := grid_of(encoding):
-        encoding = grid.axis
-    if isinstance(encoding, Sinusoidal):
-        return encoding.amplitude
-    if isinstance(encoding, Rotary):
-        return encoding.amplitude * scalings.amplitude(encoding.scaling)
-    return options.amplitude
 
 
 def start(options: Options) -> int:

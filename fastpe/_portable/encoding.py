@@ -175,6 +175,14 @@ def rows(space: Space, matrix: Array, where: Digits, dtype: str) -> Array:
     return space.xp.where(inside[..., None], found, math.nan)
 
 
+def gathered(space: Space, matrix: Array, index: Array) -> Array:
+    """Return rows of the matrix, for a runtime that fails on an index beyond them.
+
+    It would count a negative index from the end, so such an index is moved beyond them too.
+    """
+    return matrix[space.xp.where(index < 0, 2**31 - 1, index)]
+
+
 def looked_up(tokens: Tokens, table: Array) -> Array:
     """Return each token's row of a learned table, or of a rotation's cos or sin."""
     space, dtype = tokens.space, tokens.compute
@@ -187,7 +195,7 @@ def looked_up(tokens: Tokens, table: Array) -> Array:
             space, table, tokens.with_offsets(phases.of_integers(tokens.coordinates())), dtype
         )
     index, live = tokens.in_one_number("int64"), tokens.live()
-    return cast(table[(index if live is None else index * live)[..., 0]], dtype)
+    return cast(gathered(space, table, (index if live is None else index * live)[..., 0]), dtype)
 
 
 def _by_column(space: Space, array: Array, axes: np.ndarray | None) -> Array:
@@ -276,7 +284,7 @@ def of(tokens: Tokens) -> Array:
         found = scaled(space, _of_points(tokens), amplitude)
     else:
         found = (_of_reals if real else _of_integers)(tokens)
-        found = scaled(space, found, lowering.amplitude(options))
+        found = scaled(space, found, shapes.amplitude(options))
     found, live = cast(found, tokens.compute), tokens.live()
     return found if live is None else space.xp.where(live, found, 0.0)
 

@@ -35,7 +35,7 @@ def _embedded(tokens: Tokens) -> Array:
     """Return each id's row of the embedding matrix. The row `padding_idx` gets no gradient."""
     space, weight, ids = tokens.space, tokens.request.arrays.source, tokens.request.arrays.ids
     if space.plain_angles:
-        return cast(weight[cast(ids, "int64")], tokens.compute)
+        return cast(encoding.gathered(space, weight, cast(ids, "int64")), tokens.compute)
     where = phases.of_integers(ids[..., None]).map(space.put)
     x, frozen = (
         encoding.rows(space, weight, where, tokens.compute),

@@ -15,6 +15,8 @@ from .._call.request import Arrays, Problem, Request
 from .._call.values import MAX_OFFSET
 from . import backends, indices, overlap
 
+Fields = tuple[str, ...]
+
 
 def _place(array: ArrayProxy) -> str:
     return shapes.HOST if array.layout.device is None else f"cuda:{array.layout.device}"
@@ -44,13 +46,17 @@ def _extremes(tape: Tape, array: ArrayProxy) -> list[int]:
     return tape.ask_each(backends.builtin("cpu.extremes"), array.address, *kind, *shape, *strides)
 
 
-def _surely_inside(tape: Tape, problem: Problem, request: Request) -> bool:
+def _surely_inside(tape: Tape, problem: Problem, request: Request, hidden: Fields) -> bool:
     """Whether `indices.check` is sure to pass, judging by each array's least and greatest value.
 
     This is the fast test, which a replay runs without Python. It ignores the mask, so False means
     only that the exact check is needed.
     """
-    arrays, first, last = request.arrays, request.offset, request.offset
+    arrays, first, last = (
+        request.arrays._replace(**dict.fromkeys(hidden)),
+        request.offset,
+        request.offset,
+    )
     if arrays.offsets is not None:
         least, greatest = _extremes(tape, arrays.offsets)
         if least < -MAX_OFFSET or greatest > MAX_OFFSET:
@@ -58,15 +64,18 @@ def _surely_inside(tape: Tape, problem: Problem, request: Request) -> bool:
         first, last = first + least, last + greatest
     if arrays.ids is not None:
         least, greatest = _extremes(tape, arrays.ids)
-        if least < 0 or greatest >= arrays.source.shape[0]:
+        if least < 0 or greatest >= request.arrays.source.shape[0]:
             return False
-    if not shapes.looks_up(problem, arrays):
+    if not shapes.looks_up(problem, request.arrays) or "positions" in hidden or "mask" in hidden:
         return True
     if arrays.positions is None:
         least, greatest = 0, problem.tokens[problem.counted[0]] - 1
     else:
         least, greatest = _extremes(tape, arrays.positions)
-    return first + least >= 0 and last + greatest < arrays.rows.shape[-2]
+    rows: int = request.arrays.rows.shape[-2]
+    if "offsets" in hidden:
+        return arrays.positions is not None or greatest < rows
+    return first + least >= 0 and last + greatest < rows
 
 
 def check_alike(queries: Request, keys: Request) -> None:
@@ -117,11 +126,11 @@ def check(tape: Tape, request: Request) -> Problem:
 
 
 def check_indices(tape: Tape, problem: Problem, request: Request) -> None:
-    """Refuses ids, positions and offsets that are out of range, if the data is on the host.
+    """Refuses ids, positions and offsets that are out of range.
 
-    On a GPU nothing is checked, because reading the values would make the host wait.
+    Values that are on a GPU are not checked, because reading them would make the host wait.
     """
-    if request.like().layout.device is None:
-        natively = backends.runs_on_its_device(request) and len(problem.tokens) <= MAX_RANK
-        if not (natively and _surely_inside(tape, problem, request)):
-            tape.call(indices.check, problem, request)
+    hidden = tuple(name for name, a in request.arrays.given() if a.layout.device is not None)
+    natively = backends.runs_on_its_device(request) and len(problem.tokens) <= MAX_RANK
+    if not (natively and _surely_inside(tape, problem, request, hidden)):
+        tape.call(indices.check, problem, request, hidden)

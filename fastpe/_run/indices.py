@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection
+
 import numpy as np
 
 from .._arrays.registry import host_values
@@ -61,22 +63,34 @@ def _check_rows(what: str, least: float, greatest: float, name: str, rows: int) 
     if least < 0 or greatest >= rows:
         raise IndexError(
             f"{what} {int(least if least < 0 else greatest)} is outside {name}, whose rows are "
-            f"0 to {rows - 1}"
+            f"0 to {int(rows) - 1}"
         )
 
 
-def check(problem: Problem, request: Request) -> None:
-    """Refuses a factor that is not finite, and any offset, id or table position out of range."""
-    arrays = request.arrays
+def check(problem: Problem, request: Request, hidden: Collection[str] = ()) -> None:
+    """Refuses a factor that is not finite, and any offset, id or table position out of range.
+
+    `hidden` names the inputs that must not be read, because they are on a device or are being
+    traced. Whatever does not depend on their values is still checked.
+    """
+    given = request.arrays
+    arrays = given._replace(**dict.fromkeys(hidden))
     if arrays.factor is not None:
-        values.check_finite(request.options.name("factor"), float(host_values(arrays.factor)))
+        factor = float(host_values(arrays.factor))
+        values.check_fits(request.options.name("factor"), factor, problem.dtype)
     if arrays.offsets is not None:
         offsets = _values_of(problem, request, "offsets")
         for extreme in (offsets.min(), offsets.max()):
             values.within_reach("offset", int(extreme))
     if arrays.ids is not None:
         ids = _values_of(problem, request, "ids")
-        _check_rows("id", int(ids.min()), int(ids.max()), "weight", arrays.source.shape[0])
-    if looks_up(problem, arrays):
-        rows, name = arrays.rows.shape[-2], "the learned table" if arrays.cos is None else "cos"
+        _check_rows("id", int(ids.min()), int(ids.max()), "weight", given.source.shape[0])
+    if not looks_up(problem, given) or "positions" in hidden or "mask" in hidden:
+        return
+    rows, name = given.rows.shape[-2], "the learned table" if given.cos is None else "cos"
+    if "offsets" not in hidden:
         _check_rows("position", *position_range(problem, request), name, rows)
+    elif given.positions is None and given.mask is None:
+        length = problem.tokens[problem.counted[0]]
+        if length > rows:
+            raise IndexError(f"{int(length)} tokens fit at no offset in {name} of {int(rows)} rows")

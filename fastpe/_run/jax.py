@@ -16,7 +16,7 @@ from .._call.names import Array
 from .._call.request import Arrays, Options, Problem, Request
 from .._portable import operations
 from .._portable.space import Space
-from . import lengths
+from . import indices, lengths
 from .pipeline import execute
 
 _SPACE = Space(
@@ -107,12 +107,16 @@ def evaluate(request: Request) -> jax.Array:
             on_host = on_host._replace(seed=np.array(high << 32 | low, np.uint64))
         return jnp.asarray(execute(request._replace(arrays=on_host)))
     problem = _check(request)
+    # Under `jax.export`, a size may be symbolic.
+    sizes = [n for _, each in arrays.given() for n in each.shape]
+    if all(isinstance(n, int) for n in sizes) and 0 not in problem.shape:
+        indices.check(problem, request, [name for name, each in arrays.given() if is_jax(each)])
     if problem.dtype == "float64" and not jax.enable_x64.value:
         raise TypeError("the result would be float64, which JAX has only with jax_enable_x64")
     # Running one operation at a time compiles nothing that depends on a number. It also keeps
     # NumPy arrays and a far offset whole, where `jit` would narrow them to 32 bits.
     stepwise = traced or not all(a is None or is_jax(a) for a in arrays)
-    stepwise |= abs(request.offset) >= 2**31
+    stepwise |= abs(request.offset) >= 2**31 or (request.offset != 0 and arrays.offsets is not None)
     if shapes.follows_length(options.encoding):
         if any(isinstance(a, jax.core.Tracer) for a in (arrays.positions, arrays.offsets)):
             raise ValueError(

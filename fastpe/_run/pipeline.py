@@ -22,7 +22,7 @@ from fastpe_kernels.replay.tape import Tape, TracedObject
 from .._arrays import registry
 from .._arrays.base import ArrayProxy
 from .._arrays.numpy import NUMPY, in_byte_order
-from .._call import operations, shapes, values
+from .._call import shapes, values
 from .._call.names import Array
 from .._call.request import Arrays, Layout, Options, Pair, Problem, Request, each_of
 from .._plan import lowering, projection, waves
@@ -31,13 +31,13 @@ from . import backends, checks, lengths, overlap, proxies, replay, seeds, transf
 _log = logging.getLogger("fastpe.plan")
 
 
-def _with_plain_numbers(tape: Tape, request: Request) -> Request:
+def _with_plain_numbers(tape: Tape, problem: Problem, request: Request) -> Request:
     """Replaces a scale or an amplitude that is a 0-d array on the host by its number."""
     factor, name = request.arrays.factor, request.options.name("factor")
     if factor is None or factor.layout.device is not None:
         return request
     value = tape.ask_real(float, factor)
-    values.check_finite(name, value)
+    values.check_fits(name, value, problem.dtype)
     return request.having(**{name: value}, factor=None)
 
 
@@ -65,6 +65,16 @@ def _stream(tape: Tape, like: ArrayProxy) -> object:
     if like.library.outlives_a_reset:
         tape.expect(incarnation, driver.incarnation, like.layout.device)
     return like.library.current_stream(tape, like)
+
+
+def _after_other_streams(tape: Tape, request: Request, stream: object) -> None:
+    """Makes the call wait for any array that may still be being written on another stream."""
+    like: ArrayProxy = request.like()
+    for _, each in request.given():
+        is_foreign = each.library is not like.library or each.library.has_stream_in_arrays
+        if is_foreign and each is not like and each.layout.device is not None:
+            theirs = each.library.current_stream(tape, each)
+            tape.call(transfer.wait_for_other, each.layout.device, theirs, stream)
 
 
 def _target(request: Request) -> Target:
@@ -147,7 +157,8 @@ def run(tape: Tape, asked: Request | Pair) -> TracedObject:
     checked = []
     for each in each_of(asked):
         each = each.having(axis=int(each.options.axis), order=int(each.options.order))
-        checked.append((checks.check(tape, each), _with_plain_numbers(tape, each)))
+        problem = checks.check(tape, each)
+        checked.append((problem, _with_plain_numbers(tape, problem, each)))
     if isinstance(asked, Pair):
         checks.check_alike(*asked)
         checks.check_apart(tape, *asked)
@@ -171,6 +182,8 @@ def run(tape: Tape, asked: Request | Pair) -> TracedObject:
             _run_with_transfer(tape, problem, request, made["out"])
     elif work:
         stream = _stream(tape, like)
+        for _, request, _ in work:
+            _after_other_streams(tape, request, stream)
         backends.launch(tape, [_plan(tape, *each, decision, stream) for each in work], like, stream)
     for each in each_of(asked):
         if each.out is not None:
@@ -185,8 +198,13 @@ def _from_fields(offset: int, out: object, *fields: Array) -> Request:
     return Request(Options(*fields[:count]), Arrays(*fields[count:]), offset, out)
 
 
-def _pair_from_fields(keys: Array, out: Array, *fields: Array) -> Pair:
-    return operations.paired(_from_fields(*fields), keys, out)
+def _fields(request: Request) -> tuple[object, ...]:
+    return request.offset, request.out, *request.options, *request.arrays
+
+
+def _pair_from_fields(*fields: Array) -> Pair:
+    half = len(fields) // 2
+    return Pair(_from_fields(*fields[:half]), _from_fields(*fields[half:]))
 
 
 _SINGLE = replay.Entry(_from_fields, lambda miss: miss.record(run))
@@ -229,9 +247,6 @@ def _result_for_caller(request: Request, result: Array) -> Array:
 def execute(asked: Request | Pair) -> Array:
     """Returns the result of a request on lists or arrays of any library, by replay if it can."""
     if isinstance(asked, Request):
-        options, arrays, offset, out = _readable(asked)
-        return _result_for_caller(asked, replay.call(_SINGLE, offset, out, *options, *arrays))
-    ready = Pair(*map(_readable, asked))
-    (options, arrays, offset, out), keys = ready.joined()
-    results = replay.call(_PAIR, keys, ready.keys.out, offset, out, *options, *arrays)
+        return _result_for_caller(asked, replay.call(_SINGLE, *_fields(_readable(asked))))
+    results = replay.call(_PAIR, *_fields(_readable(asked[0])), *_fields(_readable(asked[1])))
     return tuple(map(_result_for_caller, asked, results))

@@ -12,7 +12,9 @@ import sys
 
 import numpy as np
 
-from .._arrays.registry import is_jax, is_tensor
+from fastpe_kernels.cuda import driver
+
+from .._arrays.registry import find, is_jax, is_tensor
 from .._call import tracing, values
 from .._call.names import Array
 
@@ -30,6 +32,11 @@ def as_array(seed: Array, like: Array, *others: Array) -> Array:
             return None
         if any(map(is_jax, (like, *others))):
             raise ValueError("seed is None, but JAX has no generator of its own: pass a key")
+        if (library := find(like)) and driver.capturing(library.stream(like)):
+            raise ValueError(
+                "seed is None, but a CUDA graph would repeat one mask at every replay: pass a 0-d "
+                "array on the GPU as seed, and change it between replays"
+            )
         seed = secrets.randbits(64)
     if not values.is_integer(seed):
         return seed  # It is checked with the call's other arrays.

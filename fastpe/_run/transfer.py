@@ -47,6 +47,16 @@ def resident(array: Array, device: int) -> constants.Constant:
 address_on = constants.Constant.use
 
 
+def wait_for_other(device: int, other: int, stream: int) -> None:
+    """Waits for the stream `other`, unless it is the call's own or a graph is being captured.
+
+    Nothing runs during a capture, so there is then nothing to wait for.
+    """
+    is_same = (other or driver.LEGACY_STREAM) == (stream or driver.LEGACY_STREAM)
+    if not (is_same or driver.capturing(stream) or driver.capturing(other)):
+        driver.wait(device, other)
+
+
 def by_reference(problem: Problem, request: Request, out: Array) -> None:
     """Computes the result with the float64 oracle on the host, and rounds it into `out`."""
     request = _map_arrays(request, lambda library, array: library.host_values(array))

@@ -30,7 +30,7 @@ from .._run.pipeline import execute, execute_ready
 from . import batching, derivatives, internals
 from .derivatives.saved import Rule, SavedCall
 from .schemas import call_operator
-from .state import holds_values, needs_gradient
+from .state import holds_values, needs_gradient, refuse_transformed_export
 
 # The `ctx` of an autograd function. It takes any attribute, so it has no narrower type.
 Context = Any
@@ -199,6 +199,7 @@ apply_replayed = internals.bare_apply(_Replayed)
 
 def differentiably(request: Request) -> Tensor:
     """Run a request through the autograd function that suits the active transforms."""
+    refuse_transformed_export()
     function = _Transformable if internals.transforms_active() else _Differentiable
     result: Tensor = function.apply(Settings(request.options, request.offset), *request.arrays)
     return result

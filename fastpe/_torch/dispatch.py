@@ -38,7 +38,7 @@ from .._run.pipeline import execute
 from .._run.replay import Miss
 from . import autograd, guards, internals, onnx, operators, portable  # noqa: F401 (registers them)
 from .schemas import call_pair_operator
-from .state import holds_values, is_plain, needs_gradient
+from .state import holds_values, is_exporting_onnx, is_plain, needs_gradient
 from .tokens import adopt, check_together, refuse_meta
 
 
@@ -80,8 +80,9 @@ def _as_tensors(request: Request, keeps_host: bool) -> Request:
 
 def _unsharded(request: Request) -> Tensor:
     """Run a request on plain tensors: for ONNX, on the portable backend, or with a kernel."""
-    if onnx.is_exporting():
-        return onnx.evaluate(request)
+    if is_exporting_onnx():
+        result: Tensor = onnx.evaluate(request)
+        return result
     if portable.is_inline(request):
         return portable.evaluate(request, autograd.run)
     return autograd.run(request)
@@ -167,7 +168,7 @@ def with_plain_tensors(run: Callable[[Request], Tensor], asked: Request | Pair) 
     distributed = getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", ())
     is_sharded = any(isinstance(each, distributed) for each in tensors)
     inline = run is _unsharded and portable.is_inline(each_of(asked)[0])
-    keeps_host = inline and not (is_sharded or onnx.is_exporting())
+    keeps_host = inline and not (is_sharded or is_exporting_onnx())
     requests = [_as_tensors(each, keeps_host) for each in each_of(asked)]
     if isinstance(asked, Pair):
         check_together(requests[0].arrays.source, requests[1].arrays.source)
@@ -177,7 +178,9 @@ def with_plain_tensors(run: Callable[[Request], Tensor], asked: Request | Pair) 
         import fastpe._torch.sharded as sharded
 
         results = [sharded.evaluate(each, run) for each in requests]
-    elif isinstance(asked, Pair) and _uses_pair_operator(asked, run):
+    elif isinstance(asked, Pair) and run is _unsharded and is_exporting_onnx():
+        results = list(onnx.evaluate(Pair(*requests)))
+    elif isinstance(asked, Pair) and _uses_pair_operator(asked):
         results = list(call_pair_operator(*Pair(*requests).joined()))
     else:
         results = [run(each) for each in requests]
@@ -185,16 +188,18 @@ def with_plain_tensors(run: Callable[[Request], Tensor], asked: Request | Pair) 
         if out is not None:
             _check_fit(result, out)
     if any(out is not None for out in outs):
+        if not torch.compiler.is_compiling() and internals.is_tracing() and is_exporting_onnx():
+            raise ValueError("out is given, which dynamo=False cannot export: use the result")
         _check_out_memory(asked)
     results = [r if out is None else out.copy_(r) for r, out in zip(results, outs)]  # noqa: B905
     return tuple(results) if isinstance(asked, Pair) else results[0]
 
 
-def _uses_pair_operator(pair: Pair, run: Callable[[Request], Tensor]) -> bool:
+def _uses_pair_operator(pair: Pair) -> bool:
     """Return whether q and k can go through the operator that rotates both in one launch."""
-    if portable.is_inline(pair.queries):
+    if pair.queries.options.apart or portable.is_inline(pair.queries):
         return False
-    return not (internals.transforms_active() or (run is _unsharded and onnx.is_exporting()))
+    return not internals.transforms_active()
 
 
 def route(miss: Miss, asked: Request | Pair) -> Array:

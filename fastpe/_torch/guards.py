@@ -19,13 +19,15 @@ from torch import Tensor
 
 from fastpe_kernels.replay.tape import Tape, TracedObject
 
-from .._arrays.torch import LOW_ADDRESS
 from .._call.request import Pair, Request, each_of
 from .._run import pipeline
 from .._run.replay import Miss
 from . import autograd, internals, pairs
 from .state import has_memory, needs_gradient
 
+#: A tensor with no memory gives its offset into its storage as its address. Real memory is seldom
+#: this low, so only a tensor below it needs a closer look.
+LOW_ADDRESS = 1 << 36
 _requires_grad = operator.attrgetter("requires_grad")
 
 
@@ -36,7 +38,7 @@ def can_record(miss: Miss, request: Request | Pair) -> bool:
     that needs a gradient must also have no `out`, and only tensors as its inputs.
     """
     if isinstance(request, Pair):
-        if not (all(can_record(miss, each) for each in request) and pairs.can_join(request)):
+        if not all(can_record(miss, each) for each in request):
             return False
         if not all(isinstance(each.arrays.source, Tensor) for each in request):
             return False
@@ -45,7 +47,7 @@ def can_record(miss: Miss, request: Request | Pair) -> bool:
             for each in request
         )
         tensors = [a for each in request for a in each.arrays if isinstance(a, Tensor)]
-        return not any(map(needs_gradient, tensors)) or all(ordinary)
+        return not any(map(needs_gradient, tensors)) or (all(ordinary) and pairs.can_join(request))
     if internals.forward_level() >= 0 or not miss.can_record(request):
         return False
     arrays = [each for each in (*request.arrays, request.out) if each is not None]

@@ -89,3 +89,19 @@ current_device = _private("_C._cuda_getDevice", torch.cuda.current_device)
 def bare_apply(function: type[torch.autograd.Function]) -> Callable[..., Tensor]:
     """Return `function.apply` without its handling of torch.func's wrappers, which takes 2 us."""
     return getattr(super(torch.autograd.Function, function), "apply", function.apply)
+
+
+def is_hooked(layer: torch.nn.Module) -> bool:
+    """Return whether calling a module runs more than its class's `forward`."""
+    own, every = layer.__dict__, torch.nn.modules.module
+    return bool(
+        "forward" in own
+        or layer._forward_hooks
+        or layer._forward_pre_hooks
+        or layer._backward_hooks
+        or layer._backward_pre_hooks
+        or every._global_forward_hooks
+        or every._global_forward_pre_hooks
+        or every._global_backward_hooks
+        or every._global_backward_pre_hooks
+    )

@@ -7,7 +7,6 @@ in place of the usual integer phases, because ONNX cannot shift a signed integer
 
 from __future__ import annotations
 
-import sys
 import weakref
 from collections.abc import Callable
 
@@ -16,28 +15,22 @@ import torch
 from torch import Tensor
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
 
-from .._call import scalings
-from .._call.request import Request
-from .._call.shapes import follows_length
+from .._call import scalings, shapes
+from .._call.names import Array
+from .._call.request import Pair, Request, map_requests
 from .._portable import operations
+from .._portable.encoding import Tokens
 from .._portable.space import Space
 from .._spec import Spec
 from ..encodings import Rotary
-from . import onnx_encoding, tokens
+from . import onnx_checks, onnx_encoding, tokens
 from .schemas import is_symbolic, with_varying_factors
-from .state import watched
+from .state import refuse_transformed_export
 
+_Constant = Callable[[np.ndarray, torch.device], Tensor]
 #: These are the constants of each graph that is being traced. Layers that share their constants
 #: have equal formulas, which are merged. The exporter itself merges only small constants.
 _constants: weakref.WeakKeyDictionary[object, dict[object, Tensor]] = weakref.WeakKeyDictionary()
-
-
-def is_exporting() -> bool:
-    """Return whether this thread is being traced for ONNX.
-
-    PyTorch's flag is not enough, because it is also set while another thread exports.
-    """
-    return "torch.onnx" in sys.modules and torch.onnx.is_in_onnx_export() and watched()
 
 
 def node(values: np.ndarray, device: torch.device) -> Tensor:
@@ -67,20 +60,24 @@ def _needs_a_length(encoding: Spec) -> bool:
     export would fix it at the example's, and ONNX keeps no guard that says so.
     """
     if not isinstance(encoding, Rotary) or not any(map(is_symbolic, encoding._sizes)):
-        return follows_length(encoding)
+        return shapes.follows_length(encoding)
     trained = scalings.trained_length(encoding.scaling) or 0
     return not onnx_encoding.is_sure(encoding._sizes[0] <= trained)
 
 
-def evaluate(
-    request: Request, constant: Callable[[np.ndarray, torch.device], Tensor] = tokens.constant
-) -> Tensor:
-    """Run a request in operations that ONNX has. `constant` makes a tensor of a NumPy array."""
+def evaluate(asked: Request | Pair, constant: _Constant = tokens.constant) -> Array:
+    """Run a request or a pair in ONNX's operations. `constant` makes a tensor of a NumPy array."""
+    claims = onnx_checks.of_lengths(asked) if isinstance(asked, Pair) else []
+    return map_requests(lambda each: _evaluate(each, constant, claims), asked)
+
+
+def _evaluate(request: Request, constant: _Constant, claims: list[onnx_checks.Claim]) -> Tensor:
     if _needs_a_length(request.options.encoding):
         raise ValueError(
             "dynamic scaling and longrope cannot be exported to ONNX: fix them with at_length() "
             "of a constant"
         )
+    refuse_transformed_export()
     if request.options.threshold:
         raise ValueError(
             "fused dropout cannot be exported to ONNX: export the model in eval mode, or pass "
@@ -106,6 +103,16 @@ def evaluate(
         # layer, in float64. It leaves these zeros to the runtime, which merges the layers first.
         return (put(np.array(0)).new_zeros(n, dtype=torch.int64) + 1).cumsum(0) - 1
 
-    space = Space(torch, put, count, sinusoids=onnx_encoding.of)
-    result: Tensor = operations.evaluate(space, operations.problem_of(request), request)
+    def sinusoids(of: Tokens) -> Tensor:
+        found = onnx_encoding.of(of)
+        return found if zero is None else found + zero.to(found.dtype)
+
+    problem = operations.problem_of(request)
+    if isinstance(request.offset, int):
+        shapes.check_offset(request.options, problem, request.offset)
+    tokens.check_indices(problem, request)
+    request, zero = onnx_checks.checked(problem, request, claims)
+    result: Tensor = operations.evaluate(
+        Space(torch, put, count, sinusoids=sinusoids), problem, request
+    )
     return result.contiguous()

@@ -22,7 +22,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .._plan import lowering
+from .._call import shapes
 from .._portable.encoding import SUMMED_INPUTS, Tokens, scaled
 from .._portable.space import Space, cast
 from .._spec import Fourier, Nerf
@@ -43,7 +43,7 @@ def is_sure(claim: bool | torch.SymBool) -> bool:
     return torch.fx.experimental.symbolic_shapes.statically_known_true(claim)
 
 
-def _maximum(number: int, limit: int) -> int | None:
+def maximum(number: int, limit: int) -> int | None:
     """Return the least bound that a size is known to keep to, or None if that is above `limit`."""
     if not is_symbolic(number):  # Under the older exporter a size is a tensor, with no bound.
         return number if isinstance(number, int) and number <= limit else None
@@ -74,7 +74,7 @@ class _Formula(NamedTuple):
 
     def at(self, coordinates: Tensor) -> Tensor:
         """Compute the columns. Runtimes have long had a float64 sine, but not a cosine."""
-        space, amplitude = self.tokens.space, lowering.amplitude(self.tokens.request.options)
+        space, amplitude = self.tokens.space, shapes.amplitude(self.tokens.request.options)
         angles = _project(space, coordinates.double(), self.axes, self.rates)
         sines = scaled(space, torch.sin(angles + space.put(self.shifts)), amplitude)
         found: Tensor = cast(sines, self.tokens.compute)
@@ -90,7 +90,7 @@ class _Formula(NamedTuple):
 
     def rows_for(self, length: int) -> int | None:
         """Return the rows that a length needs, or None if it has no maximum of ordinary size."""
-        return _maximum(length, _LARGEST_TABLE // len(self.rates))
+        return maximum(length, _LARGEST_TABLE // len(self.rates))
 
 
 def _looked_up(formula: _Formula, positions: Tensor, first: int, length: int) -> Tensor:
@@ -100,7 +100,7 @@ def _looked_up(formula: _Formula, positions: Tensor, first: int, length: int) ->
     it lacks. The rest are computed. There usually are none, and that costs next to nothing.
     """
     width = len(formula.rates)
-    if _maximum(positions.shape[0], _FEW_VALUES // width) is not None:
+    if maximum(positions.shape[0], _FEW_VALUES // width) is not None:
         return formula.at(positions[:, None] + first)
     rows = max(formula.rows_for(length) or 0, min(_USUAL_TABLE // width, _USUAL_ROWS))
     lacking = positions != positions.clamp(0, rows - 1)

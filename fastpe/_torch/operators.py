@@ -19,6 +19,7 @@ from collections.abc import Callable
 
 import torch
 from torch import Tensor
+from torch.fx.experimental.proxy_tensor import get_proxy_mode
 
 from .._call.names import Array
 from .._call.operations import OPERATIONS, ROTATE
@@ -26,8 +27,18 @@ from .._call.request import Layout, Operation, Pair, Request, each_of, map_reque
 from .._portable.operations import problem_of
 from .._run import pipeline, replay
 from .._run.replay import Entry, Miss
-from . import autograd, batching, guards, internals, onnx, pairs, portable, schemas, tokens
-from .state import is_plain, needs_gradient
+from . import (
+    autograd,
+    batching,
+    guards,
+    internals,
+    onnx,
+    pairs,
+    portable,
+    schemas,
+    tokens,
+)
+from .state import is_exporting_onnx, is_plain, needs_gradient
 
 _Kernel = Callable[..., Array]
 _library = torch.library.Library("fastpe", "DEF")
@@ -39,6 +50,14 @@ def _route_at_autograd(miss: Miss) -> Tensor | tuple[Tensor, ...]:
     It is recorded here if possible, so that a replay skips the second trip through the dispatcher.
     """
     asked = miss.request()
+    if is_exporting_onnx():
+        # A program that holds our operator is being traced again for ONNX. Without a tracer, the
+        # exporter is only asking for the results' shapes.
+        is_traced = get_proxy_mode() is not None or internals.is_tracing()
+        result: Tensor = (
+            onnx.evaluate(asked, onnx.node) if is_traced else map_requests(_empty, asked)
+        )
+        return result
     if not portable.is_wanted(each_of(asked)[0]) and guards.can_record(miss, asked):
         return miss.record(guards.run_guarded)
     return _unrecorded_pair(asked) if isinstance(asked, Pair) else _unrecorded(asked)
@@ -54,7 +73,7 @@ def _route_below_autograd(miss: Miss) -> Tensor | tuple[Tensor, ...]:
 
 def _unrecorded_pair(pair: Pair) -> Tensor | tuple[Tensor, ...]:
     """Rotate q and k at the autograd key, without a recording: together if possible, else apart."""
-    if onnx.is_exporting() or portable.is_wanted(pair.queries) or not pairs.can_join(pair):
+    if portable.is_wanted(pair.queries) or not pairs.can_join(pair):
         return tuple(map(_unrecorded, pair))
     queries, keys = pair.joined()
     if any(each is not None and needs_gradient(each) for each in (keys, *queries.arrays)):
@@ -67,8 +86,6 @@ def _unrecorded_pair(pair: Pair) -> Tensor | tuple[Tensor, ...]:
 
 def _unrecorded(request: Request) -> Tensor:
     """Run a request at the autograd key, without a recording."""
-    if onnx.is_exporting():  # A program that holds our operator is being traced again for ONNX.
-        return onnx.evaluate(request, onnx.node)
     if portable.is_inline(request):
         return portable.evaluate(request, autograd.run)
     # While a graph is traced, a tensor may have a tangent that `needs_gradient` cannot see.
@@ -91,8 +108,16 @@ def _kernel(entry: Entry, sizes_at: int, *given: object) -> Tensor | tuple[Tenso
 
 
 def _fake(operation: Operation, *given: object) -> Array:
-    """Check the arguments and return empty results of the right shapes and dtypes, for tracers."""
-    request = schemas.to_request(operation, *given)
+    if is_exporting_onnx():  # The autograd key, where the call would be replaced, was skipped.
+        raise ValueError(
+            "a call of fastpe cannot be exported to ONNX from inside torch.cond or another "
+            "control-flow operator, nor in inference mode: move the call out of it"
+        )
+    return _empty(schemas.to_request(operation, *given))
+
+
+def _empty(request: Request) -> Array:
+    """Check a request and return empty results of the right shapes and dtypes, for tracers."""
     tokens.refuse_meta(request)
     problem = problem_of(request)
     like: Tensor = request.like()

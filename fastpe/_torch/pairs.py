@@ -34,9 +34,14 @@ def can_join(pair: Pair) -> bool:
     """Return whether one autograd function can serve both q and k.
 
     It gives only the gradients of q, k and their norms' weights. So no other input may need one,
-    and neither forward mode nor a torch.func transform may be active.
+    and neither forward mode nor a torch.func transform may be active. Nor may q have positions of
+    its own.
     """
-    if internals.transforms_active() or internals.forward_level() >= 0:
+    if (
+        pair.queries.options.apart
+        or internals.transforms_active()
+        or internals.forward_level() >= 0
+    ):
         return False
     return not any(
         isinstance(a, Tensor) and needs_gradient(a) for a in constants(pair.queries.arrays)

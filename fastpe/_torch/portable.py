@@ -14,10 +14,10 @@ from .._call import shapes
 from .._call.request import Arrays, Request
 from .._portable import operations
 from .._portable.space import Space
-from .._run import indices, lengths
+from .._run import lengths
 from . import tokens
 from .schemas import with_varying_factors
-from .state import holds_values, traced, watched
+from .state import traced, watched
 
 
 def is_wanted(request: Request) -> bool:
@@ -76,11 +76,7 @@ def evaluate(request: Request, on_host: Callable[[Request], Tensor]) -> Tensor:
         if isinstance(each, Tensor)
     }
     shapes.check_places(options, places, options.like_field(request.arrays))
-    readable = all(holds_values(a) and a.is_cpu for a in request.arrays if isinstance(a, Tensor))
-    # Indices are checked only if they can be read on the host. Otherwise a bad index gives NaN, as
-    # it does on a GPU.
-    if readable and 0 not in problem.shape:
-        indices.check(problem, request)
+    tokens.check_indices(problem, request)
     if shapes.follows_length(options.encoding):
         request = lengths.at_its_length(problem, request)
     kind = like.device.type

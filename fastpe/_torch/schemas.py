@@ -20,7 +20,7 @@ from torch import Tensor
 
 from .. import _spec
 from .._arrays.torch import has_kernels
-from .._call import operations
+from .._call import operations, rotations
 from .._call.names import Array
 from .._call.request import Arrays, Operation, Options, Pair, Request
 from .._call.shapes import follows_length
@@ -59,6 +59,9 @@ _OPTIONAL = {
     "norm_weight": ("Tensor?", None),
     "key_weight": ("Tensor?", None),
     "normed": ("Tensor?", None),
+    # Programs that were saved without these two flags take a guess where they would now refuse.
+    "same_length": ("bool", False),  # q and k must be equally long.
+    "whole_head": ("bool", False),  # Without a `dim`, cos must not be half as wide as the head.
 }
 #: These fields of `Arrays` are passed in an argument of another name, as in the first release.
 _RENAMED = {"cos": "table", "sin": "phase", "weights": "table", "factor": "varying_scale"}
@@ -131,6 +134,8 @@ def to_arguments(request: Request) -> dict[str, object]:
         rare |= {"channel_axis": options.channel_axis, "usual_axis": options.usual_axis}
     if isinstance(encoding, Rotary):
         scale = -1.0 if options.backwards else 1.0
+        if arrays.cos is not None and encoding.dim is None:
+            rare["whole_head"] = True
     elif isinstance(encoding, (_spec.Fourier, _spec.Nerf)):
         scale = options.amplitude
     return {
@@ -190,6 +195,8 @@ def from_arguments(operation: Operation, named: dict[str, Array]) -> Request:
         encoding = _spec.build(named["encoding"], named["sizes"])
     elif named["encoding"] is not None:
         encoding = _spec.parse(named["encoding"])
+    if isinstance(encoding, Rotary) and named["table"] is not None and not named.get("whole_head"):
+        encoding = rotations.of_whole_head(encoding, named["source"])
     scale, rotates = named["scale"], isinstance(encoding, Rotary)
     of_points = isinstance(encoding, (_spec.Fourier, _spec.Nerf))
     options = Options(
@@ -209,6 +216,7 @@ def from_arguments(operation: Operation, named: dict[str, Array]) -> Request:
         extra_length=named.get("extra_length", 0),
         threshold=named.get("threshold", 0),
         norm=cast(RMSNorm, _spec.parse(named["norm"])) if named.get("norm") else None,
+        align=None if named.get("same_length") else "start",
     )
     return Request(options, arrays_in(operation, named), named["offset"])
 
@@ -255,9 +263,12 @@ def apart(given: tuple[Array, ...]) -> list[tuple[Array, ...]]:
     keys = queries | {"source": given[0]}
     if "norm_weight" in queries:
         keys["norm_weight"] = queries.get("key_weight")
-    return [tuple(each.values())[: _NAMES.index("key_weight")] for each in (queries, keys)]
+    return [
+        tuple(None if n == "key_weight" else v for n, v in each.items()) for each in (queries, keys)
+    ]
 
 
 def call_pair_operator(queries: Request, keys: Tensor) -> tuple[Tensor, ...]:
-    results: tuple[Tensor, ...] = _operator("rotate_qk", queries)(keys, **to_arguments(queries))
+    named = to_arguments(queries) | {"same_length": queries.options.align is None}
+    results: tuple[Tensor, ...] = _operator("rotate_qk", queries)(keys, **named)
     return results

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import sys
+
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
@@ -19,6 +21,23 @@ def traced() -> bool:
 def watched() -> bool:
     """Return whether operations are being recorded, or transformed by torch.func."""
     return traced() or internals.transforms_active()
+
+
+def is_exporting_onnx() -> bool:
+    """Return whether this thread is being traced for ONNX.
+
+    PyTorch's flag is not enough, because it is also set while another thread exports.
+    """
+    return "torch.onnx" in sys.modules and torch.onnx.is_in_onnx_export() and watched()
+
+
+def refuse_transformed_export() -> None:
+    """Raise if an exporter is tracing a call inside one of torch.func's transforms."""
+    if internals.transforms_active() and (torch.compiler.is_exporting() or is_exporting_onnx()):
+        raise ValueError(
+            "a call of fastpe cannot be exported from inside vmap or another torch.func "
+            "transform: give it the whole batch, since it takes any number of batch axes"
+        )
 
 
 def has_memory(tensor: Tensor) -> bool:

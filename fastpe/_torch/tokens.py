@@ -24,8 +24,9 @@ from .._plan.waves import waves as waves_of
 from .._portable.encoding import Tokens
 from .._portable.operations import problem_of
 from .._portable.space import Space
+from .._run import indices
 from .._spec import Fourier, parse
-from .state import traced
+from .state import holds_values, traced
 
 
 def adopt(array: object) -> Tensor:
@@ -54,6 +55,18 @@ def refuse_meta(request: Request) -> None:
                 f"{options.like_name(request.arrays)} is on {place}: give it values, "
                 "as with to_empty() and then load_state_dict() or reset_parameters()"
             )
+
+
+def check_indices(problem: Problem, request: Request) -> None:
+    """Refuse the indices that can be known to lie outside a table, without waiting for a device.
+
+    A size or an offset that is being traced is not known, since the program may get others.
+    """
+    tensors = [(name, each) for name, each in request.arrays.given() if isinstance(each, Tensor)]
+    sizes = (request.offset, *problem.shape, *(n for _, each in tensors for n in each.shape))
+    if all(type(n) is int for n in sizes) and 0 not in problem.shape:
+        hidden = [name for name, each in tensors if not (holds_values(each) and each.is_cpu)]
+        indices.check(problem, request, hidden)
 
 
 def check_together(queries: Tensor, keys: Tensor) -> None:

@@ -12,7 +12,6 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import itertools
-import warnings
 from collections.abc import Iterator, Sequence
 from types import FunctionType
 from typing import Any, NamedTuple
@@ -22,6 +21,7 @@ import torch
 from torch import Tensor, nn
 
 from .._call import scalings
+from .._config import reading
 from ..encodings import Rotary
 from . import _tables
 from ._functions import unwrapped
@@ -193,9 +193,9 @@ def _guesses(module: Any, layer_type: str | None) -> Iterator[Rotary]:
 
 def _described(config: object, layer_type: str | None) -> tuple[list[Rotary], bool]:
     """Returns the config's rotation, if it has one, and whether it was read with no guess."""
-    with contextlib.suppress(TypeError, ValueError), warnings.catch_warnings(record=True) as seen:
-        warnings.simplefilter("always")
-        return [Rotary.from_config(config, layer_type=layer_type)], not seen
+    doubts: list[str] = []
+    with contextlib.suppress(TypeError, ValueError):
+        return [Rotary(**reading.fields(config, layer_type, None, doubts))], not doubts
     return [], False
 
 

@@ -21,7 +21,7 @@ from torch.nn.functional import pad
 
 from .._call.names import ColumnLayout
 from ..encodings import Rotary
-from ..rotary import apply_rotary, apply_rotary_qk
+from ..rotation import apply_rotary, apply_rotary_qk
 
 #: The columns of cos and sin that a function may read. "channels" is one for each rotated channel,
 #: and "pairs" one for each pair. The others take one for each pair from a table of the full width.

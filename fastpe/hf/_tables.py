@@ -26,7 +26,7 @@ from .._call import scalings
 from .._plan.frequencies import radians
 from .._torch.state import PLAIN_TYPES, needs_gradient, watched
 from ..encodings import Rotary
-from ..rotary import apply_rotary
+from ..rotation import apply_rotary
 from ._forms import unpacked
 
 #: The relative error that float32 arithmetic may give a model's angles.

@@ -10,6 +10,7 @@ from . import _structure
 from ._callers import check_callers
 from ._probe import probe
 from ._report import Doubt, Outcome, Recipe, Report
+from ._stored_table import is_sequence_first
 from .sequences import PositionalEncoding
 
 
@@ -25,7 +26,7 @@ def _rename_input(
 
 def _build(old: nn.Module, recipe: Recipe) -> PositionalEncoding:
     """Return our module in the old one's mode, with its dropout layer if it used one."""
-    new = PositionalEncoding(**recipe._asdict(), fused_dropout=True).train(old.training)
+    new = PositionalEncoding(**recipe._asdict()).train(old.training)
     layers = [each for each in old.children() if isinstance(each, nn.Dropout)]
     # The very layer is kept, because it has a mode of its own and the model may share it.
     new.dropout = next((each for each in layers if each.p == recipe.dropout), new.dropout)
@@ -54,10 +55,10 @@ def _replacement(model: nn.Module, old: nn.Module) -> tuple[PositionalEncoding, 
     recipe = probe(old, table, encoding)
     new = _build(old, recipe)
     check_callers(model, old, *_carry_over(old, new))
-    new._table_name, new._table_shape = name, tuple(table.shape)
+    new._table_name = name
     if argument != "x":
         new.register_forward_pre_hook(functools.partial(_rename_input, argument), with_kwargs=True)
-    return new, recipe.call(table.shape[-1])
+    return new, recipe.call(table.shape[-1], is_sequence_first(table))
 
 
 def convert(model: nn.Module) -> Report:
@@ -82,7 +83,7 @@ def convert(model: nn.Module) -> Report:
     ...     def forward(self, x):
     ...         return 4 * x + self.pe[: x.size(1)]
     >>> print(fastpe.nn.convert(torch.nn.Sequential(Encoding())))
-    0: replaced by fastpe.nn.PositionalEncoding(scale=16**0.5, fused_dropout=True)
+    0: replaced by fastpe.nn.PositionalEncoding(scale=16**0.5)
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}")

@@ -18,8 +18,11 @@ class Recipe(NamedTuple):
     dropout: float
     batch_first: bool
 
-    def call(self, dim: int) -> str:
-        """Return the constructor call as source code, without the arguments that are defaults."""
+    def call(self, dim: int, states_axes: bool) -> str:
+        """Return the constructor call as source code, without the arguments that are defaults.
+
+        With `states_axes` it has `batch_first` all the same, which loading the old table needs.
+        """
         changed = [
             f"{field.name}={value!r}"
             for field in dataclasses.fields(self.encoding)
@@ -30,9 +33,9 @@ class Recipe(NamedTuple):
             words.append(f"scale={dim}**0.5" if self.scale == dim**0.5 else f"scale={self.scale}")
         if self.dropout:
             words.append(f"dropout={self.dropout}")
-        if not self.batch_first:
-            words.append("batch_first=False")
-        return f"fastpe.nn.PositionalEncoding({', '.join([*words, 'fused_dropout=True'])})"
+        if states_axes or not self.batch_first:
+            words.append(f"batch_first={self.batch_first}")
+        return f"fastpe.nn.PositionalEncoding({', '.join(words)})"
 
 
 class Outcome(NamedTuple):

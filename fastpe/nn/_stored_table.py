@@ -7,8 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..additive import concat_positional, encode
 from ..encodings import Grid
+from ..reference import concat_positional, encode
 
 # The number of values to compare at once, which bounds the memory used.
 _PIECE = 2**17
@@ -21,9 +21,9 @@ def is_table(stored: Tensor) -> bool:
     )
 
 
-def contradicts(stored: Tensor, batch_first: bool) -> bool:
-    """Return whether the positions lie along the axis that `batch_first` takes for the batch."""
-    return stored.ndim == 3 and stored.shape[0 if batch_first else 1] > 1
+def is_sequence_first(stored: Tensor) -> bool:
+    """Return whether the table has shape (S, 1, D), and so is added to an x of shape (S, B, D)."""
+    return stored.ndim == 3 and stored.shape[0] > 1
 
 
 def _rounding(pieces: tuple[Tensor, ...]) -> float:
@@ -35,9 +35,9 @@ def _rounding(pieces: tuple[Tensor, ...]) -> float:
 
 
 def _exact_pieces(rows: int, dim: int, encoding: Any, step: int) -> Iterator[np.ndarray]:
-    """Yield the encoding's table in float64, `step` rows at a time."""
+    """Yield the encoding's table in float64, `step` rows at a time. This compiles no kernel."""
     if isinstance(encoding, Grid):  # A grid can only be encoded whole.
-        yield from np.split(encode(rows, dim, encoding, dtype="float64"), range(step, rows, step))
+        yield from np.split(encode(rows, dim, encoding), range(step, rows, step))
         return
     for first in range(0, rows, step):
         nothing = np.empty((min(step, rows - first), 0))

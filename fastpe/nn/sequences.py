@@ -1,7 +1,6 @@
 """Modules that give a sequence its positions."""
 
 # Annotations are not postponed here: an fx graph that holds one as a string cannot be pickled.
-import warnings
 from typing import Any
 
 import torch
@@ -13,10 +12,11 @@ from .._call.names import Preset
 from .._run import seeds
 from .._run.dispatch import dispatcher
 from .._spec import Spec
-from .._torch import onnx
+from .._torch import internals
+from .._torch.state import is_exporting_onnx
 from ..additive import _ADD, _EMBED
 from ..encodings import Grid, Sinusoidal
-from ._stored_table import contradicts, mismatch
+from ._stored_table import is_sequence_first, mismatch
 from ._tutorial_call import explained
 from .rotary import RotaryEmbedding as RotaryEmbedding  # Released pickles look for it here.
 
@@ -35,17 +35,53 @@ def _spec_of(encoding: Sinusoidal | Grid | Preset | None) -> Spec:
     return spec
 
 
+def _kernels_rate(layer: nn.Module, fused: bool, like: Tensor) -> float | None:
+    """Return the probability of dropout for the kernel, or None if the layer must be called.
+
+    A user may have given the layer hooks, or put any module in its place. On a device with no
+    kernel, and in an ONNX file, the framework's own dropout is the faster one.
+    """
+    if type(layer) is not nn.Dropout or internals.is_hooked(layer):
+        return None
+    if not (layer.training and layer.p):
+        return 0.0
+    is_ours = fused and (not isinstance(like, Tensor) or has_kernels(like))
+    return layer.p if is_ours and not is_exporting_onnx() else None
+
+
+# An fx graph holds a call of `_add` or `_embed`, so its dropout still follows the layer's mode.
+# Pickled graphs call them by name and with these arguments, so a new argument needs a default.
+@torch.fx.wrap
+def _add(
+    x: Tensor, encoding: object, offset: object, positions: object, mask: object, scale: object,
+    seq_axis: int | None, channel_axis: int, layer: nn.Module, fused: bool,
+) -> Tensor:  # fmt: skip
+    """Run `fastpe.add_positional`, and then the dropout of `layer`."""
+    rate = _kernels_rate(layer, fused, x)
+    result: Tensor = dispatcher()(
+        _ADD,
+        x=x,
+        encoding=encoding,
+        offset=offset,
+        positions=positions,
+        mask=mask,
+        scale=scale,
+        seq_axis=seq_axis,
+        channel_axis=channel_axis,
+        dropout=rate or 0.0,
+        seed=seeds.as_array(None, x) if rate else None,
+    )
+    return layer(result) if rate is None else result
+
+
 @torch.fx.wrap
 def _embed(
     ids: Tensor, weight: Tensor, encoding: object, offset: object, positions: object, mask: object,
     scale: object, seq_axis: int, out: None, backend: None, padding_idx: int | None,
-    dropout: float = 0.0,
+    dropout: float = 0.0, layer: nn.Module | None = None, fused: bool = False,
 ) -> Tensor:  # fmt: skip
-    """Run `fastpe.embed` with a `padding_idx`.
-
-    Pickled fx graphs call this function by its name and with these arguments, so neither may
-    change, and a new argument needs a default.
-    """
+    """Run `fastpe.embed` with a `padding_idx`. A `layer` takes the place of `dropout`."""
+    rate = dropout if layer is None else _kernels_rate(layer, fused, weight)
     result: Tensor = dispatcher()(
         _EMBED,
         ids=ids,
@@ -59,10 +95,20 @@ def _embed(
         out=out,
         backend=backend,
         padding_idx=padding_idx,
-        dropout=dropout,
-        seed=seeds.as_array(None, weight, ids) if dropout else None,
+        dropout=rate or 0.0,
+        seed=seeds.as_array(None, weight, ids) if rate else None,
     )
-    return result
+    return layer(result) if layer is not None and rate is None else result
+
+
+class _Unstated(int):
+    """The type of the default `batch_first`, which tells it from a True that the caller wrote."""
+
+    def __repr__(self) -> str:
+        return "True"
+
+
+_UNSTATED: Any = _Unstated(True)
 
 
 class _Additive(nn.Module):
@@ -89,22 +135,6 @@ class _Additive(nn.Module):
     def _encoding(self) -> object:
         return self.encoding
 
-    def _fused_rate(self, like: Tensor) -> float:
-        """Return the probability of dropout for the kernel, or 0 to leave dropout to `_drop`.
-
-        A user may have put any module in `dropout`. On a device with no kernel, and in an ONNX
-        file, the framework's own dropout is the faster one.
-        """
-        if not self.fused_dropout or type(layer := self.dropout) is not nn.Dropout:
-            return 0.0
-        if not layer.training or onnx.is_exporting():
-            return 0.0
-        return layer.p if not isinstance(like, Tensor) or has_kernels(like) else 0.0
-
-    def _drop(self, result: Tensor) -> Tensor:
-        is_due = self.training or (self.fused_dropout and self.dropout.training)
-        return self.dropout(result) if is_due and getattr(self.dropout, "p", True) else result
-
     # The older ONNX exporter passes every default by position, and makes a graph input of each int.
     # So no argument here is keyword-only, and `offset` defaults to None in place of 0.
     def forward(
@@ -115,25 +145,14 @@ class _Additive(nn.Module):
         mask: Tensor | None = None,
     ) -> Tensor:
         """Return `dropout(scale * x + PE)`. The keywords are those of `fastpe.add_positional`."""
-        rate = self._fused_rate(x)
-        result: Tensor = dispatcher()(
-            _ADD,
-            x=x,
-            encoding=self._encoding(),
-            offset=offset,
-            positions=positions,
-            mask=mask,
-            scale=self.scale,
-            seq_axis=None if self.batch_first else 0,
-            channel_axis=self.channel_axis,
-            dropout=rate,
-            seed=seeds.as_array(None, x) if rate else None,
-        )
-        return result if rate else self._drop(result)
+        axes = None if self.batch_first else 0, self.channel_axis
+        # `self.dropout` would take a microsecond, in `nn.Module.__getattr__`.
+        dropout: tuple[Any, bool] = self._modules["dropout"], self.fused_dropout
+        return _add(x, self._encoding(), offset, positions, mask, self.scale, *axes, *dropout)
 
     def extra_repr(self) -> str:
         channels = f", channel_axis={self.channel_axis}" * (self.channel_axis != -1)
-        fused = ", fused_dropout=True" * self.fused_dropout
+        fused = ", fused_dropout=False" * (not self.fused_dropout)
         return f"scale={self.scale}, batch_first={self.batch_first}{channels}{fused}"
 
 
@@ -148,17 +167,19 @@ class PositionalEncoding(_Additive):
         scale: multiplies x before the encoding is added. The Transformer paper uses `D**0.5`.
         dropout: the probability of zeroing each element of the sum, in training mode.
         fused_dropout: whether the kernel applies dropout in the same pass. That is much faster on a
-            CPU, but draws other masks than `nn.Dropout` does.
-        batch_first: whether the sequence is the second axis. With False it is the first.
+            CPU. With False, the masks are those that `nn.Dropout` draws.
+        batch_first: whether the sequence is the second axis. With False it is the first. It must be
+            given to load a checkpoint whose table is `(S, 1, D)`.
         channel_axis: the axis of x that holds the channels.
 
     >>> fastpe.nn.PositionalEncoding()(torch.zeros(1, 1, 4))
     tensor([[[0., 1., 0., 1.]]])
     """
 
-    # `convert` sets these to the name and the shape of the replaced module's table.
+    # `convert` sets this to the name of the replaced module's table.
     _table_name = "pe"
-    _table_shape: tuple[int, ...] | None = None
+    #: Whether `batch_first` is more than a default. A module that fastpe 0.1 pickled gets this.
+    _knows_its_axes = True
 
     @explained
     def __init__(
@@ -167,11 +188,15 @@ class PositionalEncoding(_Additive):
         *,
         scale: float = 1.0,
         dropout: float = 0.0,
-        fused_dropout: bool = False,
-        batch_first: bool = True,
+        fused_dropout: bool = True,
+        batch_first: bool = _UNSTATED,
         channel_axis: int = -1,
     ) -> None:
-        super().__init__(scale, dropout, fused_dropout, batch_first, channel_axis)
+        stated = batch_first is not _UNSTATED
+        super().__init__(
+            scale, dropout, fused_dropout, batch_first if stated else True, channel_axis
+        )
+        self._knows_its_axes = stated
         self.encoding = _spec_of(encoding)
 
     def _load_from_state_dict(self, state_dict: dict[str, Tensor], prefix: str, *rest: Any) -> None:
@@ -183,7 +208,13 @@ class PositionalEncoding(_Additive):
             if key.startswith(prefix) and (name == self._table_name or not is_other):
                 reason = mismatch(stored, self.encoding)
                 if reason is None:
-                    self._check_axes(key, state_dict.pop(key))
+                    del state_dict[key]
+                    if self.batch_first and not self._knows_its_axes and is_sequence_first(stored):
+                        rest[-1].append(
+                            f"{key} has shape {tuple(stored.shape)}, which is a table for x of "
+                            "shape (S, B, D), but this module expects (B, S, D) by default. Build "
+                            "it with batch_first=False, or with batch_first=True if x is (B, S, D)"
+                        )
                 elif name == self._table_name:
                     del state_dict[key]
                     rest[-1].append(
@@ -192,17 +223,6 @@ class PositionalEncoding(_Additive):
                         "a learned one needs LearnedPositionalEncoding"
                     )
         super()._load_from_state_dict(state_dict, prefix, *rest)
-
-    def _check_axes(self, key: str, stored: Tensor) -> None:
-        shape = tuple(stored.shape)
-        if shape != self._table_shape and contradicts(stored, self.batch_first):
-            theirs = "(S, B, D)" if self.batch_first else "(B, S, D)"
-            warnings.warn(
-                f"{key} has shape {shape}, which is a table for x of shape {theirs}, but this "
-                f"module has batch_first={self.batch_first} and would encode the batch axis of "
-                f"such an x. Pass batch_first={not self.batch_first} if that is x's shape",
-                stacklevel=2,
-            )
 
     def extra_repr(self) -> str:
         return f"{self.encoding}, {super().extra_repr()}"
@@ -219,7 +239,7 @@ class LearnedPositionalEncoding(_Additive):
         scale: multiplies x before the encoding is added. The Transformer paper uses `D**0.5`.
         dropout: the probability of zeroing each element of the sum, in training mode.
         fused_dropout: whether the kernel applies dropout in the same pass. That is much faster on a
-            CPU, but draws other masks than `nn.Dropout` does.
+            CPU. With False, the masks are those that `nn.Dropout` draws.
         batch_first: whether the sequence is the second axis. With False it is the first.
         channel_axis: the axis of x that holds the channels.
         device: where to make the parameters.
@@ -236,7 +256,7 @@ class LearnedPositionalEncoding(_Additive):
         *,
         scale: float = 1.0,
         dropout: float = 0.0,
-        fused_dropout: bool = False,
+        fused_dropout: bool = True,
         batch_first: bool = True,
         channel_axis: int = -1,
         device: torch.device | str | int | None = None,
@@ -273,7 +293,7 @@ class PositionalEmbedding(_Additive):
             `D**0.5`.
         dropout: the probability of zeroing each element of the sum, in training mode.
         fused_dropout: whether the kernel applies dropout in the same pass. That is much faster on a
-            CPU, but draws other masks than `nn.Dropout` does.
+            CPU. With False, the masks are those that `nn.Dropout` draws.
         batch_first: whether the sequence is the second axis. With False it is the first.
         device: where to make the parameters.
         dtype: the parameters' dtype.
@@ -292,7 +312,7 @@ class PositionalEmbedding(_Additive):
         max_length: int | None = None,
         scale: float = 1.0,
         dropout: float = 0.0,
-        fused_dropout: bool = False,
+        fused_dropout: bool = True,
         batch_first: bool = True,
         device: torch.device | str | int | None = None,
         dtype: torch.dtype | None = None,
@@ -336,9 +356,7 @@ class PositionalEmbedding(_Additive):
         encoding = self.encoding if self.position_weight is None else self.position_weight
         axis = -1 if self.batch_first else 0
         how = offset, positions, mask, self.scale, axis, None, None, self.padding_idx
-        rate = self._fused_rate(self.weight)
-        result = _embed(ids, self.weight, encoding, *how, rate)
-        return result if rate else self._drop(result)
+        return _embed(ids, self.weight, encoding, *how, 0.0, self.dropout, self.fused_dropout)
 
     def extra_repr(self) -> str:
         rows, dim = self.weight.shape

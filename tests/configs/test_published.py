@@ -14,7 +14,8 @@ import fastpe
 from fastpe import Rotary
 from fastpe._config import families
 
-pytestmark = pytest.mark.filterwarnings("error:Rotary.from_config")
+from ..support.cases import YARN
+
 SIZES = {"hidden_size": 1024, "num_attention_heads": 8}
 LATENT = SIZES | {"qk_rope_head_dim": 64, "rope_theta": 5e4}
 DEEPSEEK = Rotary(5e4, "interleaved", 64)
@@ -63,14 +64,29 @@ def test_a_family_known_by_its_classes(names):
     ],
 )
 def test_a_class_name_that_the_rest_of_the_config_contradicts(config, dim):
-    with pytest.warns(UserWarning, match="'tomorrow' is unknown"):
-        assert Rotary.from_config(config | {"model_type": "tomorrow"}) == Rotary(dim=dim)
+    config = config | {"model_type": "tomorrow"}
+    with pytest.raises(ValueError, match="no code is known for model_type 'tomorrow'"):
+        Rotary.from_config(config)
+    assert Rotary.from_config(config, layout="halves") == Rotary(dim=dim)
 
 
-def test_a_base_from_another_types_defaults_is_a_guess():
-    with pytest.warns(UserWarning, match="'mixtral' but no base"):
-        got = Rotary.from_config({"architectures": ["MixtralForCausalLM"]} | SIZES)
-    assert got == Rotary(1e6, dim=128)
+def test_a_base_is_not_taken_from_another_types_defaults():
+    with pytest.raises(ValueError, match="'mixtral' but no base"):
+        Rotary.from_config({"architectures": ["MixtralForCausalLM"]} | SIZES)
+
+
+def test_values_that_a_new_rope_scaling_has_dropped():
+    file = {"head_dim": 128, "rope_theta": 1e6, "rope_scaling": None}
+    config = CONFIG_MAPPING["qwen3"].from_dict(file, rope_scaling=dict(YARN))
+    with pytest.raises(ValueError, match="rope_theta has lost its value"):
+        Rotary.from_config(config)
+    config.rope_parameters["rope_theta"] = 1e6
+    assert Rotary.from_config(config) == Rotary(1e6, dim=128, scaling=YARN)
+
+    config = CONFIG_MAPPING["gpt_neox"](rotary_pct=0.5)
+    config.rope_scaling = YARN | {"rope_theta": 1e4}
+    with pytest.raises(ValueError, match="partial_rotary_factor has lost its value"):
+        Rotary.from_config(config)
 
 
 @pytest.mark.parametrize(
@@ -93,14 +109,14 @@ def test_nomics_own_keys(more, expected):
     if expected.base == loaded.rope_parameters["rope_theta"]:
         assert Rotary.from_config(loaded) == expected
     else:
-        with pytest.warns(UserWarning, match="transformers' reads rope_theta=1000"):
-            assert Rotary.from_config(loaded) == expected
+        with pytest.raises(ValueError, match="transformers' reads rope_theta=1000"):
+            Rotary.from_config(loaded)
 
 
-def test_rope_parameters_that_were_chosen_win_over_the_authors_keys():
+def test_rope_parameters_that_contradict_the_authors_keys():
     config = NOMIC | {"rotary_emb_base": 1000, "rope_parameters": {"rope_theta": 5e3}}
-    with pytest.warns(UserWarning, match="rotary_emb_base=1000"):
-        assert Rotary.from_config(config) == Rotary(5e3, dim=64)
+    with pytest.raises(ValueError, match="rotary_emb_base=1000"):
+        Rotary.from_config(config)
 
 
 def test_mimos_own_keys():
@@ -113,9 +129,8 @@ def test_mimos_own_keys():
 @pytest.mark.parametrize(
     ("config", "expected", "named"),
     [
-        ({"model_type": "phi3small", "rope_embedding_base": 1e6}, Rotary(1e6, dim=128), "unknown"),
-        ({"model_type": "openelm", "rope_freq_constant": 500}, Rotary(500, dim=128), "unknown"),
-        ({"model_type": "qwen", "use_dynamic_ntk": True}, Rotary(dim=128), "use_dynamic_ntk"),
+        ({"model_type": "phi3small", "rope_embedding_base": 1e6}, Rotary(1e6, dim=128), "layout="),
+        ({"model_type": "openelm", "rope_freq_constant": 500}, Rotary(500, dim=128), "layout="),
         (
             {
                 "model_type": "xlm-roberta",
@@ -123,9 +138,8 @@ def test_mimos_own_keys():
                 "rotary_emb_base": 2e4,
             },
             Rotary(2e4, dim=128),
-            "does not rotate",
+            "layout=",
         ),
-        ({"patch_size": 14}, Rotary(dim=128), "vision tower"),
         (
             {"model_type": "glm_moe_dsa", "rope_interleave": False} | LATENT,
             DEEPSEEK,
@@ -133,9 +147,10 @@ def test_mimos_own_keys():
         ),
     ],
 )
-def test_remote_code_that_is_read_with_a_warning(config, expected, named):
-    with pytest.warns(UserWarning, match=named):
-        assert Rotary.from_config(SIZES | config) == expected
+def test_remote_code_that_needs_a_layout(config, expected, named):
+    with pytest.raises(ValueError, match=named):
+        Rotary.from_config(SIZES | config)
+    assert Rotary.from_config(SIZES | config, layout=expected.layout) == expected
 
 
 def test_keys_that_repeat_what_the_code_does_raise_no_doubt():
@@ -158,6 +173,12 @@ def test_internvl3s_language_model():
         (
             LATENT | {"model_type": "deepseek_v2", "use_mla": False, "qk_rope_head_dim": 0},
             Rotary(5e4, dim=128),
+        ),
+        (  # DeepSeek-OCR
+            SIZES
+            | {"auto_map": {"AutoModel": "modeling_deepseek.DeepseekV2Model"}}
+            | {"use_mla": False, "qk_rope_head_dim": 0},
+            Rotary(dim=128),
         ),
     ],
 )
@@ -218,6 +239,8 @@ def test_a_tower_that_bears_its_parents_type(name):
         ),
         ({"model_type": "kimi_linear", "mla_use_nope": True} | LATENT, "mla_use_nope"),
         ({"model_type": "RefinedWebModel", "alibi": True} | SIZES, "alibi"),
+        ({"model_type": "qwen", "use_dynamic_ntk": True} | SIZES, "use_dynamic_ntk"),
+        ({"patch_size": 14} | SIZES, "vision tower"),
     ],
 )
 def test_a_refusal_gives_the_true_reason(config, message):
@@ -277,10 +300,9 @@ def test_layers_that_do_not_rotate(name, layer_type):
 @pytest.mark.parametrize(
     ("name", "layer_type"), [("deepseek_v32", "index"), ("cohere2", "global"), ("llama", "indexer")]
 )
-def test_an_unknown_layer_type_gets_the_usual_rotation_and_a_warning(name, layer_type):
-    config = {"model_type": name}
-    with pytest.warns(UserWarning, match=f"{layer_type!r} is unknown"):
-        assert Rotary.from_config(config, layer_type=layer_type) == Rotary.from_config(config)
+def test_an_unknown_layer_type(name, layer_type):
+    with pytest.raises(ValueError, match=f"{layer_type!r} is unknown"):
+        Rotary.from_config({"model_type": name}, layer_type=layer_type)
 
 
 def test_each_amendment_is_to_a_family_of_the_census():

@@ -9,16 +9,15 @@ from fastpe import Rotary
 from ..support.cases import YARN
 from ..test_rotary import DYNAMIC, LLAMA3
 
-pytestmark = pytest.mark.filterwarnings("error:Rotary.from_config")
 ORIGINAL = "original_max_position_embeddings"
 LINEAR = {"rope_type": "linear", "factor": 8.0}
 
 
 def test_both_spellings_of_a_config():
     sizes = {"hidden_size": 4096, "num_attention_heads": 32}
-    old = Rotary.from_config(sizes | {"rope_theta": 5e5, "rope_scaling": LLAMA3})
+    old = Rotary.from_config(sizes | {"rope_theta": 5e5, "rope_scaling": LLAMA3}, layout="halves")
     new = Rotary.from_config(
-        sizes | {"head_dim": None, "rope_parameters": LLAMA3 | {"rope_theta": 5e5}}
+        sizes | {"head_dim": None, "rope_parameters": LLAMA3 | {"rope_theta": 5e5}}, layout="halves"
     )
     assert old == new == Rotary(5e5, dim=128, scaling=LLAMA3)
     assert hash(old) == hash(new)
@@ -72,7 +71,8 @@ def test_both_spellings_of_a_config():
     ],
 )
 def test_configs(config, expected):
-    assert Rotary.from_config(config) == expected
+    layout = None if "model_type" in config else "halves"
+    assert Rotary.from_config(config, layout=layout) == expected
 
 
 @pytest.mark.parametrize(
@@ -107,7 +107,9 @@ def test_a_layout_that_only_the_code_knows(name):
 
 def test_hunyuans_alpha():
     scaling = {"type": "dynamic", "alpha": 1000, "factor": 1}
-    rotary = Rotary.from_config({"head_dim": 4, "rope_scaling": scaling | {"beta_fast": 32}})
+    rotary = Rotary.from_config(
+        {"head_dim": 4, "rope_scaling": scaling | {"beta_fast": 32}}, layout="halves"
+    )
     assert rotary == Rotary(dim=4, scaling=scaling)
     got = fastpe.apply_rotary(np.array([[0.0, 1, 0, 0]]), rotary, offset=50)
     np.testing.assert_allclose(got, [[0, 1, 0, 0.0005]], atol=1e-6)
@@ -152,8 +154,8 @@ def test_hunyuans_alpha():
     ],
 )
 def test_a_rotation_for_each_layer_type(config, full, sliding):
-    assert Rotary.from_config(config, layer_type="full_attention") == full
-    assert Rotary.from_config(config, layer_type="sliding_attention") == sliding
+    assert Rotary.from_config(config, layer_type="full_attention", layout="halves") == full
+    assert Rotary.from_config(config, layer_type="sliding_attention", layout="halves") == sliding
     for layer_type in (None, "other"):
         with pytest.raises(ValueError, match=r"full_attention.*sliding_attention"):
             Rotary.from_config(config, layer_type=layer_type)
@@ -167,23 +169,53 @@ def test_layer_types_that_agree_or_have_no_rotation():
         Rotary.from_config(cohere, layer_type="full_attention")
 
 
+@pytest.mark.parametrize("more", [{}, {"model_type": "tomorrow"}])
+def test_an_unknown_model_needs_a_layout_unless_a_key_gives_it(more):
+    config = {"head_dim": 8} | more
+    with pytest.raises(ValueError, match='pass layout="halves"'):
+        Rotary.from_config(config)
+    for layout, key in (("halves", "rope_interleave"), ("interleaved", "rotary_emb_interleaved")):
+        stated = config | {key: layout == "interleaved"}
+        assert Rotary.from_config(stated) == Rotary(layout=layout, dim=8)
+        assert Rotary.from_config(config, layout=layout) == Rotary(layout=layout, dim=8)
+
+
+def test_a_stated_layout_replaces_the_models_own():
+    config = {"model_type": "llama", "rope_interleave": True}
+    assert Rotary.from_config(config, layout="interleaved") == Rotary(1e4, "interleaved", 128)
+    with pytest.raises(ValueError, match="layout is 'neox'"):
+        Rotary.from_config(config, layout="neox")
+
+
+@pytest.mark.parametrize(
+    "sizes",
+    [
+        {"hidden_size": 1280, "num_attention_heads": 10, "qk_rope_head_dim": 0, "use_mla": False},
+        {"hidden_size": 1280, "num_attention_heads": 10, "qk_rope_head_dim": 64, "use_mla": False},
+        {"d_model": 1024, "n_heads": 8},
+        {"dim": 4096, "n_heads": 32},
+        {"hidden_size": 256, "num_heads": 2},
+        {"hidden_size": 64, "num_attention_heads": 2, "kv_channels": 128},
+        {"attention_head_dim": 128},
+    ],
+)
+def test_the_usual_spellings_of_a_heads_width(sizes):
+    assert Rotary.from_config(sizes | {"model_type": "remote"}, layout="halves") == Rotary(dim=128)
+
+
 @pytest.mark.parametrize(
     ("more", "named"),
     [
-        ({"model_type": "tomorrow"}, "'tomorrow' is unknown"),
-        ({"rotary_emb_scale_base": 512}, "rotary_emb_scale_base"),
-        ({"rope_parameters": {"rope_type": "default", "twist": 3}}, "twist"),
+        ({"rotary_emb_scale_base": 512}, "'rotary_emb_scale_base' is not understood"),
+        ({"rope_parameters": {"rope_type": "default", "twist": 3}}, "'twist' is not understood"),
+        ({"attn_config": {"rope_theta": 5e5}}, "'attn_config.rope_theta' is not understood"),
         ({"model_type": "llama", "partial_rotary_factor": 0.5}, "partial_rotary_factor"),
         ({"model_type": "zamba2", "head_dim": 160}, "use_mem_rope"),
+        ({"model_type": "chatglm", "kv_channels": 128, "rope_ratio": 16}, "ChatGLM2.*linear"),
+        ({"model_type": "llama", "rope_theta": None}, "rope_theta has lost its value"),
+        ({"rope_parameters": {"rope_theta": None}}, "rope_theta has lost its value"),
     ],
 )
-def test_a_guess_comes_with_a_warning(more, named):
-    config = {"head_dim": 8} | more
-    with pytest.warns(UserWarning, match=f"{named}.*Compare") as caught:
-        assert Rotary.from_config(config) == Rotary(dim=config["head_dim"])
-    assert caught[0].filename == __file__
-
-
-def test_chatglm2s_ratio_which_its_code_divides_positions_by():
-    with pytest.warns(UserWarning, match="rope_ratio=16.*ChatGLM2.*linear"):
-        Rotary.from_config({"model_type": "chatglm", "kv_channels": 128, "rope_ratio": 16})
+def test_a_doubt_that_no_layout_settles(more, named):
+    with pytest.raises(ValueError, match=named):
+        Rotary.from_config({"head_dim": 8} | more, layout="halves")

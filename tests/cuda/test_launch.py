@@ -10,7 +10,9 @@ import numpy as np
 import pytest
 
 import fastpe
+from fastpe._arrays import registry
 from fastpe._arrays.base import ArrayProxy
+from fastpe._arrays.cupy import CuPy
 from fastpe._arrays.torch import TORCH
 from fastpe._call import arguments, operations
 from fastpe._plan import lowering
@@ -315,3 +317,27 @@ def test_a_later_process_imports_no_compiler(tmp_path):
     (stored,) = tmp_path.glob("cuda-*")
     stored.write_bytes(stored.read_bytes()[:-9])
     assert run_python(script, FASTPE_CACHE_DIR=tmp_path) == "0.841471 True"
+
+
+def test_a_graph_must_not_freeze_a_seed_that_nobody_chose(emulator):
+    x, emulator.streams = emulator.cupy.asarray(X), {0: 7}
+    fastpe.add_positional(x, dropout=0.5)
+    emulator.captured.add(7)
+    with pytest.raises(ValueError, match="would repeat one mask"):
+        fastpe.add_positional(x, dropout=0.5)
+
+
+def test_a_call_waits_for_an_array_of_another_library_on_another_stream(emulator, monkeypatch):
+    class Other(emulator.cupy.ndarray):
+        pass
+
+    other, stream = CuPy(), [7]
+    monkeypatch.setattr(other, "stream", lambda _: stream[0])
+    monkeypatch.setitem(registry.LIBRARIES, Other, other)
+    x, at = emulator.cupy.asarray(X), emulator.cupy.asarray(np.arange(X.shape[-2]))
+    at, emulator.streams = Other(at.memory, at.view), {0: 7}
+    fastpe.add_positional(x, positions=at)
+    emulator.waits.clear()
+    for stream[0] in (7, 9, 7):
+        fastpe.add_positional(x, positions=at)
+    assert emulator.waits == [9]

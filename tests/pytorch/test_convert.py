@@ -138,7 +138,7 @@ def test_the_replacement_gives_the_same_results_and_gradients(device, name):
     old, ids = Model(make()).to(device).eval(), IDS.to(device)
     new = copy.deepcopy(old)
     report = convert(new)
-    call = f"fastpe.nn.PositionalEncoding({arguments}fused_dropout=True)"
+    call = f"fastpe.nn.PositionalEncoding({arguments.removesuffix(', ')})"
     assert str(report) == f"pos: replaced by {call}" and not report.left
     assert type(new.pos) is PositionalEncoding and not new.pos.state_dict()
     results = [model(ids) for model in (old, new)]
@@ -460,7 +460,7 @@ def test_one_module_is_replaced_while_another_is_left_and_the_rest_are_not_menti
 
     model = nn.Sequential(doing(overwriting), BatchFirst(), PositionwiseFeedForward())
     assert str(convert(model)).splitlines() == [
-        "1: replaced by fastpe.nn.PositionalEncoding(dropout=0.25, fused_dropout=True)",
+        "1: replaced by fastpe.nn.PositionalEncoding(dropout=0.25)",
         "0: left alone, since it overwrites its input, which its caller may rely on",
     ]
 

@@ -24,6 +24,7 @@ def _same_bits_without_communication(mesh):
     dynamic = fastpe.Rotary(scaling={"type": "dynamic", "factor": 2, "max_position_embeddings": 4})
     longer = distribute_tensor(torch.zeros(3, 30, 8), mesh, [Replicate()])
     axial, any_size = fastpe.Rotary.axial([4, 4]), fastpe.Grid((None, None), extent=3)
+    head, rows = fastpe.Rotary(dim=8), table[None, :7]
     for function, whole in (
         (lambda x: fastpe.add_positional(x, offset=2**35), x),
         (fastpe.add_positional, x[:1, :1]),  # leaves one rank with nothing
@@ -35,10 +36,10 @@ def _same_bits_without_communication(mesh):
         (lambda x: fastpe.concat_positional(x, 4, offset=torch.tensor([5])), x),
         (lambda x: fastpe.apply_rotary(x, dynamic, offset=3), x),
         (lambda x: fastpe.apply_rotary(x, axial, coordinates=torch.stack([ids, -ids], -1)), x),
-        (lambda x: fastpe.apply_rotary(x, cos=table[:, :4], sin=table[:, 4:], offset=2), x),
-        (lambda x: fastpe.apply_rotary(x, cos=table[None, :7, :4], sin=table[None, :7, 4:]), x),
+        (lambda x: fastpe.apply_rotary(x, head, cos=table[:, :4], sin=table[:, 4:], offset=2), x),
+        (lambda x: fastpe.apply_rotary(x, head, cos=rows[..., :4], sin=rows[..., 4:]), x),
         (lambda x: fastpe.apply_rotary_qk(x, -x, offset=3)[1], x),
-        (lambda x: fastpe.apply_rotary_qk(x, longer, dynamic)[0], x),
+        (lambda x: fastpe.apply_rotary_qk(x, longer, dynamic, align="start")[0], x),
         (
             lambda x: fastpe.add_positional(x, any_size, channel_axis=2),
             x[..., None].expand(3, 7, 8, 2),

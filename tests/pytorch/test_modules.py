@@ -13,6 +13,8 @@ from torch.testing import assert_close
 import fastpe
 from fastpe import nn
 
+from ..support.processes import run_python
+
 
 class Tutorial(torch.nn.Module):
     """The usual hand-written module, with its table in a buffer."""
@@ -103,18 +105,18 @@ each_with_dropout = pytest.mark.parametrize("name", ["sinusoidal", "learned", "e
 
 
 @each_with_dropout
-def test_by_default_and_from_an_old_pickle_the_masks_are_pytorchs(name):
-    module, x, function = _with_dropout(name)
+def test_unfused_and_from_an_old_pickle_the_masks_are_pytorchs(name):
+    module, x, function = _with_dropout(name, fused_dropout=False)
     expected = _seeded(lambda: torch.nn.functional.dropout(function(), 0.5))
     assert torch.equal(_seeded(lambda: module(x)), expected)
     del module.fused_dropout
     old = pickle.loads(pickle.dumps(module))
-    assert torch.equal(_seeded(lambda: old(x)), expected) and "fused" not in repr(old)
+    assert torch.equal(_seeded(lambda: old(x)), expected) and "fused_dropout=False" in repr(old)
 
 
 @each_with_dropout
-def test_fused_dropout_is_the_functions_and_follows_the_layer(name):
-    module, x, function = _with_dropout(name, fused_dropout=True)
+def test_by_default_dropout_is_the_functions_and_follows_the_layer(name):
+    module, x, function = _with_dropout(name)
     assert torch.equal(_seeded(lambda: module(x)), _seeded(lambda: function(dropout=0.5)))
     assert not torch.equal(module(x), module(x))
     module.eval().dropout.train().p = 0.25
@@ -123,10 +125,33 @@ def test_fused_dropout_is_the_functions_and_follows_the_layer(name):
 
 @each_with_dropout
 def test_fused_dropout_survives_an_fx_trace(name):
-    module, x, _ = _with_dropout(name, fused_dropout=True)
+    module, x, function = _with_dropout(name, fused_dropout=True)
     traced = pickle.loads(pickle.dumps(torch.fx.symbolic_trace(module)))
     assert torch.equal(_seeded(lambda: traced(x)), _seeded(lambda: module(x)))
     assert not torch.equal(traced(x), traced(x))
+    assert torch.equal(traced.eval()(x), function())
+
+
+@each_with_dropout
+@pytest.mark.parametrize("training", [True, False])
+@pytest.mark.parametrize("kind", ["forward", "forward_pre", "full_backward", "full_backward_pre"])
+def test_a_dropout_layer_with_a_hook_is_called(name, training, kind):
+    (module, x, function), calls = _with_dropout(name), []
+    x.requires_grad_(x.is_floating_point())
+    hook = getattr(module.train(training).dropout, f"register_{kind}_hook")
+    with hook(lambda *_: calls.append(kind)):
+        (got := _seeded(lambda: module(x))).sum().backward()
+    expected = _seeded(lambda: torch.nn.functional.dropout(function(), 0.5, training))
+    assert calls == [kind] and torch.equal(got, expected)
+    assert torch.equal(_seeded(lambda: module(x)), _seeded(lambda: function(dropout=training / 2)))
+
+
+@each_with_dropout
+def test_an_unfused_layer_follows_its_own_mode(name):
+    module, x, function = _with_dropout(name, fused_dropout=False)
+    module.eval().dropout.train()
+    expected = _seeded(lambda: torch.nn.functional.dropout(function(), 0.5))
+    assert torch.equal(_seeded(lambda: module(x)), expected)
 
 
 def test_fused_dropout_gives_the_padding_row_no_gradient():
@@ -180,11 +205,24 @@ def test_a_table_that_is_another_encoding_is_an_error(strict):
 
 @pytest.mark.parametrize("key", ["pe", "pos_embedding"])
 @pytest.mark.parametrize("where", ["cpu", "meta"])
-@pytest.mark.parametrize(("shape", "first"), [((5000, 1, 32), True), ((1, 5000, 32), False)])
-def test_a_table_for_the_other_order_of_axes_warns(key, where, shape, first):
-    with pytest.warns(UserWarning, match=f"{key} has shape .* Pass batch_first={not first}"):
-        module = nn.PositionalEncoding(batch_first=first)
-        module.load_state_dict({key: Tutorial(shape).pe.to(where)})
+@pytest.mark.parametrize("strict", [True, False])
+def test_a_sequence_first_table_needs_batch_first_to_be_stated(key, where, strict):
+    checkpoint = {key: Tutorial((5000, 1, 32)).pe.to(where)}
+    with pytest.raises(RuntimeError, match=f"{key} has shape .* batch_first=False"):
+        nn.PositionalEncoding().load_state_dict(checkpoint, strict)
+    for first in (True, False):
+        assert not any(nn.PositionalEncoding(batch_first=first).load_state_dict(checkpoint, strict))
+
+
+def test_checking_a_table_needs_no_kernel(tmp_path):
+    script = """
+        import sys, torch, fastpe
+        for encoding in (None, fastpe.Grid((5, 10))):
+            table = torch.tensor(fastpe.reference.encode(50, 16, encoding)).float()
+            fastpe.nn.PositionalEncoding(encoding).load_state_dict({"pe": table})
+        print("llvmlite" in sys.modules)
+    """
+    assert run_python(script, FASTPE_CACHE_DIR=tmp_path) == "False"
 
 
 def test_under_another_name_only_a_table_of_the_encoding_is_dropped():
@@ -288,7 +326,7 @@ def test_bad_arguments(make, error, message):
 def test_a_shorter_q_may_take_the_last_positions_of_k(where):
     k, rotary = (
         torch.rand(2, 3, 6, 8),
-        fastpe.Rotary.axial([4, 4]) if "coordinates" in where else None,
+        fastpe.Rotary.axial([4, 4]) if "coordinates" in where else fastpe.Rotary(dim=8),
     )
     module, expected = (
         fastpe.nn.RotaryEmbedding(rotary, align="end"),
@@ -298,7 +336,7 @@ def test_a_shorter_q_may_take_the_last_positions_of_k(where):
         got = module(k[:, :, -length:], k, **where)
         assert torch.equal(got[0], expected[:, :, -length:]) and torch.equal(got[1], expected)
     with pytest.raises(ValueError, match="no longer than k"):
-        module(k, k[:, :, :2])
+        module(k, k[:, :, :2], **where)
 
 
 @pytest.mark.parametrize("needs", [(True, True), (True, False), (False, True)])

@@ -28,7 +28,7 @@ def calls(device="cpu", dtype=torch.float64):
     mask, ids, offsets = given([[0, 1, 1], [1, 1, 0]]), given([[0, 2, 2], [4, 0, 1]]), given([1, 0])
     paired, scaled = Rotary(layout="interleaved", dim=4), Rotary(scaling=YARN)
     of_axes = Rotary(frequencies=[1, -0.3, 0], axes=[1, 0, 1], blocks=[4, 2], first=1)
-    last = Rotary(layout="interleaved", first=-4, amplitude=0.5)
+    last = Rotary(layout="interleaved", dim=4, first=-4, amplitude=0.5)
     half, flat, square = Sinusoidal(amplitude=0.5, start=3), Grid((1, 2), prefix=1), Grid((2, 3))
     f = fastpe
     return {

@@ -150,7 +150,7 @@ def _write_dropout(folder):
     x, models = torch.linspace(-1, 1, 120).reshape(3, 5, 8), hand_written()
     checkpoints = {name: dict(model.state_dict()) for name, model in models.items()}
     reports = {name: nn.convert(model) for name, model in models.items()}
-    models["default"] = nn.PositionalEncoding(dropout=0.25)
+    models["unfused"] = nn.PositionalEncoding(dropout=0.25, fused_dropout=False)
     models["fused"] = nn.LearnedPositionalEncoding(9, 8, dropout=0.25, fused_dropout=True)
     stored = {
         name: {
@@ -165,35 +165,6 @@ def _write_dropout(folder):
         for name, model in models.items()
     }
     torch.save(stored, folder / "dropout-models.pt")
-
-
-class _Guesses(torch.nn.Module):
-    """Each of these calls has two readings, of which this release takes one."""
-
-    def forward(self, q, k, cos, sin):
-        return (
-            fastpe.apply_rotary_qk(q, k)[0],
-            fastpe.apply_rotary_qk(q, k, cos=cos, sin=sin)[0],
-            fastpe.apply_rotary(k, cos=cos, sin=sin),
-            fastpe.apply_rotary(k, ENCODINGS[5]),
-        )
-
-
-def _write_guesses(folder):
-    given = q, k, cos, sin = tuple(map(torch.rand, ((1, 2, 2, 8), (1, 2, 5, 8), (5, 4), (5, 4))))
-    calls = {
-        "lengths": (nn.RotaryEmbedding(), (q, k), {}),
-        "half width": (nn.RotaryEmbedding(), (k, k), {"cos": cos, "sin": sin}),
-        "half width, end": (nn.RotaryEmbedding(align="end"), (q, k), {"cos": cos, "sin": sin}),
-        "no coordinates": (nn.RotaryEmbedding(ENCODINGS[5]), (k, k), {}),
-    }
-    for name, (module, *inputs) in list(calls.items()):
-        calls[f"{name}, graph"] = torch.fx.symbolic_trace(module), *inputs
-    calls["functions"] = torch.fx.symbolic_trace(_Guesses()), given, {}
-    stored = {name: (m, a, named, m(*a, **named)) for name, (m, a, named) in calls.items()}
-    torch.save(stored, folder / "guesses.pt")
-    _save_trace(torch.jit.trace(_Guesses(), given), folder / "guesses-traced.pt")
-    _save_export(torch.export.export(_Guesses(), given), folder / "guesses-exported.pt2")
 
 
 def _every_operator():
@@ -264,7 +235,6 @@ def write(folder):
     _write_programs(folder)
     _write_modules(folder)
     _write_dropout(folder)
-    _write_guesses(folder)
     (folder / "encodings.pickle").write_bytes(pickle.dumps(ENCODINGS))
     lines = (f"{json.dumps(name)}: {json.dumps(each)}" for name, each in signatures().items())
     (folder / "signatures.json").write_text("{\n" + ",\n".join(lines) + "\n}\n", encoding="utf-8")

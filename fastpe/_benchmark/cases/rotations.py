@@ -64,7 +64,7 @@ def rotary_given(setting: Setting) -> Case:
     """Builds a case in which the caller supplies cos and sin."""
     *_, length, width = setting.shape
     cos, sin = (random(setting, length, width // 2) for _ in range(2))
-    return _against_plain_rotary(setting, fastpe.Rotary(), cos=cos, sin=sin)
+    return _against_plain_rotary(setting, fastpe.Rotary(dim=width), cos=cos, sin=sin)
 
 
 def rotary_channels(setting: Setting) -> Case:
@@ -76,4 +76,5 @@ def rotary_channels(setting: Setting) -> Case:
 def rotary_strided(setting: Setting) -> Case:
     """Builds a case whose cos and sin alternate in memory, as the parts of a complex table do."""
     both = random(setting, *setting.shape[-2:])
-    return _against_plain_rotary(setting, fastpe.Rotary(), cos=both[:, ::2], sin=both[:, 1::2])
+    rotary = fastpe.Rotary(dim=setting.shape[-1])
+    return _against_plain_rotary(setting, rotary, cos=both[:, ::2], sin=both[:, 1::2])

@@ -15,7 +15,7 @@ from typing import NamedTuple
 HEADER_WORDS = 3
 REGISTERS = 2048
 MAX_OPERANDS = 256
-MAX_ARGUMENTS = 48
+MAX_ARGUMENTS = 96
 MAX_RANK = 64
 #: The most words that an array's address, shape and strides can take.
 ARRAY_WORDS = 1 + 2 * MAX_RANK
