@@ -1,5 +1,8 @@
 """`Spec`, the base of every description of an encoding, and the specs that only fastpe makes.
 
+Every encoding answers the same questions about itself, which `Spec` lists with their usual answers.
+So other code need not ask which kind it has, and a new kind overrides only the answers that differ.
+
 An encoding has to be a key in caches, and has to pass through PyTorch operators, which take no
 Python objects. So every spec has a text form: a Python literal of its class's name and its fields,
 which `parse` reads back.
@@ -19,33 +22,16 @@ from __future__ import annotations
 import ast
 import dataclasses
 import functools
+import math
 import operator
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
-
-class Frozen(Mapping[str, Any]):
-    """A hashable mapping that prints as a dict."""
-
-    def __init__(self, items: Mapping[str, Any]) -> None:
-        self._items = {key: items[key] for key in sorted(items)}
-
-    def __getitem__(self, key: str) -> Any:
-        return self._items[key]
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._items)
-
-    def __len__(self) -> int:
-        return len(self._items)
-
-    def __hash__(self) -> int:
-        return hash(tuple(self._items.items()))
-
-    def __repr__(self) -> str:
-        return repr(self._items)
-
+from ._call import scalings, values
+from ._call.scalings import Config, Frozen
+from ._plan import columns
+from ._plan.columns import Column
 
 #: The placeholder for a size in a spec's template.
 SIZE = "?"
@@ -111,6 +97,84 @@ class Spec:
         # Going through `__init__` gives its default to any field that is newer than the pickle.
         type(self).__init__(self, **state)
 
+    def _columns(self, width: int, inputs: int, stepped: bool) -> list[Column]:
+        """Returns the columns. The arguments are the fields of a `Recipe` in `_plan/waves.py`."""
+        raise NotImplementedError
+
+    def _check_width(self, width: int) -> None:
+        """Refuses a number of columns that the encoding cannot have."""
+        values.check_width(width)
+
+    @property
+    def _computed(self) -> bool:
+        """Whether it has columns for a kernel to compute, as all but a learned table have."""
+        return True
+
+    @property
+    def _of_points(self) -> bool:
+        """Whether its tokens are points with real coordinates, and not places in a sequence."""
+        return False
+
+    @property
+    def _weighted(self) -> bool:
+        """Whether its frequencies are the rows of the request's `weights`."""
+        return False
+
+    @property
+    def _keeps_input(self) -> bool:
+        """Whether the result begins with the points themselves."""
+        return False
+
+    @property
+    def _coordinates(self) -> int | None:
+        """The size of the last axis of its positions, or None if a position is one number."""
+        return None
+
+    @property
+    def _grid(self) -> Any:
+        """The `Grid` that gives each coordinate a block of columns, or None."""
+        return None
+
+    @property
+    def _whole_grid(self) -> Any:
+        """The `Grid` whose cells the tokens are, all of them and in order, or None."""
+        return None
+
+    @property
+    def _prefix(self) -> int:
+        """The number of leading tokens that get no encoding."""
+        return 0
+
+    @property
+    def _start(self) -> int:
+        """What the caller must add to every position. A grid's start is part of its columns."""
+        return 0
+
+    @property
+    def _amplitude(self) -> float:
+        """The factor on every column."""
+        return 1.0
+
+    @property
+    def _interleaved(self) -> bool:
+        """Whether it rotates neighbouring channels together."""
+        return False
+
+    @property
+    def _paired_within(self) -> tuple[int, ...]:
+        """The widths of the blocks in which it pairs a first half with a second, if it does."""
+        return ()
+
+    @property
+    def _scaling(self) -> Config | None:
+        return None
+
+    @property
+    def _follows_length(self) -> bool:
+        """Whether it has a scaling that depends on the length, and no length fixed yet."""
+        scaling = self._scaling
+        return scalings.trained_length(scaling) is not None and "length" not in (scaling or ())
+
 
 @dataclass(frozen=True, eq=False)
 class Learned(Spec):
@@ -119,8 +183,13 @@ class Learned(Spec):
     A request with no table has no encoding at all. That is how dropout is applied to a gradient.
     """
 
+    _computed = False
+
     def __post_init__(self) -> None:
         self._settle()
+
+    def _check_width(self, width: int) -> None:
+        """A table may have any width."""
 
 
 LEARNED = Learned()
@@ -132,21 +201,30 @@ class Fourier(Spec):
 
     layout: str
     cos_first: bool
+    _of_points = _weighted = True
 
     def __post_init__(self) -> None:
         self._settle(layout=self.layout, cos_first=self.cos_first)
+
+    def _columns(self, width: int, inputs: int, stepped: bool) -> list[Column]:
+        rates = [1 / math.tau] * inputs
+        return columns.arranged(rates, range(inputs), self.layout, self.cos_first)[:width]
 
 
 @dataclass(frozen=True, eq=False)
 class Nerf(Spec):
     levels: tuple[int, ...]
     convention: str
+    _of_points = True
 
     def __post_init__(self) -> None:
         self._settle(levels=self.levels, convention=self.convention)
 
+    def _columns(self, width: int, inputs: int, stepped: bool) -> list[Column]:
+        return columns.nerf(self.levels, self.convention, inputs)
+
     @property
-    def keeps_input(self) -> bool:
+    def _keeps_input(self) -> bool:
         return self.convention in ("nerf-code", "shap-e")
 
 
@@ -162,6 +240,16 @@ class Cells(Spec):
 
     def __post_init__(self) -> None:
         self._settle(grid=self.grid)
+
+    def _columns(self, width: int, inputs: int, stepped: bool) -> list[Column]:
+        return list(self.grid._columns(width, inputs, True))
+
+    def _check_width(self, width: int) -> None:
+        self.grid._check_width(width)
+
+    _grid = property(lambda self: self.grid)
+    _coordinates = property(lambda self: self.grid._coordinates)
+    _amplitude = property(lambda self: self.grid._amplitude)
 
 
 def build(template: str, sizes: Iterable[int]) -> Spec:

@@ -4,13 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
+from decimal import Decimal
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from ._call import scalings, values
 from ._call.names import LAYOUTS, ColumnLayout, Preset
 from ._call.scalings import Config
 from ._config import reading
-from ._plan.frequencies import radians
+from ._plan import columns, frequencies
+from ._plan.columns import Column
 from ._spec import SIZE, Spec
 
 __all__ = ["Grid", "RMSNorm", "Rotary", "Sinusoidal"]
@@ -51,6 +53,22 @@ class Sinusoidal(Spec):
             amplitude=values.finite("amplitude", self.amplitude),
             start=values.within_reach("start", values.fixed("start", self.start)),
         )
+
+    def _columns(self, width: int, inputs: int, stepped: bool) -> list[Column]:
+        rates = frequencies.sinusoidal(self.base, self.freq_shift, width)
+        found = columns.arranged(rates, [0] * len(rates), self.layout, self.cos_first)
+        return [*found, columns.ZERO][:width]
+
+    def _check_width(self, width: int) -> None:
+        values.check_width(width)
+        if self.freq_shift is not None and width >= 4 and self.freq_shift >= width // 2:
+            raise ValueError(
+                f"freq_shift is {self.freq_shift}, but at width {width} it must be less "
+                f"than {width // 2}, the number of frequencies"
+            )
+
+    _start = property(lambda self: self.start)
+    _amplitude = property(lambda self: self.amplitude)
 
 
 _PRESETS: dict[Preset, Sinusoidal] = {
@@ -154,6 +172,36 @@ class Grid(Spec):
             prefix=prefix,
             **more,
         )
+
+    def _blocks(self, width: int) -> list[tuple[int, int]]:
+        """Returns the grid axis and the uncropped width of each block of columns."""
+        count = len(self.shape)
+        widths = self.widths or [2 * -(-width // (2 * count))] * count
+        return list(zip(self.order or range(count), widths, strict=True))
+
+    def _columns(self, width: int, inputs: int, stepped: bool) -> list[Column]:
+        steps, each = self._steps if stepped else [1.0] * len(self.shape), self._each_axis
+        return [
+            Column(rate * Decimal(steps[axis]), function, axis, rate * each.start)
+            for axis, size in self._blocks(width)
+            for rate, function, *_ in each._columns(size, 1, stepped)
+        ][:width]
+
+    def _check_width(self, width: int) -> None:
+        values.check_width(width)
+        if self.widths is not None and sum(self.widths) != width:
+            raise ValueError(f"widths is {self.widths}, but must add up to the width, {width}")
+        for _, size in self._blocks(width):
+            self._each_axis._check_width(size)
+
+    _grid = _whole_grid = property(lambda self: self)
+    _coordinates = property(lambda self: len(self.shape))
+    _prefix = property(lambda self: self.prefix)
+    _amplitude = property(lambda self: self.axis.amplitude)
+
+    @property
+    def _each_axis(self) -> Sinusoidal:
+        return _sinusoidal("axis", self.axis)
 
     @property
     def _steps(self) -> tuple[float, ...]:
@@ -295,6 +343,23 @@ class Rotary(Spec):
             **unusual,
         )
 
+    def _columns(self, width: int, inputs: int, stepped: bool) -> list[Column]:
+        """Returns all the cosines and then all the sines, whatever the layout of the channels."""
+        if self.frequencies is None:
+            rates = frequencies.rotary(self.base, self.scaling, width)
+        else:
+            rates = [Decimal(each) / frequencies.turn() for each in self.frequencies]
+        return columns.arranged(rates, self.axes or [0] * len(rates), "halves", cos_first=True)
+
+    def _check_width(self, width: int) -> None:
+        """A head may have any width. The shape rule of a rotation checks the part that rotates."""
+
+    _coordinates = property(lambda self: None if self.axes is None else max(self.axes) + 1)
+    _amplitude = property(lambda self: self.amplitude * scalings.amplitude(self.scaling))
+    _interleaved = property(lambda self: self.layout == "interleaved")
+    _paired_within = property(lambda self: () if self._interleaved else self.blocks or ())
+    _scaling = property(lambda self: self.scaling)
+
     def __repr__(self) -> str:
         state = self.__getstate__().items()
         shown = (f"{k}={v!r}" for k, v in state if k not in _USUAL or v != _USUAL[k])
@@ -317,7 +382,7 @@ class Rotary(Spec):
         """
         base, widths = values.positive("base", base), _even_widths("widths", widths)
         values.check_width(sum(widths))
-        rates = [rate for width in widths for rate in radians(base, None, width)]
+        rates = [rate for width in widths for rate in frequencies.radians(base, None, width)]
         axes = [axis for axis, width in enumerate(widths) for _ in range(width // 2)]
         return cls(base, layout, frequencies=rates, axes=axes)
 

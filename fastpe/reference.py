@@ -54,7 +54,7 @@ def _evaluate(request: Request) -> np.ndarray:
     if nothing.size == 0:
         return nothing
     indices.check(problem, request)
-    if shapes.follows_length(request.options.encoding):
+    if request.options.encoding._follows_length:
         request = lengths.at_its_length(problem, request)
     return oracle.evaluate(problem, request)
 

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from ..encodings import Rotary
-from . import operations, shapes, tracing
+from . import operations, tracing
 from .names import Array
 
 #: This starts the name of an argument that is for q alone.
@@ -52,7 +52,7 @@ def rotate(run: Callable[..., Array], given: dict[str, Any]) -> Array:
 
     q, at_end = _array(given["q"]), given["align"] == "end"
     axis, first = given["seq_axis"] % len(q.shape), whole - length if at_end else 0
-    if isinstance(given["rotary"], Rotary) and shapes.follows_length(given["rotary"]):
+    if isinstance(given["rotary"], Rotary) and given["rotary"]._follows_length:
         # The frequencies depend on the greatest of k's positions, so q must take them all.
         if given.get("out_q") is not None:
             raise ValueError(

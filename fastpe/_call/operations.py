@@ -156,7 +156,7 @@ def paired(request: Request, keys: Array, out: Array = None, own: Request | None
             request = request.having(align=None)
         else:
             own = request.having(offset=request.offset + more)
-    elif align == "start" and shapes.follows_length(request.options.encoding):
+    elif align == "start" and request.options.encoding._follows_length:
         # This is max(more, 0) without a comparison, which would tie a traced program to one side.
         after_q = (abs(more) + more) // 2
         after_k = after_q - more

@@ -145,7 +145,7 @@ def _nerf(points: np.ndarray, nerf: Nerf) -> np.ndarray:
     angles = points[..., None] * factor * 2.0 ** np.array(nerf.levels)
     waves = np.einsum(f"...akt->...{order}", np.stack([np.sin(angles), np.cos(angles)], axis=-1))
     waves = waves.reshape(*points.shape[:-1], 2 * points.shape[-1] * len(nerf.levels))
-    return np.concatenate([points, waves], axis=-1) if nerf.keeps_input else waves
+    return np.concatenate([points, waves], axis=-1) if nerf._keeps_input else waves
 
 
 def _factor(request: Request, number: float) -> float:

@@ -94,6 +94,10 @@ class Operation:
     #: How many arrays it returns. The shape rule describes any after the first in `Problem.extra`.
     results: int = 1
 
+    @property
+    def rotates(self) -> bool:
+        return self.combine.pairing is not None
+
 
 class Options(NamedTuple):
     """What a call depends on, other than its arrays and offset."""
@@ -138,6 +142,11 @@ class Options(NamedTuple):
         """The factor on the elements that dropout keeps."""
         return DRAWS / max(DRAWS - int(self.threshold), 1)
 
+    @property
+    def full_amplitude(self) -> float:
+        """The factor on the encoding, from whichever argument or field sets it."""
+        return self.amplitude if self.encoding._of_points else self.encoding._amplitude
+
     def like_field(self, arrays: Arrays) -> str:
         """Returns the field of the input whose library and device the result takes."""
         for field in self.operation.result_like:
@@ -151,7 +160,7 @@ class Options(NamedTuple):
 
     def name(self, field: str) -> str:
         """Returns the name by which the caller knows a field of `Arrays`, for error messages."""
-        if field == "positions" and getattr(self.encoding, "axes", None):
+        if field == "positions" and self.operation.rotates and self.encoding._coordinates:
             return "coordinates"
         return self.operation.arguments.get(field, field)
 

@@ -147,5 +147,5 @@ def gradient_of_norm(options: Options, given: Arrays) -> Problem:
 
 def runs(rotary: Rotary, problem: Problem) -> list[tuple[int, int]]:
     """Returns the (start, stop) of each run of channels whose pairs lie within that run."""
-    blocks = rotary.blocks if rotary.blocks and rotary.layout == "halves" else [problem.encoded]
+    blocks = rotary._paired_within or [problem.encoded]
     return list(itertools.pairwise(itertools.accumulate(blocks, initial=problem.first)))

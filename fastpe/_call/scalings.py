@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
-from .._spec import Frozen
 from . import values
 
 Config = Mapping[str, Any]
@@ -28,6 +27,28 @@ OPTIONAL = {
     "longrope": ("factor", LONGEST, "attention_factor", "short_mscale", "long_mscale", "length"),
     "proportional": ("partial_rotary_factor", "factor"),
 }
+
+
+class Frozen(Mapping[str, Any]):
+    """A hashable mapping that prints as a dict."""
+
+    def __init__(self, items: Mapping[str, Any]) -> None:
+        self._items = {key: items[key] for key in sorted(items)}
+
+    def __getitem__(self, key: str) -> Any:
+        return self._items[key]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._items)
+
+    def __len__(self) -> int:
+        return len(self._items)
+
+    def __hash__(self) -> int:
+        return hash(tuple(self._items.items()))
+
+    def __repr__(self) -> str:
+        return repr(self._items)
 
 
 def kind_of(given: Config) -> object:

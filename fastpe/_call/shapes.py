@@ -19,9 +19,9 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping, Sequence
 
-from .._spec import Cells, Fourier, Learned, Nerf, Spec
-from ..encodings import Grid, Rotary, Sinusoidal
-from . import scalings, values, views
+from .._spec import Nerf
+from ..encodings import Grid
+from . import values, views
 from .inputs import INPUTS, INTEGERS, REALS, Dtypes
 from .names import Array
 from .request import Arrays, Layout, Options, Problem, Shape
@@ -31,17 +31,6 @@ HOST = "the host"
 
 def is_integer(dtype: str) -> bool:
     return dtype.startswith(INTEGERS.prefixes)
-
-
-def grid_of(encoding: object) -> Grid | None:
-    found = encoding.grid if isinstance(encoding, Cells) else encoding
-    return found if isinstance(found, Grid) else None
-
-
-def follows_length(encoding: Spec) -> bool:
-    """Whether the encoding has a scaling that depends on the length, and no length fixed yet."""
-    scaling = encoding.scaling if isinstance(encoding, Rotary) else None
-    return scalings.trained_length(scaling) is not None and "length" not in (scaling or ())
 
 
 def looks_up(problem: Problem, given: Arrays) -> bool:
@@ -63,13 +52,6 @@ def check_places(options: Options, places: Mapping[str, str], like: str) -> None
             )
 
 
-def grid_blocks(grid: Grid, width: int) -> list[tuple[int, int]]:
-    """Returns the grid axis and the uncropped width of each block of a grid's columns."""
-    count = len(grid.shape)
-    widths = grid.widths or [2 * -(-width // (2 * count))] * count
-    return list(zip(grid.order or range(count), widths, strict=True))
-
-
 def _allowed_dtypes(options: Options, given: Arrays, field: str) -> Dtypes:
     """Returns the dtypes that an input may have in this call.
 
@@ -79,7 +61,7 @@ def _allowed_dtypes(options: Options, given: Arrays, field: str) -> Dtypes:
     if field == "positions" and given.rows is not None:
         rows = "cos and sin" if given.table is None else "a learned table"
         return INTEGERS._replace(words=f"integers to look up {rows}")
-    if field == "positions" and isinstance(options.encoding, (Fourier, Nerf)):
+    if field == "positions" and options.encoding._of_points:
         return REALS  # The features take the points' dtype.
     return INPUTS[field].dtypes
 
@@ -111,22 +93,7 @@ def _check_encoding(options: Options, table: Layout | None, width: int) -> None:
                 f"encoding has shape {table.shape}, but a table for width {width} needs "
                 f"(positions, {width}), with at least one position"
             )
-    if isinstance(options.encoding, Learned):
-        return
-    values.check_width(width)
-    encoding: object = options.encoding
-    widths = [width]
-    if grid := grid_of(encoding):
-        if grid.widths is not None and sum(grid.widths) != width:
-            raise ValueError(f"widths is {grid.widths}, but must add up to the width, {width}")
-        encoding, widths = grid.axis, [size for _, size in grid_blocks(grid, width)]
-    if isinstance(encoding, Sinusoidal) and encoding.freq_shift is not None:
-        for size in widths:
-            if size >= 4 and encoding.freq_shift >= size // 2:
-                raise ValueError(
-                    f"freq_shift is {encoding.freq_shift}, but at width {size} it must be less "
-                    f"than {size // 2}, the number of frequencies"
-                )
+    options.encoding._check_width(width)
 
 
 class _Whose:
@@ -163,8 +130,7 @@ def _counted_axes(options: Options, tokens: Shape, rank: int, whose: _Whose) -> 
         raise ValueError(f"seq_axis is {options.axis}, but must be an axis of {whose}{channels}")
     else:
         counted = (options.axis % rank,)
-    grid = options.encoding
-    if not isinstance(grid, Grid):
+    if (grid := options.encoding._whole_grid) is None:
         return counted
     if counted == (len(tokens) - 1,) and _ends_with_grid(tokens, grid):
         return tuple(range(len(tokens) - len(grid.shape), len(tokens)))
@@ -227,11 +193,10 @@ def _align_offsets(shape: Shape, tokens: Shape, seq: int, whose: _Whose) -> tupl
 def sequence(options: Options, given: Arrays) -> Problem:
     """The shape rule of the operations whose tokens have positions, in a sequence or a grid."""
     tokens_from = options.operation.tokens_from
-    shape, grid = getattr(given, tokens_from).shape, grid_of(options.encoding)
+    shape, grid = getattr(given, tokens_from).shape, options.encoding._grid
     whose = _Whose(options.name(tokens_from), shape)
-    tail = (len(grid.shape),) if grid else ()
-    if isinstance(options.encoding, Rotary) and options.encoding.axes is not None:
-        tail = (max(options.encoding.axes) + 1,)
+    coordinates = options.encoding._coordinates
+    tail = () if coordinates is None else (coordinates,)
     if options.channel_axis != -1:
         whose.name += ", with its channels moved last,"
     if tokens_from == "source" and len(shape) < 2:
@@ -265,8 +230,7 @@ def sequence(options: Options, given: Arrays) -> Problem:
     encoded, copied = channels, 0
     if options.width is not None:
         encoded, copied = values.integer("dim", options.width, 1), channels
-    if not isinstance(options.encoding, Rotary):
-        _check_encoding(options, given.table, encoded)
+    _check_encoding(options, given.table, encoded)
     dtype = options.dtype or given.source.dtype
     result = (*tokens, encoded + copied)
     return Problem(tokens, counted, Arrays(**axes), encoded, copied, result, dtype, *tail)
@@ -285,7 +249,7 @@ def features(options: Options, given: Arrays) -> Problem:
                 f"points has shape {shape}, whose last axis of coordinates would give {encoded} "
                 "columns, but at most 2**20 are supported: is it transposed?"
             )
-        copied = inputs if encoding.keeps_input and options.order == 0 else 0
+        copied = inputs if encoding._keeps_input and options.order == 0 else 0
     else:
         weights = given.weights.shape
         _check_matrix("weights", weights, "(frequencies, in_dim)")
@@ -327,7 +291,7 @@ def _channel_axis(options: Options, shape: Shape) -> int:
 
 def _seq_axis(options: Options, shape: Shape, channels: int) -> int:
     """Checks `seq_axis`, and returns the axis that it becomes once x has its channels last."""
-    rank, grid = len(shape), options.encoding
+    rank, grid = len(shape), options.encoding._whole_grid
     if not -rank <= options.axis < rank or (
         options.axis % rank == channels and not options.usual_axis
     ):
@@ -337,27 +301,15 @@ def _seq_axis(options: Options, shape: Shape, channels: int) -> int:
         )
     axis, tokens = options.axis % rank, views.channels_last(shape, channels)[:-1]
     if axis == channels or (
-        options.usual_axis and isinstance(grid, Grid) and _ends_with_grid(tokens, grid)
+        options.usual_axis and grid is not None and _ends_with_grid(tokens, grid)
     ):
         return rank - 2
     return axis - (axis > channels)
 
 
-def amplitude(options: Options) -> float:
-    """Returns the factor on the encoding, from whichever argument or field sets it."""
-    encoding: object = options.encoding
-    if grid := grid_of(encoding):
-        encoding = grid.axis
-    if isinstance(encoding, Sinusoidal):
-        return encoding.amplitude
-    if isinstance(encoding, Rotary):
-        return encoding.amplitude * scalings.amplitude(encoding.scaling)
-    return options.amplitude
-
-
 def _check_numbers(options: Options, dtype: str) -> None:
     values.check_fits("scale", options.scale, dtype)
-    values.check_fits("amplitude", amplitude(options), dtype)
+    values.check_fits("amplitude", options.full_amplitude, dtype)
     if options.norm is not None:
         values.check_fits("eps", options.norm.eps, dtype, values.LEAST_FLOAT32)
         values.check_fits("weight_offset", options.norm.weight_offset, dtype)
@@ -385,7 +337,7 @@ def check(options: Options, given: Arrays) -> Problem:
 def check_offset(options: Options, problem: Problem, offset: int) -> None:
     if problem.axes.cos is not None and offset:
         raise ValueError(f"offset is {offset}, but cos and sin have a row for each token already")
-    if grid_of(options.encoding) and offset:
+    if options.encoding._grid is not None and offset:
         raise ValueError(f"offset is {offset}, but a Grid takes none: pass positions instead")
     values.within_reach("offset", offset)
 

@@ -13,7 +13,6 @@ channels last, reduces the table to two axes and gives the grid its sizes. No da
 
 from __future__ import annotations
 
-from ..encodings import Grid
 from .names import Array
 from .request import Arrays, Layout, Options, Problem, Request, Shape
 from .values import is_symbolic_length
@@ -77,11 +76,11 @@ def options_for(problem: Problem, options: Options, sized: bool = True) -> Optio
 
     If `sized` is set, a grid that leaves its sizes open also takes them from the tokens.
     """
-    encoding = options.encoding
-    if sized and isinstance(encoding, Grid) and len(encoding._sizes) < len(encoding.shape):
+    grid = options.encoding._whole_grid
+    if sized and grid is not None and len(grid._sizes) < len(grid.shape):
         sizes = [problem.tokens[k] or 1 for k in problem.counted]
         sizes = [n if is_symbolic_length(n) else int(n) for n in sizes]
-        options = options._replace(encoding=encoding._sized(sizes))
+        options = options._replace(encoding=grid._sized(sizes))
     if problem.channel_axis == -1 and options.channel_axis == -1:
         return options
     return options._replace(axis=problem.counted[-1], channel_axis=-1, usual_axis=False)

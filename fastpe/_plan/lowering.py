@@ -36,9 +36,7 @@ from fastpe_kernels.replay.tape import bits_of
 from .._call import scalings, views
 from .._call.request import Arrays, Layout, Options, Problem, Request
 from .._call.rotations import mean_axes, per_head
-from .._call.shapes import amplitude, is_integer
-from .._spec import Fourier, Learned, Nerf
-from ..encodings import Grid, Rotary, Sinusoidal
+from .._call.shapes import is_integer
 from .projection import fuses
 from .waves import Recipe, waves
 
@@ -53,50 +51,36 @@ def contiguous(shape: tuple[int, ...], dtype: str, device: int | None) -> Layout
     return Layout(shape, dtype, strides, device)
 
 
-def start(options: Options) -> int:
-    """Returns the encoding's first position, which the caller must add to the offset.
-
-    It is 0 for a grid, whose start is already part of its waves.
-    """
-    return options.encoding.start if isinstance(options.encoding, Sinusoidal) else 0
-
-
 def recipe(options: Options, problem: Problem, given: Arrays, kind: EncodingKind) -> Recipe:
     """Returns the `Recipe` of a call's waves. `given` may hold arrays or their `Layout`s."""
-    fourier = isinstance(options.encoding, Fourier)
+    encoding = options.encoding
     return Recipe(
-        options.encoding,
+        encoding,
         kind,
         int(problem.encoded),
-        int(given.weights.shape[0] if fourier else problem.coordinates or 1),
+        int(given.weights.shape[0] if encoding._weighted else problem.coordinates or 1),
         options.order + options.operation.combine.reduces,
-        stepped=isinstance(options.encoding, Grid) and given.positions is None,
+        stepped=encoding._grid is not None and given.positions is None,
+        rotates=options.operation.rotates,
         backwards=options.backwards,
     )
 
 
-def _copies_points(options: Options, problem: Problem) -> bool:
-    """Whether the result begins with the points themselves, which are then the source too."""
-    of_points = isinstance(options.encoding, Nerf) and not options.operation.combine.reduces
-    return of_points and problem.copied > 0
-
-
 def _combination(options: Options) -> Combination:
-    combine, encoding = options.operation.combine, options.encoding
-    interleaved = isinstance(encoding, Rotary) and encoding.layout == "interleaved"
-    return combine._replace(pairing="pairs") if interleaved else combine
+    combine = options.operation.combine
+    return combine._replace(pairing="pairs") if options.encoding._interleaved else combine
 
 
 def _kind(options: Options, problem: Problem, given: Arrays, on_gpu: bool) -> EncodingKind:
     """Returns how the kernel gets its encoding. `Variant.encoding` describes each kind."""
     if given.rows is not None:
         return "table" if problem.axes.cos is None else "given"
-    if isinstance(options.encoding, Learned):
+    if not options.encoding._computed:
         return "none"
-    if isinstance(options.encoding, (Fourier, Nerf)):
+    if options.encoding._of_points:
         if not fuses(problem.coordinates or 1, on_gpu):
             return "select"
-        return "weights" if isinstance(options.encoding, Fourier) else "real"
+        return "weights" if options.encoding._weighted else "real"
     return "integer" if given.positions is None or is_integer(given.positions.dtype) else "real"
 
 
@@ -184,8 +168,9 @@ def plan(
     given = views.layouts(given, problem.channel_axis)
     options, out = views.options_for(problem, options), views.layout_last(out, problem.channel_axis)
     kind, encoding = _kind(options, problem, given, out.device is not None), options.encoding
-    table = None if isinstance(encoding, Learned) else waves(recipe(options, problem, given, kind))
-    if _copies_points(options, problem):
+    table = waves(recipe(options, problem, given, kind)) if encoding._computed else None
+    if encoding._of_points and problem.copied > 0 and not options.operation.combine.reduces:
+        # The result begins with the points themselves, which are then the source too.
         given = given._replace(source=given.positions)
         addresses = addresses | {"source": addresses["positions"]}
         problem = problem._replace(axes=problem.axes._replace(source=problem.axes.positions))
@@ -193,24 +178,23 @@ def plan(
         given = given._replace(weights=None, phase=None)
 
     copied = 0 if target is Target.IN_PLACE and options.norm is None else problem.copied
-    prefix = encoding.prefix if isinstance(encoding, Grid) else 0
     dtypes = {_in_kernel(field): each.dtype for field, each in given.given() if field != "source"}
-    rotary = encoding if isinstance(encoding, Rotary) else None
-    amplified_on_device = given.factor is not None and isinstance(encoding, Fourier)
+    reads_coordinates = options.operation.rotates or kind in ("real", "weights")
+    amplified_on_device = given.factor is not None and encoding._weighted
     variant = Variant(
         _combination(options),
         kind,
         problem.dtype,
-        coordinates=int(problem.coordinates or 1) if rotary or kind in ("real", "weights") else 1,
+        coordinates=int(problem.coordinates or 1) if reads_coordinates else 1,
         grid=bool(table and table.blocks),
-        prefixed=prefix > 0,
-        amplified=table is not None and (amplitude(options) != 1 or amplified_on_device),
+        prefixed=encoding._prefix > 0,
+        amplified=table is not None and (options.full_amplitude != 1 or amplified_on_device),
         copies=copied > 0,
         per_channel=given.cos is not None and given.cos.shape[-1] == problem.encoded,
         table_stride=_table_stride(given),
         norm=_norm(options, problem, given.norm_weight),
         drops=options.threshold > 0,
-        transient_rates=scalings.is_dynamic_and_extended(rotary.scaling if rotary else None),
+        transient_rates=scalings.is_dynamic_and_extended(encoding._scaling),
         **dtypes,
     )
 
@@ -236,9 +220,9 @@ def plan(
         weights_row_step=given.weights.strides[0] if given.weights else 0,
         weights_step=step(given.weights, -1),
         phase_step=step(given.phase, -1),
-        prefix=prefix,
+        prefix=encoding._prefix,
         scale=bits_of(-1.0 if options.backwards else options.scale, variant.compute),
-        amplitude=bits_of(amplitude(options), variant.compute),
+        amplitude=bits_of(options.full_amplitude, variant.compute),
     )
     elements = None
     if variant.drops:
@@ -250,7 +234,7 @@ def plan(
         row = _with_norm(row, options, problem, given.norm_weight, variant.compute)
     axes = _axes(problem, given, out, elements, variant)
     first = {_in_kernel(field): address for field, address in addresses.items()}
-    offset = request.offset + start(options)
+    offset = request.offset + encoding._start
     return Plan(variant, Addresses(offset, **first), row, axes, table, target)
 
 

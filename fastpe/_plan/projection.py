@@ -14,7 +14,6 @@ import numpy as np
 
 from .._call.names import Array
 from .._call.request import Options, Problem
-from .._spec import Fourier
 
 #: The most coordinates for which the kernel does the projection itself, on the host and on a GPU.
 #: bench/results/README.md has the measurements.
@@ -29,7 +28,7 @@ def fuses(inputs: int, on_gpu: bool) -> bool:
 
 
 def is_needed(options: Options, problem: Problem, on_gpu: bool) -> bool:
-    return isinstance(options.encoding, Fourier) and not fuses(problem.coordinates or 1, on_gpu)
+    return options.encoding._weighted and not fuses(problem.coordinates or 1, on_gpu)
 
 
 def project(xp: ModuleType, points: Array, weights: Array, phase: Array) -> Array:

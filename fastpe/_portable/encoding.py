@@ -19,8 +19,7 @@ from .._call.names import Array
 from .._call.request import Problem, Request, Shape
 from .._plan import lowering
 from .._plan.waves import waves
-from .._spec import Fourier, parse
-from ..encodings import Grid
+from .._spec import parse
 from . import phases
 from .phases import Digits
 from .space import Space, cast, name_of
@@ -35,8 +34,8 @@ def rates_need_sizes(space: Space, request: Request) -> bool:
 
     If they do not, a traced program can leave the sizes symbolic.
     """
-    grid = request.options.encoding
-    stretched = isinstance(grid, Grid) and grid.extent is not None
+    grid = request.options.encoding._whole_grid
+    stretched = grid is not None and grid.extent is not None
     return stretched and request.arrays.positions is None and not space.plain_angles
 
 
@@ -84,7 +83,7 @@ class Tokens(NamedTuple):
         """Return which tokens get an encoding, with a last axis of 1, or None if all of them do."""
         mask = self.given("mask")
         live = None if mask is None else self.space.put(mask != 0)
-        if prefix := getattr(self.request.options.encoding, "prefix", 0):
+        if prefix := self.request.options.encoding._prefix:
             live = self.number() >= prefix if live is None else live & (self.number() >= prefix)
         return None if live is None else live[..., None]
 
@@ -95,10 +94,10 @@ class Tokens(NamedTuple):
 
     def coordinates(self) -> Array:
         """Return each token's coordinates on a last axis, before any offset is added."""
-        given, grid = self.given("positions"), self.request.options.encoding
+        given, grid = self.given("positions"), self.request.options.encoding._whole_grid
         if given is not None:
             return given if self.problem.coordinates else given[..., None]
-        if not isinstance(grid, Grid):
+        if grid is None:
             return self.number()[..., None]
         xp, counted, sizes = self.space.xp, self.problem.counted, grid._sizes
         if len(counted) == len(grid.shape) and not grid.prefix:
@@ -115,7 +114,7 @@ class Tokens(NamedTuple):
     @property
     def offset(self) -> int:
         """The call's offset plus the encoding's start, which is added to every position."""
-        return self.request.offset + lowering.start(self.request.options)
+        return self.request.offset + self.request.options.encoding._start
 
     def with_offsets(self, whole: Digits) -> Digits:
         """Return the positions `whole` on the device, with all offsets added and carried."""
@@ -156,8 +155,8 @@ class Tokens(NamedTuple):
     def waves(self, kind: EncodingKind) -> Waves:
         """Return the rate and the shift of each column, as NumPy arrays."""
         options, encoding = self.request.options, self.request.options.encoding
-        if isinstance(encoding, Grid) and not rates_need_sizes(self.space, self.request):
-            encoding = encoding._sized([1] * len(encoding.shape))
+        if (grid := encoding._whole_grid) and not rates_need_sizes(self.space, self.request):
+            encoding = grid._sized([1] * len(grid.shape))
         # Parsing the encoding's text gives a copy of it in which no size is symbolic.
         options = options._replace(encoding=parse(encoding._text))
         return waves(lowering.recipe(options, self.problem, self.request.arrays, kind))
@@ -215,7 +214,7 @@ def _of_integers(tokens: Tokens) -> Array:
     space, found = tokens.space, tokens.waves("integer")
     assert found.rates is not None
     axes = found.axes
-    if shapes.grid_of(tokens.request.options.encoding):
+    if tokens.request.options.encoding._grid:
         axes = np.array([each.axis for each in found.blocks], np.int32)[found.rows]
     if tokens.compute == "float64":
         rates, shifts = (space.put(each.view(np.int64)) for each in (found.rates, found.shifts))
@@ -279,12 +278,12 @@ def of(tokens: Tokens) -> Array:
         found = looked_up(tokens, arrays.table)
     elif space.sinusoids is not None:
         return space.sinusoids(tokens)
-    elif isinstance(options.encoding, Fourier):
+    elif options.encoding._weighted:
         amplitude = options.amplitude if arrays.factor is None else arrays.factor
         found = scaled(space, _of_points(tokens), amplitude)
     else:
         found = (_of_reals if real else _of_integers)(tokens)
-        found = scaled(space, found, shapes.amplitude(options))
+        found = scaled(space, found, options.full_amplitude)
     found, live = cast(found, tokens.compute), tokens.live()
     return found if live is None else space.xp.where(live, found, 0.0)
 

@@ -9,7 +9,6 @@ from fastpe_kernels import plan
 from .._call import shapes, views
 from .._call.names import FLOATS, Array
 from .._call.request import Arrays, Layout, Problem, Request
-from .._spec import Learned
 from ..encodings import Rotary
 from . import channels, dropout, encoding, norm, phases
 from .encoding import Tokens, scaled
@@ -52,7 +51,7 @@ def _add(tokens: Tokens) -> Array:
     space, problem, (options, arrays, *_) = tokens
     x = space.real(arrays.source, tokens.compute) if arrays.ids is None else _embedded(tokens)
     x = scaled(space, x, options.scale if arrays.factor is None else arrays.factor)
-    if arrays.table is not None or not isinstance(options.encoding, Learned):
+    if arrays.table is not None or options.encoding._computed:
         x = x + encoding.of(tokens)
     if options.threshold:
         kept = dropout.draws(space, arrays.seed, problem.shape) >= options.threshold

@@ -11,7 +11,7 @@ import numpy as np
 
 from .._arrays.jax import standard_rules
 from .._arrays.registry import is_jax, library_of
-from .._call import scalings, shapes
+from .._call import scalings
 from .._call.names import Array
 from .._call.request import Arrays, Options, Problem, Request
 from .._portable import operations
@@ -117,16 +117,14 @@ def evaluate(request: Request) -> jax.Array:
     # NumPy arrays and a far offset whole, where `jit` would narrow them to 32 bits.
     stepwise = traced or not all(a is None or is_jax(a) for a in arrays)
     stepwise |= abs(request.offset) >= 2**31 or (request.offset != 0 and arrays.offsets is not None)
-    if shapes.follows_length(options.encoding):
+    if options.encoding._follows_length:
         if any(isinstance(a, jax.core.Tracer) for a in (arrays.positions, arrays.offsets)):
             raise ValueError(
                 "this scaling follows the length, which is traced: fix it with at_length()"
             )
         request = lengths.at_its_length(problem, request)
         request = request.having(extra_length=0)
-        stepwise |= scalings.is_dynamic_and_extended(
-            getattr(request.options.encoding, "scaling", None)
-        )
+        stepwise |= scalings.is_dynamic_and_extended(request.options.encoding._scaling)
     if stepwise:
         return operations.evaluate(_SPACE, problem, request)
     return _run_jitted(request, problem.dtype)

@@ -22,7 +22,7 @@ from fastpe_kernels.replay.tape import Tape, TracedObject
 from .._arrays import registry
 from .._arrays.base import ArrayProxy
 from .._arrays.numpy import NUMPY, in_byte_order
-from .._call import shapes, values
+from .._call import values
 from .._call.names import Array
 from .._call.request import Arrays, Layout, Options, Pair, Problem, Request, each_of
 from .._plan import lowering, projection, waves
@@ -173,7 +173,7 @@ def run(tape: Tape, asked: Request | Pair) -> TracedObject:
     for problem, request, _ in work:
         checks.check_indices(tape, problem, request)
     decision = None
-    if work and shapes.follows_length(first.options.encoding):
+    if work and first.options.encoding._follows_length:
         decision = lengths.decide(tape, *work[0][:2])  # A call has one length, also for q and k.
         work = [(p, r.having(encoding=decision.rotary), made) for p, r, made in work]
 

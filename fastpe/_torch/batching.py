@@ -51,7 +51,7 @@ def mapped(request: Request, dims: Arrays, size: int, run: Callable[[Request], T
     problem = shapes.check(options, single)
     batched = {name for name, _ in dims.given()}
     per_token = {name for name, _ in problem.axes.given()}
-    own_rates = shapes.follows_length(options.encoding) and batched != {"source"}
+    own_rates = options.encoding._follows_length and batched != {"source"}
     # An x with no axis for the heads would take the mapped axis for them.
     headless = options.norm is not None and options.norm.across_heads and problem.heads is None
     if batched - per_token or own_rates or headless or options.threshold:

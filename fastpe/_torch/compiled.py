@@ -18,7 +18,6 @@ from torch import Tensor
 from .._call.names import Array
 from .._call.operations import OPERATIONS
 from .._call.request import Arrays, Pair, Request
-from .._call.shapes import follows_length
 from .._run.pipeline import execute
 from .._run.replay import Entry
 from . import autograd, dispatch, portable
@@ -57,7 +56,7 @@ def _operator(request: Request) -> Tensor:
     # each of which would add a guard.
     native = like.is_cpu and request.options.backend != "portable"
     # A scaling that follows the length keeps the operator, to read the positions as it runs.
-    if not native and portable.is_wanted(request) and not follows_length(request.options.encoding):
+    if not native and portable.is_wanted(request) and not request.options.encoding._follows_length:
         return _in_standard_operations(request.options.operation.name, **to_arguments(request))
     if transforms_active():
         return _transformed(request.options.operation.name, **to_arguments(request))

@@ -22,7 +22,6 @@ from .._portable import operations
 from .._portable.encoding import Tokens
 from .._portable.space import Space
 from .._spec import Spec
-from ..encodings import Rotary
 from . import onnx_checks, onnx_encoding, tokens
 from .schemas import is_symbolic, with_varying_factors
 from .state import refuse_transformed_export
@@ -59,9 +58,9 @@ def _needs_a_length(encoding: Spec) -> bool:
     A symbolic length counts as unknown, unless it is sure to be within the trained length. The
     export would fix it at the example's, and ONNX keeps no guard that says so.
     """
-    if not isinstance(encoding, Rotary) or not any(map(is_symbolic, encoding._sizes)):
-        return shapes.follows_length(encoding)
-    trained = scalings.trained_length(encoding.scaling) or 0
+    if encoding._scaling is None or not any(map(is_symbolic, encoding._sizes)):
+        return encoding._follows_length
+    trained = scalings.trained_length(encoding._scaling) or 0
     return not onnx_encoding.is_sure(encoding._sizes[0] <= trained)
 
 

@@ -20,7 +20,6 @@ from torch import Tensor
 
 from .._call import operations, scalings, values
 from .._call.request import Pair, Problem, Request
-from ..encodings import Grid, Rotary
 from . import internals
 from .onnx_encoding import is_sure, maximum
 
@@ -69,13 +68,13 @@ def _of_sizes(problem: Problem, request: Request) -> Iterator[Claim]:
         yield from (_size(arrays.cos, k) == _size(arrays.sin, k) for k in range(arrays.cos.ndim))
 
     encoding, counted = options.encoding, [tokens[axis] for axis in problem.counted]
-    if isinstance(encoding, Grid):
-        sizes = encoding.shape
-        if len(counted) != len(sizes) or encoding.prefix:
-            sizes = [encoding.prefix + math.prod(encoding._sizes)]
+    if grid := encoding._whole_grid:
+        sizes = grid.shape
+        if len(counted) != len(sizes) or grid.prefix:
+            sizes = [grid.prefix + math.prod(grid._sizes)]
         yield from (n == size for n, size in zip(counted, sizes, strict=False) if type(size) is int)
     # `at_length` of a size is a constant only because the size has a declared maximum.
-    trained = isinstance(encoding, Rotary) and scalings.trained_length(encoding.scaling)
+    trained = scalings.trained_length(encoding._scaling)
     if trained and (most := maximum(problem.tokens[problem.counted[0]], trained)):
         yield counted[0] <= most
 

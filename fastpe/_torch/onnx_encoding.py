@@ -22,10 +22,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .._call import shapes
 from .._portable.encoding import SUMMED_INPUTS, Tokens, scaled
 from .._portable.space import Space, cast
-from .._spec import Fourier, Nerf
 from ..encodings import Grid
 from . import internals
 from .schemas import is_symbolic
@@ -74,7 +72,7 @@ class _Formula(NamedTuple):
 
     def at(self, coordinates: Tensor) -> Tensor:
         """Compute the columns. Runtimes have long had a float64 sine, but not a cosine."""
-        space, amplitude = self.tokens.space, shapes.amplitude(self.tokens.request.options)
+        space, amplitude = self.tokens.space, self.tokens.request.options.full_amplitude
         angles = _project(space, coordinates.double(), self.axes, self.rates)
         sines = scaled(space, torch.sin(angles + space.put(self.shifts)), amplitude)
         found: Tensor = cast(sines, self.tokens.compute)
@@ -152,8 +150,8 @@ def _of_positions(tokens: Tokens) -> Tensor:
     given, offset = arrays.positions, tokens.offset
     if given is not None and (problem.coordinates or given.is_floating_point()):
         rows = formula.at(tokens.unmasked(tokens.in_one_number("float64")))
-    elif isinstance(options.encoding, Grid):
-        rows = _of_grid(formula, options.encoding)
+    elif grid := options.encoding._whole_grid:
+        rows = _of_grid(formula, grid)
         if arrays.mask is None:
             return rows  # The rows of its prefix are zeros already.
     elif given is None and arrays.offsets is None:
@@ -208,5 +206,4 @@ def _of_points(tokens: Tokens) -> Tensor:
 
 def of(tokens: Tokens) -> Tensor:
     """Return what the portable backend's `encoding.of` does, for any but a learned encoding."""
-    of_points = isinstance(tokens.request.options.encoding, (Fourier, Nerf))
-    return (_of_points if of_points else _of_positions)(tokens)
+    return (_of_points if tokens.request.options.encoding._of_points else _of_positions)(tokens)

@@ -37,7 +37,7 @@ def is_inline(request: Request) -> bool:
     A scaling that follows the length must read the positions' values. Under a tracer or a transform
     only the operator can do that, when it runs.
     """
-    if shapes.follows_length(request.options.encoding) and watched():
+    if request.options.encoding._follows_length and watched():
         return False
     return is_wanted(request)
 
@@ -77,7 +77,7 @@ def evaluate(request: Request, on_host: Callable[[Request], Tensor]) -> Tensor:
     }
     shapes.check_places(options, places, options.like_field(request.arrays))
     tokens.check_indices(problem, request)
-    if shapes.follows_length(options.encoding):
+    if options.encoding._follows_length:
         request = lengths.at_its_length(problem, request)
     kind = like.device.type
     casts = torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind)

@@ -23,7 +23,6 @@ from .._arrays.torch import has_kernels
 from .._call import operations, rotations
 from .._call.names import Array
 from .._call.request import Arrays, Operation, Options, Pair, Request
-from .._call.shapes import follows_length
 from ..encodings import RMSNorm, Rotary
 
 _ARGUMENTS = {
@@ -109,7 +108,7 @@ def with_varying_factors(request: Request) -> Request:
 
 
 def _encoding_arguments(encoding: _spec.Spec) -> dict[str, object]:
-    if isinstance(encoding, _spec.Learned):
+    if not encoding._computed:
         return {"encoding": None}
     for size in encoding._sizes:
         if is_symbolic(size):
@@ -124,7 +123,7 @@ def to_arguments(request: Request) -> dict[str, object]:
     for field, array in arrays.given():
         tensors[_RENAMED.get(field, field)] = array
     rare: dict[str, object] = {}
-    if follows_length(encoding):
+    if encoding._follows_length:
         rare["extra_length"] = options.extra_length
     if options.threshold:
         rare["threshold"] = options.threshold
@@ -136,7 +135,7 @@ def to_arguments(request: Request) -> dict[str, object]:
         scale = -1.0 if options.backwards else 1.0
         if arrays.cos is not None and encoding.dim is None:
             rare["whole_head"] = True
-    elif isinstance(encoding, (_spec.Fourier, _spec.Nerf)):
+    elif encoding._of_points:
         scale = options.amplitude
     return {
         **tensors,
@@ -197,8 +196,7 @@ def from_arguments(operation: Operation, named: dict[str, Array]) -> Request:
         encoding = _spec.parse(named["encoding"])
     if isinstance(encoding, Rotary) and named["table"] is not None and not named.get("whole_head"):
         encoding = rotations.of_whole_head(encoding, named["source"])
-    scale, rotates = named["scale"], isinstance(encoding, Rotary)
-    of_points = isinstance(encoding, (_spec.Fourier, _spec.Nerf))
+    scale, rotates, of_points = named["scale"], operation.rotates, encoding._of_points
     options = Options(
         operation,
         encoding,
@@ -233,11 +231,11 @@ def reads_on_host(request: Request) -> bool:
         for each in arrays:
             if each is not None and each.is_cpu:
                 return True
-    if not (isinstance(options.encoding, Rotary) and follows_length(options.encoding)):
+    if not options.encoding._follows_length:
         return False
     if options.backend == "portable" or not (has_kernels(like) or like.is_meta):
         return True
-    dynamic = (options.encoding.scaling or {})["rope_type"] == "dynamic"
+    dynamic = (options.encoding._scaling or {})["rope_type"] == "dynamic"
     return dynamic and (arrays.positions is not None or arrays.offsets is not None)
 
 

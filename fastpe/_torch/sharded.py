@@ -81,8 +81,8 @@ def _changes_for_shards(
         changes |= {name: each.given(name) for name in ("cos", "sin")}
     if arrays.offsets is not None and problem.axes.offsets == ():
         changes["offsets"] = arrays.offsets.reshape(())
-    grid = options.encoding
-    if isinstance(grid, Grid) and any(p.is_shard(k) for p in placements for k in problem.counted):
+    grid = options.encoding._whole_grid
+    if grid is not None and any(p.is_shard(k) for p in placements for k in problem.counted):
         step = grid._steps if arrays.positions is None else 1.0
         whole = Grid(grid.shape, grid.axis, order=grid.order, widths=grid.widths, step=step)
         changes["encoding"] = Cells(whole)
@@ -145,7 +145,7 @@ def _evaluate(request: Request, run: Callable[[Request], Tensor]) -> Tensor:
     some = next(each for each in request.arrays if isinstance(each, DTensor))
     mesh, placements = some.device_mesh, _placements(request, problem, some.device_mesh)
     # The frequencies depend on the length of the whole sequence, and not on that of a shard.
-    if shapes.follows_length(options.encoding):
+    if options.encoding._follows_length:
         whole = {
             name: each.full_tensor()
             for name in ("positions", "offsets")
@@ -184,7 +184,7 @@ def _evaluate(request: Request, run: Callable[[Request], Tensor]) -> Tensor:
     if seed is not None:
         arrays = arrays._replace(seed=_seed_of_shard(seed, mesh, placements))
     offset = request.offset
-    if arrays.positions is None and not (shapes.grid_of(options.encoding) or problem.axes.cos):
+    if arrays.positions is None and not (options.encoding._grid or problem.axes.cos):
         axis = problem.counted[0]
         offset += _first_token(problem.tokens[axis], axis, mesh, placements)
     result = run(Request(request.options, arrays, offset))

@@ -25,7 +25,7 @@ from .._portable.encoding import Tokens
 from .._portable.operations import problem_of
 from .._portable.space import Space
 from .._run import indices
-from .._spec import Fourier, parse
+from .._spec import parse
 from .state import holds_values, traced
 
 
@@ -140,7 +140,7 @@ def waves(
     constant: Callable[[np.ndarray, torch.device], Tensor] = constant,
 ) -> WaveTensors:
     options = request.options._replace(encoding=parse(request.options.encoding._text))
-    fourier = isinstance(options.encoding, Fourier)
+    fourier = options.encoding._weighted
     select = fourier or not fuses(problem.coordinates or 1, on_gpu=False)
     found = waves_of(
         lowering.recipe(options, problem, request.arrays, "select" if select else "real")

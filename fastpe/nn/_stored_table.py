@@ -7,7 +7,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..encodings import Grid
 from ..reference import concat_positional, encode
 
 # The number of values to compare at once, which bounds the memory used.
@@ -36,7 +35,7 @@ def _rounding(pieces: tuple[Tensor, ...]) -> float:
 
 def _exact_pieces(rows: int, dim: int, encoding: Any, step: int) -> Iterator[np.ndarray]:
     """Yield the encoding's table in float64, `step` rows at a time. This compiles no kernel."""
-    if isinstance(encoding, Grid):  # A grid can only be encoded whole.
+    if encoding._whole_grid:  # A grid can only be encoded whole.
         yield from np.split(encode(rows, dim, encoding), range(step, rows, step))
         return
     for first in range(0, rows, step):
@@ -51,7 +50,7 @@ def _first_difference(table: Tensor, encoding: Any) -> str | None:
     rounding, amplitude = _rounding(pieces), 0.0
     for index, exact in enumerate(_exact_pieces(rows, dim, encoding, step)):
         first, stored = index * step, pieces[index].cpu().double().numpy()
-        position = np.arange(len(stored))[:, None] + first + abs(getattr(encoding, "start", 0))
+        position = np.arange(len(stored))[:, None] + first + abs(encoding._start)
         amplitude = max(amplitude, np.abs(exact).max())
         # The tolerance allows for float32 angles, with which such tables are made, and for the
         # rounding of a table that has been cast to a 16-bit type since.

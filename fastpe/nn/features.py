@@ -167,7 +167,7 @@ class NerfEncoding(nn.Module):
         self.in_dim = values.integer("in_dim", in_dim, 1)
         self.levels, self.convention = levels, convention
         spec = arguments.nerf_spec(levels, convention)
-        self.out_dim = self.in_dim * (2 * len(spec.levels) + spec.keeps_input)
+        self.out_dim = self.in_dim * (2 * len(spec.levels) + spec._keeps_input)
 
     def reset_parameters(self) -> None:
         """Do nothing. Code that materialises a meta model calls this on every module."""

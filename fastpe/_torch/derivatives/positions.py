@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from ..._call.shapes import follows_length, spread
+from ..._call.shapes import spread
 from ..._run.lengths import at_its_length
 from .. import tokens
 from .saved import SavedCall
@@ -17,7 +17,7 @@ WHERE = ("positions", "mask", "offsets")
 def rates(saved: SavedCall, device: torch.device) -> Tensor:
     """Return each column's radians per unit of each coordinate, as `(coordinates, columns)`."""
     request = saved.request
-    if follows_length(request.options.encoding):
+    if request.options.encoding._follows_length:
         request = at_its_length(saved.problem, request)
     return tokens.waves(saved.problem, request, device).rates
 
