@@ -97,9 +97,9 @@ def test_the_limits_come_to_less_than_ten_minutes():
 @pytest.mark.slow
 def test_a_stage_out_of_time_may_report_and_is_then_killed(monkeypatch, tmp_path):
     os.mkfifo(pipe := tmp_path / "pipe")
-    script = f"import signal, time; tell = open({str(pipe)!r}, 'w', 1).write; "
-    script += "signal.signal(2, lambda *_: (print('so far'), tell('reported\\n'))); "
-    script += "tell('ready\\n'); time.sleep(600)"
+    script = f"import os, signal, time; pipe = os.open({str(pipe)!r}, os.O_WRONLY); "
+    script += "signal.signal(2, lambda *_: (print('so far'), os.write(pipe, b'reported\\n'))); "
+    script += "os.write(pipe, b'ready\\n'); [time.sleep(0.01) for _ in range(60000)]"
     told, wait = os.fdopen(os.open(pipe, os.O_RDWR)), subprocess.Popen.wait
 
     def out_of_time(process, limit=None):  # Each limit ends as soon as the stage has done its step.
