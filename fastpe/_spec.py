@@ -103,11 +103,12 @@ class Spec:
 
     def _check_width(self, width: int) -> None:
         """Refuses a number of columns that the encoding cannot have."""
-        values.check_width(width)
+        if self._computed:
+            values.check_width(width)
 
     @property
     def _computed(self) -> bool:
-        """Whether it has columns for a kernel to compute, as all but a learned table have."""
+        """Whether it has columns for a kernel to compute, which a learned table has not."""
         return True
 
     @property
@@ -178,21 +179,25 @@ class Spec:
 
 @dataclass(frozen=True, eq=False)
 class Learned(Spec):
-    """Says that the encoding is the rows of the request's learned table.
-
-    A request with no table has no encoding at all. That is how dropout is applied to a gradient.
-    """
+    """Says that the encoding is the rows of the request's learned table."""
 
     _computed = False
 
     def __post_init__(self) -> None:
         self._settle()
 
-    def _check_width(self, width: int) -> None:
-        """A table may have any width."""
+
+@dataclass(frozen=True, eq=False)
+class NoEncoding(Spec):
+    """Stands in a request that only scales its source and applies dropout."""
+
+    _computed = False
+
+    def __post_init__(self) -> None:
+        self._settle()
 
 
-LEARNED = Learned()
+LEARNED, NO_ENCODING = Learned(), NoEncoding()
 
 
 @dataclass(frozen=True, eq=False)

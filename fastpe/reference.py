@@ -167,7 +167,7 @@ def apply_rotary_qk(
     """`fastpe.apply_rotary_qk` in float64."""
     given = dict(locals())
     if norm_weight is not None:
-        given["norm_weight"], given["key_weight"] = arguments.split_weights(norm_weight)
+        given["norm_weight"], given["key_norm_weight"] = arguments.split_weights(norm_weight)
     queries, keys = alignment.rotate(
         lambda **each: tuple(map(_evaluate, arguments.rotate_both(**each))), given
     )

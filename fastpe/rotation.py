@@ -142,7 +142,7 @@ def apply_rotary_qk(
         align=align,
         norm=norm,
         norm_weight=of_q,
-        key_weight=of_k,
+        key_norm_weight=of_k,
         out_q=out_q,
         out_k=out_k,
         backend=backend,
@@ -153,5 +153,14 @@ def _aligned(entry: object, **given: object) -> Array:
     return alignment.rotate(functools.partial(dispatcher(), entry), given)
 
 
+def _in_pairs(
+    norm_weight: object, key_norm_weight: object, out_q: object, out_k: object, **named: object
+) -> dict[str, object]:
+    """Joins the pairs of arguments that `apply_rotary_qk` splits, as native code reads no tuple."""
+    weights = norm_weight, key_norm_weight
+    named["norm_weight"] = None if all(each is None for each in weights) else weights
+    return named if out_q is None else named | {"out": (out_q, out_k)}
+
+
 _ROTATE = public(apply_rotary, arguments.rotate)
-_ROTATE_BOTH = public(apply_rotary_qk, arguments.rotate_both)
+_ROTATE_BOTH = public(apply_rotary_qk, arguments.rotate_both, _in_pairs)

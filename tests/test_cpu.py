@@ -239,7 +239,7 @@ def test_the_policy_comes_from_the_family_unless_one_was_kept(monkeypatch, tmp_p
 
     def policy(name):
         monkeypatch.setattr(target, "host", lambda: target.Processor(name, ""))
-        return policies.beyond_cache.__wrapped__(True)
+        return policies._tuned.__wrapped__(True)
 
     assert policy("znver5") == policy("znver9") == StorePolicy(1, 512, row_by_row=1)
     assert not policy("cascadelake").streams

@@ -36,15 +36,17 @@ OPTIONS = {
     "channel_axis": (ADD, 1),
     "usual_axis": (ADD.having(channel_axis=1), True),
     "extra_length": (ROTATE, 9),
-    "threshold": (ADD, 6554),
-    "norm": (ROTATE, fastpe.RMSNorm(0.5, 1, True)),
+    "drop_below": (ADD, 6554),
+    "norm": (ROTATE.having(operation=operations.NORMED_ROTATE), fastpe.RMSNorm(0.5, 1, True)),
+    "partial_rows": (ROTATE.having(operation=operations.NORM_PULLBACK, norm_input=X), 5),
 }
 #: These say how q relates to k, and test_ambiguity.py follows them through the operators.
 OF_PAIRS = ("align", "apart")
 
 
 def _through_an_operators_arguments(request):
-    return schemas.from_arguments(request.options.operation, schemas.to_arguments(request))
+    operation = operations.OPERATIONS[request.options.operation.name]
+    return schemas.from_arguments(operation, schemas.to_arguments(request))
 
 
 @pytest.mark.parametrize("name", [name for name in Options._fields if name not in OF_PAIRS])
@@ -56,9 +58,21 @@ def test_no_option_is_lost_in_an_operator(name):
 
 @pytest.mark.parametrize("name", Arrays._fields)
 def test_no_input_is_lost_in_an_operator(name):
-    owner = {"cos": ROTATE, "sin": ROTATE, "weights": FEATURES}.get(name, ADD)
+    owner = {"cos": ROTATE, "sin": ROTATE, "fourier_weights": FEATURES}.get(name, ADD)
     request = Request(owner.options, Arrays(**{name: X}))
     assert [field for field, _ in _through_an_operators_arguments(request).arrays.given()] == [name]
+
+
+def test_a_new_operator_has_only_its_own_arguments():
+    fields = ("source", "encoding", "axis", "scale")
+    operators.register(row := dataclasses.replace(operations.ADD, name="short", schema=fields))
+    operator = torch.ops.fastpe.short.default
+    assert tuple(each.name for each in operator._schema.arguments) == fields
+    request = arguments.add(x=X + 1, encoding="whisper", scale=2).having(operation=row)
+    assert torch.equal(
+        schemas.call_operator(request), fastpe.add_positional(X + 1, "whisper", scale=2)
+    )
+    torch.library.opcheck(operator, (), schemas.to_arguments(request), test_utils="test_faketensor")
 
 
 def test_an_unknown_argument_is_not_dropped():
@@ -85,7 +99,7 @@ def test_an_input_that_is_declared_once_is_checked_replayed_and_batched(tmp_path
     shutil.copytree(ROOT / "fastpe", tmp_path / "fastpe")
     path = tmp_path / "fastpe/_call/inputs.py"
     line = '    gate: Annotated[Array, Input(INTEGERS, "tokens")] = None\n'
-    path.write_text(re.sub(r"    normed: .*\n", lambda m: m[0] + line, path.read_text("utf-8")))
+    path.write_text(re.sub(r"    norm_input: .*\n", lambda m: m[0] + line, path.read_text("utf-8")))
     script = f"""
         import sys
         sys.path.insert(0, {str(tmp_path)!r})

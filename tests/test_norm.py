@@ -145,11 +145,11 @@ def test_the_backward_kernel(place, shape, weights, norm):
     request = arguments.rotate(
         **how,
         x=place.put(gradient),
-        normed=place.put(x),
+        norm_input=place.put(x),
         norm_weight=place.put(weight),
         seq_axis=-2,
     )
-    request = request.having(operation=operations.NORM_PULLBACK, backwards=True, width=7)
+    request = request.having(operation=operations.NORM_PULLBACK, backwards=True, partial_rows=7)
     of_x, partials = map(place.get, pipeline.execute(request))
     exact = _exact_gradients(x, weight, gradient, **how)
     _assert_close(of_x, exact[0].numpy())

@@ -91,12 +91,13 @@ def checked_norm(name: str, norm: object) -> RMSNorm | None:
 
 
 #: For each argument that is an array, its field of `Arrays`.
-_ARRAYS = {"x": "source", "weight": "source"} | {field: field for field in Arrays._fields}
+_ARRAYS = {"x": "source", "weight": "source", "weights": "fourier_weights"}
+_ARRAYS |= {field: field for field in Arrays._fields}
 #: For each argument that needs a check, its field of `Options` and that check.
 _OPTIONS: dict[str, tuple[str, Callable[[str, Any], object]]] = {
     "scale": ("scale", values.real),
     "amplitude": ("amplitude", values.real),
-    "dropout": ("threshold", values.threshold),
+    "dropout": ("drop_below", values.drop_below),
     "dim": ("width", values.width),
     "seq_axis": ("axis", values.integer),
     "channel_axis": ("channel_axis", values.fixed),
@@ -190,7 +191,8 @@ def rotate(rotary: object = None, coordinates: object = None, **given: object) -
         raise ValueError("coordinates take the place of positions: pass only one of the two")
     else:
         given["positions"] = coordinates
-    return _request(operations.ROTATE, rotary, given)
+    operation = operations.ROTATE if given.get("norm") is None else operations.NORMED_ROTATE
+    return _request(operation, rotary, given)
 
 
 def split_weights(norm_weight: object) -> tuple[Array, Array]:

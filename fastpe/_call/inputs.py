@@ -61,7 +61,7 @@ class Arrays(NamedTuple):
     cos: Annotated[Array, Input(REALS, bulky=True)] = None
     sin: Annotated[Array, Input(REALS, bulky=True)] = None
     #: The frequencies of Fourier features, and what is added to their angles.
-    weights: Annotated[Array, Input(NUMBERS)] = None
+    fourier_weights: Annotated[Array, Input(NUMBERS)] = None
     phase: Annotated[Array, Input(NUMBERS)] = None
     #: `Options.scale` or `Options.amplitude`, whichever the operation has, given as an array.
     factor: Annotated[Array, Input(NUMBERS, "scalar")] = None
@@ -70,9 +70,9 @@ class Arrays(NamedTuple):
     #: The weight of a rotation's norm.
     norm_weight: Annotated[Array, Input(REALS, bulky=True)] = None
     #: Where one request stands for both q and k, the weight of k's norm.
-    key_weight: Annotated[Array, Input(REALS, bulky=True)] = None
-    #: In the backward pass of a norm, whose source is a gradient, the array that was normed.
-    normed: Annotated[Array, Input(REALS, bulky=True)] = None
+    key_norm_weight: Annotated[Array, Input(REALS, bulky=True)] = None
+    #: In the backward pass of a norm, whose source is a gradient, the x of the forward pass.
+    norm_input: Annotated[Array, Input(REALS, bulky=True)] = None
 
     @property
     def rows(self) -> Array:

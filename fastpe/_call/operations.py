@@ -10,13 +10,31 @@ import numpy as np
 
 from fastpe_kernels import plan
 
+from .._spec import NO_ENCODING
 from . import oracle, rotations, shapes, values
 from .names import Align, Array
-from .request import Derivative, Operation, Pair, Request
+from .request import Arrays, Derivative, Operation, Options, Pair, Request
 
 #: The public names of the inputs, by their fields of `Arrays`: see `Operation.arguments`.
 _OF_X = {"source": "x", "table": "encoding", "offsets": "offset", "factor": "scale"}
-_OF_POINTS = {"positions": "points", "weights": "weights", "factor": "amplitude"}
+_OF_POINTS = {"positions": "points", "fourier_weights": "weights", "factor": "amplitude"}
+
+
+def _through_dropout(request: Request, gradient: Array) -> Request | None:
+    if not request.options.drop_below:
+        return None
+    options = Options(DROPOUT, NO_ENCODING, drop_below=request.options.drop_below)
+    return Request(options, Arrays(source=gradient, seed=request.arrays.seed))
+
+
+def _rotated_back(request: Request, gradient: Array) -> Request:
+    return request.having(source=gradient, backwards=not request.options.backwards)
+
+
+def _through_norm(request: Request, gradient: Array) -> Request:
+    x = request.arrays.source
+    return _rotated_back(request, gradient).having(operation=NORM_PULLBACK, norm_input=x)
+
 
 ADD = Operation(
     "add",
@@ -27,7 +45,19 @@ ADD = Operation(
     combine=plan.ADD,
     formula=oracle.add,
     derivative=Derivative.SUM,
+    schema=None,
+    backward=_through_dropout,
     in_place=True,
+)
+#: Scales a gradient or a tangent, and applies the mask of the call that had the same seed.
+DROPOUT = dataclasses.replace(
+    ADD,
+    name="dropout",
+    shape_rule=shapes.rows,
+    formula=None,
+    schema=("source", "seed", "drop_below", "scale", "factor"),
+    adjacent_columns=True,
+    in_place=False,
 )
 CONCAT = Operation(
     "concat",
@@ -38,6 +68,7 @@ CONCAT = Operation(
     combine=plan.WRITE,
     formula=oracle.concat,
     derivative=Derivative.CONCATENATION,
+    schema=None,
 )
 EMBED = Operation(
     "embed",
@@ -48,6 +79,8 @@ EMBED = Operation(
     combine=plan.ADD,
     formula=oracle.add,
     derivative=Derivative.LOOKUP,
+    schema=None,
+    backward=_through_dropout,
 )
 ENCODE = Operation(
     "encode",
@@ -58,6 +91,7 @@ ENCODE = Operation(
     combine=plan.WRITE,
     formula=oracle.encode,
     derivative=Derivative.CONCATENATION,  # It concatenates the encoding to an empty source.
+    schema=None,
 )
 ROTATE = Operation(
     "rotate",
@@ -68,20 +102,28 @@ ROTATE = Operation(
     combine=plan.ROTATE,
     formula=oracle.rotate,
     derivative=Derivative.ROTATION,
+    schema=None,
+    backward=_rotated_back,
     in_place=True,
 )
-#: Copies of `ROTATE` whose error messages call the source q or k, as `apply_rotary_qk` does.
-_OF_QUERIES, _OF_KEYS = (
-    dataclasses.replace(ROTATE, arguments={**ROTATE.arguments, "source": name}) for name in "qk"
+#: A rotation with an RMSNorm before it. It shares the operator of `ROTATE`.
+NORMED_ROTATE = dataclasses.replace(
+    ROTATE, derivative=Derivative.NORMED_ROTATION, backward=_through_norm
 )
-#: The vjp of `ROTATE` with a norm. Its source is the gradient of the rotation. Its results are the
-#: gradient of x, and `Options.width` rows that add up to the gradient of the weight.
+#: Copies of those two whose error messages call the source q or k, as `apply_rotary_qk` does.
+_IN_A_PAIR = [
+    [dataclasses.replace(row, arguments={**row.arguments, "source": name}) for name in "qk"]
+    for row in (ROTATE, NORMED_ROTATE)
+]
+#: The vjp of `NORMED_ROTATE`. Its source is the gradient of the rotation. Its results are the
+#: gradient of x, and `Options.partial_rows` rows that add up to the gradient of the weight.
 NORM_PULLBACK = dataclasses.replace(
     ROTATE,
     name="norm_pullback",
     shape_rule=rotations.gradient_of_norm,
     formula=None,
     derivative=None,
+    adjacent_columns=True,
     in_place=False,
     results=2,
 )
@@ -94,6 +136,7 @@ FEATURES = Operation(
     combine=plan.WRITE,
     formula=oracle.features,
     derivative=Derivative.FEATURES,
+    schema=None,
 )
 #: The vjp of `FEATURES`. Its source is the gradient of the features, and its result is the gradient
 #: of the points.
@@ -106,12 +149,14 @@ PULLBACK = Operation(
     combine=plan.PULLBACK,
     formula=None,
     derivative=None,
+    schema=None,
 )
 
+#: The operations that have a PyTorch operator of their own, by its name.
 OPERATIONS = MappingProxyType(
     {
         each.name: each
-        for each in (ADD, CONCAT, EMBED, ENCODE, ROTATE, NORM_PULLBACK, FEATURES, PULLBACK)
+        for each in (ADD, DROPOUT, CONCAT, EMBED, ENCODE, ROTATE, NORM_PULLBACK, FEATURES, PULLBACK)
     }
 )
 
@@ -160,11 +205,10 @@ def paired(request: Request, keys: Array, out: Array = None, own: Request | None
         # This is max(more, 0) without a comparison, which would tie a traced program to one side.
         after_q = (abs(more) + more) // 2
         after_k = after_q - more
-    both = {"key_weight": None, "apart": own is not None}
-    of_keys = {"source": keys, "norm_weight": request.arrays.key_weight, "out": out}
+    for_q, for_k = _IN_A_PAIR[request.options.norm is not None]
+    both = {"key_norm_weight": None, "apart": own is not None}
+    of_keys = {"source": keys, "norm_weight": request.arrays.key_norm_weight, "out": out}
     return Pair(
-        (request if own is None else own).having(
-            operation=_OF_QUERIES, extra_length=after_q, **both
-        ),
-        request.having(operation=_OF_KEYS, extra_length=after_k, **of_keys, **both),
+        (request if own is None else own).having(operation=for_q, extra_length=after_q, **both),
+        request.having(operation=for_k, extra_length=after_k, **of_keys, **both),
     )

@@ -176,9 +176,9 @@ def add(problem: Problem, request: Request) -> np.ndarray:
     source, ids = request.arrays.source, request.arrays.ids
     x = (source if ids is None else source[ids]).astype(np.float64)
     total = np.asarray(_factor(request, request.options.scale) * x + _encoding(problem, request))
-    if not (threshold := request.options.threshold):
+    if not (drop_below := request.options.drop_below):
         return total
-    kept = _draws(int(request.arrays.seed), problem.shape) >= threshold
+    kept = _draws(int(request.arrays.seed), problem.shape) >= drop_below
     kept = move_channels_last(kept, problem.channel_axis)
     return np.where(kept, total * request.options.gain, 0.0)
 
@@ -220,7 +220,7 @@ def features(problem: Problem, request: Request) -> np.ndarray:
     if isinstance(encoding, Nerf):
         return _nerf(arrays.positions.astype(np.float64), encoding)
     assert isinstance(encoding, Fourier)
-    angles = arrays.positions.astype(np.float64) @ arrays.weights.astype(np.float64).T
+    angles = arrays.positions.astype(np.float64) @ arrays.fourier_weights.astype(np.float64).T
     angles += 0 if arrays.phase is None else arrays.phase.astype(np.float64)
     waves = _columns(angles, encoding.layout, encoding.cos_first)
     return _factor(request, request.options.amplitude) * waves[..., : problem.encoded]

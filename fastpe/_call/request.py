@@ -65,6 +65,7 @@ class Derivative(enum.Enum):
     CONCATENATION = enum.auto()
     LOOKUP = enum.auto()
     ROTATION = enum.auto()
+    NORMED_ROTATION = enum.auto()
     FEATURES = enum.auto()
 
 
@@ -89,6 +90,14 @@ class Operation:
     #: only ever computes a gradient.
     formula: Callable[[Problem, Request], np.ndarray] | None
     derivative: Derivative | None
+    #: The fields of `Arrays` and `Options` that are its operator's arguments. They may only gain
+    #: more at the end. With None, the operator has the list of `_torch/shared_schema.py`.
+    schema: tuple[str, ...] | None
+    #: Given a request and its result's gradient, this returns the request for a kernel that takes
+    #: the gradient back towards the source, or None if the call needs no such kernel.
+    backward: Callable[[Request, Array], Request | None] = lambda request, gradient: None
+    #: Whether its caller must copy an input whose columns are not adjacent in memory.
+    adjacent_columns: bool = False
     #: Whether `out` may be the source.
     in_place: bool = False
     #: How many arrays it returns. The shape rule describes any after the first in `Problem.extra`.
@@ -112,6 +121,7 @@ class Options(NamedTuple):
     backwards: bool = False
     #: `seq_axis`, which is an axis of the input that `Operation.tokens_from` names.
     axis: int = -1
+    #: `dim`, the number of columns of an encoding that is appended or alone.
     width: int | None = None
     dtype: str | None = None
     #: If this is above 0, the encoding is replaced by its derivative of that order with respect to
@@ -129,9 +139,11 @@ class Options(NamedTuple):
     extra_length: int = 0
     #: The probability of dropout, in units of 2**-16. An element is zeroed if its random 16-bit
     #: draw is below this.
-    threshold: int = 0
+    drop_below: int = 0
     #: What scales the source before a rotation.
     norm: RMSNorm | None = None
+    #: In a norm's backward pass, how many rows of partial sums make up the weight's gradient.
+    partial_rows: int = 1
     #: In a `Pair`, which of k's positions q has. With None, the two must be equally long.
     align: Align | None = "start"
     #: In a `Pair`, whether q has an offset, positions, cos or sin that are not k's.
@@ -140,7 +152,7 @@ class Options(NamedTuple):
     @property
     def gain(self) -> float:
         """The factor on the elements that dropout keeps."""
-        return DRAWS / max(DRAWS - int(self.threshold), 1)
+        return DRAWS / max(DRAWS - int(self.drop_below), 1)
 
     @property
     def full_amplitude(self) -> float:
@@ -206,7 +218,7 @@ class Pair(NamedTuple):
         keys = self.keys.arrays
         if keys.norm_weight is None:
             return self.queries, keys.source
-        return self.queries.having(key_weight=keys.norm_weight), keys.source
+        return self.queries.having(key_norm_weight=keys.norm_weight), keys.source
 
 
 def each_of(asked: Request | Pair) -> tuple[Request, ...]:

@@ -134,14 +134,13 @@ def heads_apart(options: Options, problem: Problem, weight: Array) -> int:
 
 def gradient_of_norm(options: Options, given: Arrays) -> Problem:
     """The shape rule of `NORM_PULLBACK`."""
-    assert options.width is not None
-    problem = shape_rule(options._replace(width=None), given)
+    problem = shape_rule(options, given)
     columns = 0 if given.norm_weight is None else problem.shape[-1]
     columns *= heads_apart(options, problem, given.norm_weight)
     partials = Layout(
-        (options.width, columns), "float64" if problem.dtype == "float64" else "float32"
+        (options.partial_rows, columns), "float64" if problem.dtype == "float64" else "float32"
     )
-    axes = problem.axes._replace(normed=problem.axes.source)
+    axes = problem.axes._replace(norm_input=problem.axes.source)
     return problem._replace(axes=axes, extra=(("partials", partials),))
 
 

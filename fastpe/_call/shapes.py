@@ -236,6 +236,11 @@ def sequence(options: Options, given: Arrays) -> Problem:
     return Problem(tokens, counted, Arrays(**axes), encoded, copied, result, dtype, *tail)
 
 
+def rows(options: Options, given: Arrays) -> Problem:
+    """The shape rule of an operation on the source's rows that has no use for their positions."""
+    return sequence(options._replace(axis=-2), given)
+
+
 def features(options: Options, given: Arrays) -> Problem:
     """The shape rule of Fourier and NeRF features, whose tokens are points."""
     shape, encoding = given.positions.shape, options.encoding
@@ -251,7 +256,7 @@ def features(options: Options, given: Arrays) -> Problem:
             )
         copied = inputs if encoding._keeps_input and options.order == 0 else 0
     else:
-        weights = given.weights.shape
+        weights = given.fourier_weights.shape
         _check_matrix("weights", weights, "(frequencies, in_dim)")
         if weights[1] != inputs:
             raise ValueError(

@@ -111,7 +111,7 @@ def positive(name: str, value: object) -> float:
     return number
 
 
-def threshold(name: str, value: object) -> int:
+def drop_below(name: str, value: object) -> int:
     """Checks a probability, and returns it in units of 1 / DRAWS. No other becomes 0 or 1."""
     if (number := real(name, value)) == 0:
         return 0

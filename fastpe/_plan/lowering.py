@@ -58,7 +58,7 @@ def recipe(options: Options, problem: Problem, given: Arrays, kind: EncodingKind
         encoding,
         kind,
         int(problem.encoded),
-        int(given.weights.shape[0] if encoding._weighted else problem.coordinates or 1),
+        int(given.fourier_weights.shape[0] if encoding._weighted else problem.coordinates or 1),
         options.order + options.operation.combine.reduces,
         stepped=encoding._grid is not None and given.positions is None,
         rotates=options.operation.rotates,
@@ -175,7 +175,7 @@ def plan(
         addresses = addresses | {"source": addresses["positions"]}
         problem = problem._replace(axes=problem.axes._replace(source=problem.axes.positions))
     if kind == "select":
-        given = given._replace(weights=None, phase=None)
+        given = given._replace(fourier_weights=None, phase=None)
 
     copied = 0 if target is Target.IN_PLACE and options.norm is None else problem.copied
     dtypes = {_in_kernel(field): each.dtype for field, each in given.given() if field != "source"}
@@ -193,7 +193,7 @@ def plan(
         per_channel=given.cos is not None and given.cos.shape[-1] == problem.encoded,
         table_stride=_table_stride(given),
         norm=_norm(options, problem, given.norm_weight),
-        drops=options.threshold > 0,
+        drops=options.drop_below > 0,
         transient_rates=scalings.is_dynamic_and_extended(encoding._scaling),
         **dtypes,
     )
@@ -217,8 +217,8 @@ def plan(
         coordinate_step=step(given.positions, -1) if problem.coordinates else 0,
         sines_row_step=given.sin.strides[0] if given.sin and kind == "table" else 0,
         sines_step=step(given.sin, -1),
-        weights_row_step=given.weights.strides[0] if given.weights else 0,
-        weights_step=step(given.weights, -1),
+        weights_row_step=given.fourier_weights.strides[0] if given.fourier_weights else 0,
+        weights_step=step(given.fourier_weights, -1),
         phase_step=step(given.phase, -1),
         prefix=encoding._prefix,
         scale=bits_of(-1.0 if options.backwards else options.scale, variant.compute),
@@ -229,7 +229,9 @@ def plan(
         # The strides of a contiguous array of bytes count its elements in row-major order.
         elements = views.layout_last(contiguous(problem.shape, "int8", None), problem.channel_axis)
         gain = bits_of(options.gain, variant.compute)
-        row = row._replace(element_step=step(elements, -1), threshold=options.threshold, gain=gain)
+        row = row._replace(
+            element_step=step(elements, -1), drop_below=options.drop_below, gain=gain
+        )
     if options.norm is not None:
         row = _with_norm(row, options, problem, given.norm_weight, variant.compute)
     axes = _axes(problem, given, out, elements, variant)

@@ -253,7 +253,9 @@ def _of_points(tokens: Tokens) -> Array:
     space, arrays, found = tokens.space, tokens.request.arrays, tokens.waves("select")
     assert found.rows is not None
     dtype = tokens.compute
-    points, weights = (space.real(each, dtype) for each in (arrays.positions, arrays.weights))
+    points, weights = (
+        space.real(each, dtype) for each in (arrays.positions, arrays.fourier_weights)
+    )
     if points.shape[-1] > SUMMED_INPUTS:
         angles = points @ weights.T
     else:

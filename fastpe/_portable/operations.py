@@ -53,8 +53,8 @@ def _add(tokens: Tokens) -> Array:
     x = scaled(space, x, options.scale if arrays.factor is None else arrays.factor)
     if arrays.table is not None or options.encoding._computed:
         x = x + encoding.of(tokens)
-    if options.threshold:
-        kept = dropout.draws(space, arrays.seed, problem.shape) >= options.threshold
+    if options.drop_below:
+        kept = dropout.draws(space, arrays.seed, problem.shape) >= options.drop_below
         kept = views.move_channels_last(kept, problem.channel_axis)
         x = space.xp.where(kept, scaled(space, x, options.gain), 0.0)
     return cast(x, problem.dtype)

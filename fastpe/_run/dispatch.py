@@ -28,9 +28,9 @@ from .replay import Entry, Miss
 
 @loading.once
 def _torch() -> ModuleType:
-    from .._torch import dispatch
+    from .._torch import operators, router  # noqa: F401 (registers the operators)
 
-    return dispatch
+    return router
 
 
 @loading.once
@@ -40,30 +40,34 @@ def _jax() -> ModuleType:
     return jax
 
 
-def _route(function: Callable[..., Array], miss: Miss) -> Array:
-    """Runs a call of the public `function` that no recording fits, and returns its result."""
+def _route(defer: Callable[..., Array], miss: Miss) -> Array:
+    """Runs a call of a public function that no recording fits, and returns its result."""
     if miss.key is None and tracing.is_proxy(*miss.arguments):
-        named = dict(zip(miss.names, miss.arguments, strict=True))
-        outs = tuple(named.pop(name, None) for name in ("out_q", "out_k"))
-        if "key_weight" in named:
-            weights = named["norm_weight"], named.pop("key_weight")
-            named["norm_weight"] = None if all(each is None for each in weights) else weights
-        return tracing.defer(function, **named, **{} if outs[0] is None else {"out": outs})
+        return defer(**dict(zip(miss.names, miss.arguments, strict=True)))
     asked = miss.request()
     arrays = [array for each in each_of(asked) for array in each.arrays if array is not None]
     if any(map(is_jax, arrays)):
         return map_requests(_jax().evaluate, asked)
     if any(map(is_tensor, arrays)):
-        return _torch().route(miss, asked)
+        return _torch().from_function(miss, asked)
     return miss.record(pipeline.run) if miss.can_record(asked) else pipeline.execute(asked)
 
 
-def public(function: Callable[..., Array], parse: Callable[..., Request | Pair]) -> Entry:
+def public(
+    function: Callable[..., Array],
+    parse: Callable[..., Request | Pair],
+    as_given: Callable[..., dict[str, Array]] = dict,
+) -> Entry:
     """Returns the `Entry` of a public function, whose keyword arguments `parse` makes a request of.
 
-    Under `fx.symbolic_trace`, the graph gets a call of `function` itself.
+    Under `fx.symbolic_trace`, the graph gets a call of `function` itself. If the function hands on
+    other arguments than it takes, `as_given` turns them back.
     """
-    return Entry(parse, functools.partial(_route, function))
+
+    def defer(**named: object) -> Array:
+        return tracing.defer(function, **as_given(**named))
+
+    return Entry(parse, functools.partial(_route, defer))
 
 
 def dispatcher() -> Callable[..., Array]:

@@ -12,6 +12,7 @@ from __future__ import annotations
 
 import logging
 import operator
+from collections.abc import Callable
 
 import numpy as np
 
@@ -29,6 +30,8 @@ from .._plan import lowering, projection, waves
 from . import backends, checks, lengths, overlap, proxies, replay, seeds, transfer
 
 _log = logging.getLogger("fastpe.plan")
+#: `fastpe warm` adds a function here, which sees each planned call and says whether to launch it.
+watchers: list[Callable[[list[Request], list[Plan]], bool]] = []
 
 
 def _with_plain_numbers(tape: Tape, problem: Problem, request: Request) -> Request:
@@ -113,7 +116,7 @@ def _plan(
             layouts[field] = lowering.contiguous(each.shape, each.layout.dtype, device)
             addresses[field] = on_device(each)
     if projection.is_needed(options, problem, on_gpu=device is not None):
-        inputs = arrays.positions, arrays.weights, arrays.phase
+        inputs = arrays.positions, arrays.fourier_weights, arrays.phase
         angles = tape.call(registry.compute, projection.project, *inputs)
         addresses["positions"], layouts["positions"] = proxies.locate(tape, angles)
     for field, result in results.items():
@@ -184,7 +187,9 @@ def run(tape: Tape, asked: Request | Pair) -> TracedObject:
         stream = _stream(tape, like)
         for _, request, _ in work:
             _after_other_streams(tape, request, stream)
-        backends.launch(tape, [_plan(tape, *each, decision, stream) for each in work], like, stream)
+        plans = [_plan(tape, *each, decision, stream) for each in work]
+        if all(watch([request for _, request, _ in work], plans) for watch in watchers):
+            backends.launch(tape, plans, like, stream)
     for each in each_of(asked):
         if each.out is not None:
             like.library.written(tape, each.out)

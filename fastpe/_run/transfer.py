@@ -134,7 +134,7 @@ def through_device(
     library = library_of(out)
     there, arrays = _map_arrays(request, _upload), request.arrays
     if projection.is_needed(request.options, problem, on_gpu=True):
-        angles = compute(projection.project, arrays.positions, arrays.weights, arrays.phase)
+        angles = compute(projection.project, arrays.positions, arrays.fourier_weights, arrays.phase)
         there.arrays.positions.angles = _upload(library, angles)
     bits = library.host_bits(out)
     bits[...] = _BUFFERS.to_host(execute(there)).view(bits.dtype)

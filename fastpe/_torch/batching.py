@@ -54,7 +54,7 @@ def mapped(request: Request, dims: Arrays, size: int, run: Callable[[Request], T
     own_rates = options.encoding._follows_length and batched != {"source"}
     # An x with no axis for the heads would take the mapped axis for them.
     headless = options.norm is not None and options.norm.across_heads and problem.heads is None
-    if batched - per_token or own_rates or headless or options.threshold:
+    if batched - per_token or own_rates or headless or options.drop_below:
         # Each example has its own table, weights, frequencies or mean, or counts its elements from
         # 0 for dropout. So each needs its own launch.
         results = [

@@ -20,8 +20,7 @@ from .._call.operations import OPERATIONS
 from .._call.request import Arrays, Pair, Request
 from .._run.pipeline import execute
 from .._run.replay import Entry
-from . import autograd, dispatch, portable
-from .internals import transforms_active
+from . import operators, router  # noqa: F401 (registers the operators)
 from .schemas import call_operator, from_arguments, to_arguments
 from .tokens import adopt
 
@@ -30,46 +29,27 @@ _outside_the_graph = torch.compiler.disable(execute)
 
 
 @torch.compiler.allow_in_graph
-def _transformed(name: str, **named: object) -> Tensor:
-    """Run an operator's arguments through the autograd function, for torch.func's transforms.
+def _unread(name: str, **named: object) -> Tensor:
+    """Route an operator's arguments. Dynamo puts this call into the graph without reading it.
 
-    Dynamo cannot trace a Function with a `jvp`. It puts this call into the graph unread, and the
-    next stage, AOTAutograd, traces it.
+    It can trace neither an autograd function with a `jvp`, nor the code that computes the portable
+    backend's rates. The next stage, AOTAutograd, can.
     """
-    return autograd.differentiably(from_arguments(OPERATIONS[name], named))
-
-
-@torch.compiler.allow_in_graph
-def _in_standard_operations(name: str, **named: object) -> Tensor:
-    """Run an operator's arguments on the portable backend.
-
-    Dynamo cannot trace the code that computes the rates. It puts this call into the graph unread,
-    and the next stage, AOTAutograd, traces it.
-    """
-    return portable.evaluate(from_arguments(OPERATIONS[name], named), autograd.run)
+    return router.run(from_arguments(OPERATIONS[name], named))
 
 
 def _operator(request: Request) -> Tensor:
     """Put a request on plain tensors into the graph, as its operator wherever that will do."""
-    like = request.like()
-    # A CPU tensor always has a kernel. Testing for that first avoids reading the globals below,
-    # each of which would add a guard.
-    native = like.is_cpu and request.options.backend != "portable"
-    # A scaling that follows the length keeps the operator, to read the positions as it runs.
-    if not native and portable.is_wanted(request) and not request.options.encoding._follows_length:
-        return _in_standard_operations(request.options.operation.name, **to_arguments(request))
-    if transforms_active():
-        return _transformed(request.options.operation.name, **to_arguments(request))
-    return call_operator(request)
+    if router.is_one_operator(request):
+        return call_operator(request)
+    return _unread(request.options.operation.name, **to_arguments(request))
 
 
 def _on_numpy(request: Request) -> np.ndarray:
     """Run a request on NumPy arrays. Dynamo holds those as tensors, so nothing is copied."""
     arrays = Arrays(*[each if each is None else adopt(each) for each in request.arrays])
     out = None if request.out is None else torch.from_numpy(request.out)
-    result = dispatch.with_plain_tensors(
-        _operator, Request(request.options, arrays, request.offset, out)
-    )
+    result = router.converted(_operator, Request(request.options, arrays, request.offset, out))
     return result.numpy() if out is None else request.out
 
 
@@ -79,7 +59,7 @@ def call(entry: Entry, **arguments: object) -> Array:
     if not isinstance(asked, Pair):
         return _single(asked)
     if isinstance(asked.queries.arrays.source, Tensor):
-        return dispatch.with_plain_tensors(_operator, asked)
+        return router.converted(_operator, asked)
     return _single(asked.queries), _single(asked.keys)
 
 
@@ -97,7 +77,7 @@ def _single(request: Request) -> Array:
     if ordinary and arrays:
         return _operator(request)
     if any(isinstance(each, Tensor) for each in arrays):
-        return dispatch.with_plain_tensors(_operator, request)
+        return router.converted(_operator, request)
     if all(isinstance(each, _OF_NUMPY) for each in (*arrays, request.out) if each is not None):
         return _on_numpy(request)
     return _outside_the_graph(request)

@@ -1,6 +1,6 @@
 """Recording a call on tensors, with guards on the PyTorch state that decided its path.
 
-A replay skips `dispatch.route`, yet the same arguments may need another path next time, because a
+A replay skips `router.py`, yet the same arguments may need another path next time, because a
 tracer has started or a gradient is now wanted. So the recording asks PyTorch about all such state
 at each replay, and applies only while the answers are the same:
 

@@ -23,8 +23,8 @@ from .._portable.encoding import Tokens
 from .._portable.space import Space
 from .._spec import Spec
 from . import onnx_checks, onnx_encoding, tokens
-from .schemas import is_symbolic, with_varying_factors
 from .state import refuse_transformed_export
+from .symbols import is_symbolic, with_varying_factors
 
 _Constant = Callable[[np.ndarray, torch.device], Tensor]
 #: These are the constants of each graph that is being traced. Layers that share their constants
@@ -77,7 +77,7 @@ def _evaluate(request: Request, constant: _Constant, claims: list[onnx_checks.Cl
             "of a constant"
         )
     refuse_transformed_export()
-    if request.options.threshold:
+    if request.options.drop_below:
         raise ValueError(
             "fused dropout cannot be exported to ONNX: export the model in eval mode, or pass "
             "dropout=0 and apply nn.Dropout to the result"

@@ -26,7 +26,7 @@ from .._portable.encoding import SUMMED_INPUTS, Tokens, scaled
 from .._portable.space import Space, cast
 from ..encodings import Grid
 from . import internals
-from .schemas import is_symbolic
+from .symbols import is_symbolic
 
 #: A declared maximum gets a table of up to this many values, which take 64 MiB in float32.
 _LARGEST_TABLE = 2**24
@@ -183,10 +183,10 @@ def _of_points(tokens: Tokens) -> Tensor:
         columns = slice(second, None, 2) if pairs else slice(second * half, (second + 1) * half)
         shifts = found.shifts[columns]
     points, rows = arrays.positions.double(), found.rows[columns]
-    if arrays.weights is None:
+    if arrays.fourier_weights is None:
         turns = _project(space, points, rows, found.rates[columns])
     else:
-        weights = space.real(arrays.weights, "float64")[space.put(rows)]
+        weights = space.real(arrays.fourier_weights, "float64")[space.put(rows)]
         turns = points @ scaled(space, weights, 1 / math.tau).T
     offsets = space.put(shifts) if shifts.any() else None
     if arrays.phase is not None:

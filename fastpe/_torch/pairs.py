@@ -22,7 +22,7 @@ from .derivatives.saved import SavedCall
 from .schemas import call_pair_operator
 from .state import holds_values, needs_gradient
 
-_VARYING = ("source", "norm_weight", "key_weight")
+_VARYING = ("source", "norm_weight", "key_norm_weight")
 
 
 def constants(arrays: Arrays) -> list[Array]:
@@ -52,7 +52,7 @@ def _wanted(ctx: Context) -> list[list[str]]:
     """Return the fields of q's request, and of k's, whose gradients autograd asks for."""
     _, of_keys, *needs = ctx.needs_input_grad
     of = Arrays(*needs)
-    both = (of.source, of.norm_weight), (of_keys, of.key_weight)
+    both = (of.source, of.norm_weight), (of_keys, of.key_norm_weight)
     return [list(itertools.compress(_VARYING, each)) for each in both]
 
 
@@ -75,8 +75,8 @@ class _Both(torch.autograd.Function):
         ctx.settings = [Settings(each.options, each.offset) for each in pair]
         ctx.set_materialize_grads(False)
         # A plain rotation's gradient does not depend on q and k, but that of a norm does.
-        normed = (None, None) if request.options.norm is None else (keys, arrays[0])
-        ctx.save_for_backward(*normed, *arrays[1:])
+        sources = (None, None) if request.options.norm is None else (keys, arrays[0])
+        ctx.save_for_backward(*sources, *arrays[1:])
         if all(each is None or holds_values(each) for each in (keys, *arrays)):
             results = execute(pair)
         else:
@@ -95,10 +95,12 @@ class _Both(torch.autograd.Function):
         if keys is not None:
             pair = operations.paired(ctx.settings[0].request((queries, *saved)), keys)
             of_q, of_k = map(_with_norm, pair, gradients, _wanted(ctx))
-            found = Arrays(**of_q, key_weight=of_k.get("norm_weight"))
+            found = Arrays(**of_q, key_norm_weight=of_k.get("norm_weight"))
             return None, of_k.get("source"), *found[: 1 + len(saved)]
-        requests = (s.request((g, *saved)) for s, g in zip(ctx.settings, gradients, strict=True))
-        undone = [r.having(backwards=not r.options.backwards, backend=None) for r in requests]
+        requests = (each.request((None, *saved)).having(backend=None) for each in ctx.settings)
+        undone = [
+            r.options.operation.backward(r, g) for r, g in zip(requests, gradients, strict=True)
+        ]
         of_queries, of_keys = gradients
         if of_queries is None or of_keys is None:
             of_queries, of_keys = (

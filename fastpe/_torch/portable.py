@@ -16,8 +16,8 @@ from .._portable import operations
 from .._portable.space import Space
 from .._run import lengths
 from . import tokens
-from .schemas import with_varying_factors
 from .state import traced, watched
+from .symbols import with_varying_factors
 
 
 def is_wanted(request: Request) -> bool:

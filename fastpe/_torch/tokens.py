@@ -17,7 +17,8 @@ from torch import Tensor
 from .._arrays.registry import library_of
 from .._arrays.torch import as_tensor, on_device
 from .._call import views
-from .._call.request import Arrays, Problem, Request
+from .._call.names import Array
+from .._call.request import Arrays, Layout, Problem, Request
 from .._plan import lowering
 from .._plan.projection import fuses
 from .._plan.waves import waves as waves_of
@@ -73,6 +74,18 @@ def check_together(queries: Tensor, keys: Tensor) -> None:
     if queries.device != keys.device:
         meta = ": one is on the meta device and has no values" * (queries.is_meta or keys.is_meta)
         raise ValueError(f"q is on {queries.device}, but k is on {keys.device}{meta}")
+
+
+def empty(request: Request) -> Array:
+    """Check a request and return empty results of the right shapes and dtypes, for tracers."""
+    refuse_meta(request)
+    problem = problem_of(request)
+    like: Tensor = request.like()
+    first, *others = (
+        like.new_empty(each.shape, dtype=getattr(torch, each.dtype))
+        for each in (Layout(problem.shape, problem.dtype), *dict(problem.extra).values())
+    )
+    return (first, *others) if others else first
 
 
 def with_channels_last(request: Request, run: Callable[[Request], Tensor]) -> Tensor:
@@ -149,5 +162,5 @@ def waves(
     rows = constant(found.rows.astype(np.int64), device)
     shifts = constant(found.shifts * math.tau, device)
     if fourier:
-        return WaveTensors(request.arrays.weights.double()[rows].T, shifts, rows)
+        return WaveTensors(request.arrays.fourier_weights.double()[rows].T, shifts, rows)
     return WaveTensors(constant(found.rates * math.tau, device), shifts, rows)

@@ -8,6 +8,7 @@ graph.
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Callable
 
 import numpy as np
@@ -15,7 +16,6 @@ import torch
 from torch import Tensor
 
 from .._call.names import Array
-from .._spec import Spec
 from . import internals
 
 _ARITHMETIC = {
@@ -43,8 +43,8 @@ def defer(function: Callable[..., Array], named: dict[str, object]) -> Array:
     """Make the call a node of the graph that `fx.symbolic_trace` is making."""
     tracer = next(each.tracer for each in named.values() if isinstance(each, torch.fx.Proxy))
 
-    def argument(value: object) -> object:
-        if isinstance(value, Spec):
+    def argument(value: Array) -> object:
+        if dataclasses.is_dataclass(type(value)):  # The graph builds an encoding from its fields.
             fields = {name: argument(each) for name, each in value.__getstate__().items()}
             return tracer.create_proxy("call_function", type(value), (), fields)
         if isinstance(value, (np.ndarray, np.generic)):  # A graph cannot hold NumPy's values.

@@ -6,17 +6,16 @@ import runpy
 import sys
 import traceback
 from pathlib import Path
-from unittest import mock
 
 
 def run(script: str, *arguments: str) -> int:
     """Returns the script's exit status, after printing any error as Python does."""
     if not Path(script).is_file():
         raise FileNotFoundError(f"there is no script {script}: give the path of a Python file")
-    paths = [str(Path(script).resolve().parent), *sys.path]
+    before = sys.argv, sys.path
+    sys.argv, sys.path = [script, *arguments], [str(Path(script).resolve().parent), *sys.path]
     try:
-        with mock.patch.multiple(sys, argv=[script, *arguments], path=paths):
-            runpy.run_path(script, run_name="__main__")
+        runpy.run_path(script, run_name="__main__")
     except SystemExit as stop:
         if stop.code is None or isinstance(stop.code, int):
             return stop.code or 0
@@ -25,4 +24,6 @@ def run(script: str, *arguments: str) -> int:
     except Exception:
         traceback.print_exc()
         return 1
+    finally:
+        sys.argv, sys.path = before
     return 0

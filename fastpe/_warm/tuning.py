@@ -10,11 +10,9 @@ import itertools
 import math
 from collections.abc import Callable, Iterator
 from time import perf_counter
-from unittest import mock
 
 import numpy as np
 
-from fastpe_kernels import memo
 from fastpe_kernels.cpu import policies
 from fastpe_kernels.cpu.policies import StorePolicy
 
@@ -32,15 +30,11 @@ Timer = Callable[[StorePolicy], float]
 
 def _timer(x: np.ndarray, out: np.ndarray | None) -> Timer:
     def seconds(policy: StorePolicy) -> float:
-        try:
-            memo.forget()  # A recording holds the policy that it was made with.
-            with mock.patch.object(policies, "beyond_cache", return_value=policy):
-                add_positional(x, out=out)
-                start = perf_counter()
-                add_positional(x, out=out)
-                return perf_counter() - start
-        finally:
-            memo.forget()
+        with policies.trying(policy):
+            add_positional(x, out=out)
+            start = perf_counter()
+            add_positional(x, out=out)
+            return perf_counter() - start
 
     return seconds
 

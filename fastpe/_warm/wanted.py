@@ -6,7 +6,6 @@ import contextlib
 import itertools
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field
-from unittest import mock
 
 from fastpe_kernels import memo
 from fastpe_kernels.cpu import forms
@@ -14,56 +13,65 @@ from fastpe_kernels.cuda import driver
 from fastpe_kernels.cuda import launch as cuda_launch
 from fastpe_kernels.cuda.arguments import KernelConfig
 from fastpe_kernels.launch import with_four_axes
-from fastpe_kernels.plan import Plan, Variant
-from fastpe_kernels.replay.tape import Tape
+from fastpe_kernels.plan import Plan, Target, Variant
 
-from .._arrays.base import ArrayProxy
+from .._call import shapes
+from .._call.request import Arrays, Request
+from .._plan import lowering
 from .._plan.projection import fuses
-from .._run import backends
+from .._run import pipeline
 from . import calls
 
 #: A watcher gets the plans of a call, and the GPU that holds its arrays or else None.
 Watcher = Callable[[Sequence[Plan], int | None], None]
 
 
+def _backward(request: Request, plan: Plan, gap: int) -> Plan | None:
+    """Returns the plan of the call's backward kernel, for a gradient with columns `gap` apart."""
+    given = Arrays(*(each and each.layout for each in request.arrays))
+    problem, device = shapes.check(request.options, given), request.like().layout.device
+    result = lowering.contiguous(problem.shape, problem.dtype, device)
+    gradient = result._replace(strides=tuple(gap * stride for stride in result.strides))
+    request = Request(request.options, given._replace(source=result), request.offset)
+    back = request.options.operation.backward(request, gradient)
+    if back is None or (gap > 1 and back.options.operation.adjacent_columns):
+        return None
+    # A seed on the host reaches the kernel as a number, and not as an array.
+    layouts = {f: each for f, each in back.arrays.given() if f != "seed" or plan.variant.seed}
+    problem, layouts["out"] = shapes.check(back.options, back.arrays), result
+    found = lowering.plan(back, problem, layouts, dict.fromkeys(layouts, 0), Target.FRESH)
+    if plan.switch is None:
+        return found
+    return found._replace(
+        variant=found.variant._replace(switched=True, amplified=plan.variant.amplified)
+    )
+
+
 @contextlib.contextmanager
 def watching(watcher: Watcher, run: bool) -> Iterator[None]:
-    """Shows the plans of each new kind of call to the watcher. Without `run`, no kernel runs."""
-    real = backends.launch
+    """Shows the watcher the plans of each new kind of call, and those of its backward pass.
 
-    def launch(tape: Tape, plans: Sequence[Plan], like: ArrayProxy, stream: object) -> None:
-        watcher(plans, like.layout.device)
-        if run:
-            real(tape, plans, like, stream)
+    Without `run`, no kernel runs.
+    """
+
+    def watch(requests: list[Request], plans: list[Plan]) -> bool:
+        gpu = requests[0].like().layout.device
+        watcher(plans, gpu)
+        for gap in (1, 2):  # The gradient of the keys often comes transposed.
+            found = (_backward(*each, gap) for each in zip(requests, plans, strict=True))
+            if backward := [each for each in found if each is not None]:
+                watcher(backward, gpu)
+        return run
 
     # A replayed call makes no plan, so earlier recordings must go. Those that are made here must
     # not stay either, as they may lack their launch.
     memo.forget()
+    pipeline.watchers.append(watch)
     try:
-        with mock.patch.object(backends, "launch", launch):
-            yield
+        yield
     finally:
+        pipeline.watchers.remove(watch)
         memo.forget()
-
-
-def _with_backward(plan: Plan) -> list[Plan]:
-    """Returns the plan, and any other that the gradient of its source can have.
-
-    Only dropout and a rotation need a kernel for that gradient. That of the keys often comes
-    transposed.
-    """
-    variant, size = plan.variant, plan.variant.itemsize
-    if variant.drops:
-        bare = Variant(variant.combine, "none", variant.dtype, drops=True, seed=variant.seed)
-        row = plan.row._replace(out_step=size, source_step=size)
-        return [plan, plan._replace(variant=bare, row=row, waves=None)]
-    if not variant.rotates:
-        return [plan]
-    if variant.norm:  # Its backward pass gets adjacent columns.
-        row = plan.row._replace(out_step=size, source_step=size)
-        return [plan, plan._replace(variant=variant._replace(normed=variant.dtype), row=row)]
-    rows = (plan.row._replace(out_step=size, source_step=step) for step in (size, 2 * size))
-    return [plan, *(plan._replace(row=row) for row in rows)]
 
 
 def _with_seeds(plan: Plan) -> list[Plan]:
@@ -87,7 +95,7 @@ class Wanted:
             architectures = {*architectures, driver.describe(gpu).architecture}
         elif not (variant.rotates or fuses(variant.coordinates, on_gpu=True)):
             architectures = ()  # A GPU has another plan for points with so many coordinates.
-        for plan in (each for p in plans for each in _with_backward(with_four_axes(p))):
+        for plan in map(with_four_axes, plans):
             if gpu is None:
                 self.cpu |= forms.forms(plan)
             for architecture, each in itertools.product(architectures, _with_seeds(plan)):

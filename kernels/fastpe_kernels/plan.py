@@ -109,7 +109,7 @@ class Variant(NamedTuple):
     #: Where a token's encoding comes from:
     #: - "integer": waves of an integer position.
     #: - "real": waves of real coordinates.
-    #: - "weights": waves of real coordinates, with rates from `Addresses.weights`.
+    #: - "weights": waves of real coordinates, with rates from `Addresses.fourier_weights`.
     #: - "select": each column is a wave of one real coordinate, of which there may be any number.
     #: - "adjacent": as "select", where column c takes coordinate c.
     #: - "table": the row of `Addresses.table` that the token's position indexes.
@@ -137,11 +137,11 @@ class Variant(NamedTuple):
     norm: Norm | None = None
     norm_weight: str | None = None
     #: If this is set, the kernel is the backward pass of a norm, and this is the dtype of the array
-    #: that was normed. The source is then the gradient, which is rotated back first.
-    normed: str | None = None
+    #: that the norm read. The source is then the gradient, which is rotated back first.
+    norm_input: str | None = None
     table: str | None = None
     sines: str | None = None
-    weights: str | None = None
+    fourier_weights: str | None = None
     positions: str | None = None
     ids: str | None = None
     mask: str | None = None
@@ -171,7 +171,7 @@ class Variant(NamedTuple):
     @property
     def norms_source(self) -> bool:
         """Whether the kernel is the forward pass of a norm."""
-        return self.norm is not None and not self.normed
+        return self.norm is not None and not self.norm_input
 
     @property
     def anchored(self) -> bool:
@@ -213,7 +213,7 @@ class Addresses(NamedTuple):
     source: Word = 0
     table: Word = 0
     sines: Word = 0
-    weights: Word = 0
+    fourier_weights: Word = 0
     positions: Word = 0
     ids: Word = 0
     mask: Word = 0
@@ -224,7 +224,7 @@ class Addresses(NamedTuple):
     #: The 64 bits of dropout's seed.
     key: Word = 0
     norm_weight: Word = 0
-    normed: Word = 0
+    norm_input: Word = 0
     #: A matrix of zeros, to which the kernel adds the gradient of `norm_weight`. Only one CPU
     #: thread or one team of GPU threads adds to a row, so the order of the additions is fixed.
     partials: Word = 0
@@ -254,7 +254,7 @@ class Cursor(NamedTuple):
     column: Word = 0
     #: For dropout, the row-major index in the result of the token's first column.
     element: Word = 0
-    normed: Word = 0
+    norm_input: Word = 0
     #: The index of the token's head, if a norm has to tell the heads apart.
     head: Word = 0
     #: On the CPU, where in scratch memory a norm keeps its numbers for this row.
@@ -307,7 +307,7 @@ class Row(NamedTuple):
     #: For dropout, how far apart two neighbouring columns are in the result's row-major order.
     element_step: Word = 0
     #: Dropout zeroes an element whose 16-bit draw is below this, which is from 1 to 2**16.
-    threshold: Word = 0
+    drop_below: Word = 0
     #: The factor on the elements that dropout keeps, also as bits.
     gain: Word = 0
     #: For a norm, the bits of its epsilon, of 1 over the number of values in a mean, and of what is

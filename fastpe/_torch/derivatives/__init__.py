@@ -15,6 +15,7 @@ _RULES = {
     Derivative.CONCATENATION: sequences.CONCATENATION,
     Derivative.LOOKUP: sequences.LOOKUP,
     Derivative.ROTATION: rotation.RULE,
+    Derivative.NORMED_ROTATION: norm.RULE,
     Derivative.FEATURES: features.RULE,
 }
 
@@ -22,7 +23,7 @@ _RULES = {
 def rule(options: Options) -> Rule:
     derivative = options.operation.derivative
     assert derivative is not None, "it is only ever the last derivative"
-    return _RULES[derivative] if options.norm is None else norm.RULE
+    return _RULES[derivative]
 
 
 def jvp(saved: SavedCall, tangents: Arrays) -> Tensor:
@@ -34,6 +35,6 @@ def jvp(saved: SavedCall, tangents: Arrays) -> Tensor:
     # in-place operation on the result would change that too.
     total: Tensor = sum(terms, zero)
     total = total.expand(saved.problem.shape)
-    if saved.request.options.threshold:
+    if saved.request.options.drop_below:
         total = dropped(saved, total)
     return total.to(zero.dtype).contiguous()

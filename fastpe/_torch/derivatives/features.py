@@ -13,7 +13,7 @@ from ..._plan.projection import fuses
 from .. import tokens
 from .saved import Rule, SavedCall, is_final, wide
 
-_INPUTS = ("positions", "weights", "phase", "factor")
+_INPUTS = ("positions", "fourier_weights", "phase", "factor")
 
 
 def _slope(saved: SavedCall) -> Tensor:
@@ -30,7 +30,7 @@ def _unscaled(saved: SavedCall) -> Tensor:
 
 def _vjp(saved: SavedCall, gradient: Tensor, wanted: Collection[str]) -> dict[str, Tensor]:
     request, problem, found = saved.request, saved.problem, {}
-    points, weights = request.arrays.positions, request.arrays.weights
+    points, weights = request.arrays.positions, request.arrays.fourier_weights
     encoded = gradient.narrow(-1, problem.copied, problem.encoded)
     # The fused kernel for the points' gradient has no derivative of its own, so it is used only if
     # this gradient will not be differentiated again.
@@ -44,9 +44,9 @@ def _vjp(saved: SavedCall, gradient: Tensor, wanted: Collection[str]) -> dict[st
         flat, rows = angles.reshape(-1, problem.encoded), waves.rows
         if "positions" in missing:
             found["positions"] = waves.vjp(angles, points.shape[-1])
-        if "weights" in missing:
+        if "fourier_weights" in missing:
             columns = flat.T @ points.reshape(-1, points.shape[-1]).to(flat.dtype)
-            found["weights"] = columns.new_zeros(weights.shape).index_add(0, rows, columns)
+            found["fourier_weights"] = columns.new_zeros(weights.shape).index_add(0, rows, columns)
         if "phase" in missing:
             each = flat.new_zeros(weights.shape[0]).index_add(0, rows, flat.sum(0))
             found["phase"] = each.sum_to_size(saved.layouts.phase.shape)
@@ -61,10 +61,12 @@ def _jvp(saved: SavedCall, tangents: Arrays, zero: Tensor) -> Iterator[Tensor]:
     points, angles, rows = saved.request.arrays.positions.to(dtype), zero.to(dtype), waves.rows
     if tangents.positions is not None:
         angles = angles + waves.angles(tangents.positions.to(dtype))
-    if tangents.weights is not None:
-        angles = angles + points @ tangents.weights.to(dtype)[rows].T
+    if tangents.fourier_weights is not None:
+        angles = angles + points @ tangents.fourier_weights.to(dtype)[rows].T
     if tangents.phase is not None:
-        angles = angles + tangents.phase.to(dtype).expand(saved.layouts.weights.shape[0])[rows]
+        angles = (
+            angles + tangents.phase.to(dtype).expand(saved.layouts.fourier_weights.shape[0])[rows]
+        )
     yield torch.nn.functional.pad(_slope(saved) * angles, (problem.copied, 0))
     if tangents.factor is not None:
         yield _unscaled(saved) * tangents.factor

@@ -17,7 +17,7 @@ from fastpe_kernels.plan import SUMMED_ROWS
 
 from ..._arrays.dtypes import short_name
 from ..._call import rotations
-from ..._call.operations import NORM_PULLBACK
+from ..._call.operations import ROTATE
 from ..._call.request import Arrays
 from ..._portable import norm
 from . import positions, rotation
@@ -26,10 +26,6 @@ from .saved import Rule, SavedCall, is_final, wide
 #: The weight's gradient is summed in partial rows, each by one CPU thread or by a few GPU threads.
 #: This many keep them all busy.
 _ENOUGH_ON_CPU, _ENOUGH_ON_GPU = 64, 16384
-
-
-def _adjacent(tensor: Tensor) -> Tensor:
-    return tensor if tensor.stride(-1) == 1 else tensor.contiguous()
 
 
 def _fused_vjp(saved: SavedCall, gradient: Tensor) -> dict[str, Tensor]:
@@ -41,21 +37,13 @@ def _fused_vjp(saved: SavedCall, gradient: Tensor) -> dict[str, Tensor]:
         count = torch.sym_min(terms // 32 + 1, _ENOUGH_ON_CPU)
     else:  # A GPU keeps its sums in float32 throughout, so more terms need more rows.
         count = torch.sym_max(torch.sym_min((terms + 7) // 8, _ENOUGH_ON_GPU), terms // SUMMED_ROWS)
-    of_x, partials = saved.run(
-        request.having(
-            operation=NORM_PULLBACK,
-            source=_adjacent(gradient),
-            normed=_adjacent(x),
-            backwards=not request.options.backwards,
-            width=count,
-        )
-    )
+    of_x, partials = saved.backward(gradient, partial_rows=count)
     if weight is None:
         return {"source": of_x}
     return {"source": of_x, "norm_weight": partials.view(-1, *weight.shape).sum(0)}
 
 
-class _Normed:
+class _Norm:
     """A call's norm at its inputs, in at least float32."""
 
     def __init__(self, saved: SavedCall) -> None:
@@ -67,7 +55,9 @@ class _Normed:
         self.unit = x * self.inverse
         #: The plain rotation, of the normed x.
         self.rotation = saved._replace(
-            request=request.having(source=self.weighted(self.unit), norm=None, norm_weight=None),
+            request=request.having(
+                operation=ROTATE, source=self.weighted(self.unit), norm=None, norm_weight=None
+            ),
             problem=problem._replace(dtype=short_name(self.dtype)),
         )
 
@@ -84,7 +74,7 @@ class _Normed:
 def _vjp(saved: SavedCall, gradient: Tensor, wanted: Collection[str]) -> dict[str, Tensor]:
     if is_final() and set(wanted) <= {"source", "norm_weight"} and 0 not in saved.problem.shape:
         return {name: each for name, each in _fused_vjp(saved, gradient).items() if name in wanted}
-    at = _Normed(saved)
+    at = _Norm(saved)
     found = rotation.RULE.vjp(at.rotation, gradient.to(at.dtype), {*wanted, "source"})
     back = found.pop("source")
     if "source" in wanted:
@@ -96,14 +86,14 @@ def _vjp(saved: SavedCall, gradient: Tensor, wanted: Collection[str]) -> dict[st
 
 
 def _jvp(saved: SavedCall, tangents: Arrays, zero: Tensor) -> Iterator[Tensor]:
-    at, terms = _Normed(saved), []
+    at, terms = _Norm(saved), []
     if tangents.source is not None:
         terms.append(at.weighted(at.through(tangents.source.to(at.dtype))))
     if tangents.norm_weight is not None:
         weight = rotations.spread_weight(saved.problem, tangents.norm_weight)
         terms.append(at.unit * weight.to(at.dtype))
-    normed = sum(terms[1:], terms[0]) if terms else None
-    return rotation.RULE.jvp(at.rotation, tangents._replace(source=normed), zero.to(at.dtype))
+    tangent = sum(terms[1:], terms[0]) if terms else None
+    return rotation.RULE.jvp(at.rotation, tangents._replace(source=tangent), zero.to(at.dtype))
 
 
 _INPUTS = ("source", "norm_weight", "cos", "sin", *positions.WHERE)

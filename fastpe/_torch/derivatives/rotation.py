@@ -68,8 +68,7 @@ def _for_sines(saved: SavedCall, first: Tensor, second: Tensor) -> tuple[Tensor,
 def _vjp(saved: SavedCall, gradient: Tensor, wanted: Collection[str]) -> dict[str, Tensor]:
     request, found = saved.request, {}
     if "source" in wanted:
-        undone = request.having(source=gradient, backwards=not request.options.backwards)
-        found["source"] = saved.run(undone)
+        found["source"] = saved.backward(gradient)
     if "positions" in wanted:
         rates, paired = positions.rates(saved, gradient.device), _pairs(saved, gradient)
         found["positions"] = positions.vjp(saved, torch.cat(paired, dim=-1), _slopes(saved), rates)

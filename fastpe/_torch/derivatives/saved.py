@@ -23,6 +23,16 @@ class SavedCall(NamedTuple):
     #: This runs another request in a way that can itself be differentiated.
     run: Callable[[Request], Tensor]
 
+    def backward(self, gradient: Tensor, **changes: object) -> Tensor:
+        """Run the operation's `backward` kernel on a gradient, with changes to that request."""
+        request = self.request.options.operation.backward(self.request, gradient)
+        assert request is not None
+        if request.options.operation.adjacent_columns:
+            for field in ("source", "norm_input"):
+                if (rows := getattr(request.arrays, field)) is not None and rows.stride(-1) != 1:
+                    changes[field] = rows.contiguous()
+        return self.run(request.having(**changes))
+
 
 @dataclass(frozen=True, eq=False)
 class Rule:

@@ -71,7 +71,7 @@ def _slope(saved: SavedCall, like: Tensor) -> Tensor:
         width=problem.encoded,
         dtype=short_name(wide(like.dtype)),
         order=request.options.order + 1,
-        threshold=0,
+        drop_below=0,
     )
     return saved.run(Request(options, Arrays(positions=where, mask=mask)))
 
@@ -113,10 +113,10 @@ def _rule(source_vjp: _Linear, source_jvp: _Linear, source_keeps: tuple[str, ...
 
     def vjp(saved: SavedCall, gradient: Tensor, wanted: Collection[str]) -> dict[str, Tensor]:
         options = saved.request.options
-        if options.threshold and list(wanted) == ["source"]:  # The scale can go in the same pass.
+        if options.drop_below and list(wanted) == ["source"]:  # The scale can go in the same pass.
             gradient = dropped(saved, gradient, options.scale)
             saved = saved._replace(request=saved.request.having(scale=1.0))
-        elif options.threshold:
+        elif options.drop_below:
             gradient = dropped(saved, gradient)
         found = {"source": source_vjp(saved, gradient)} if "source" in wanted else {}
         if "factor" in wanted:

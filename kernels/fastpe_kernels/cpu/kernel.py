@@ -88,7 +88,7 @@ def build(variant: Variant, config: LoopConfig) -> Part:
     encoder = encoders.choose(cpu, variant, config.paired)
     walk = _WALKS[config.tiled](cpu, variant, config)
     walk = norm.wrap(cpu, variant, walk) if variant.norm else walk
-    has_partials, totals = bool(variant.normed and variant.norm_weight), Totals(cpu, variant)
+    has_partials, totals = bool(variant.norm_input and variant.norm_weight), Totals(cpu, variant)
     clear_totals, end_chunk = cpu.part(totals.clear), cpu.part(totals.end_chunk)
 
     @cpu.part

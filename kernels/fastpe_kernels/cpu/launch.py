@@ -56,7 +56,7 @@ def _store_policy(plan: Plan, tiled: Tiling) -> StorePolicy:
     size, variant = plan.out_bytes, plan.variant
     if size < SMALL_BYTES or not (plan.dense or lengthwise):
         return StorePolicy()
-    one_array = plan.target is Target.IN_PLACE or variant.combine.reduces or variant.normed
+    one_array = plan.target is Target.IN_PLACE or variant.combine.reduces or variant.norm_input
     if memory.stays_in_cache(size):
         return StorePolicy() if one_array else policies.within_cache(size)
     if one_array:
@@ -99,7 +99,7 @@ def _job(tape: Tape, plan: Plan, tensors: bool) -> Job:
         waves = waves._replace(rates=plan.rates)
     tape.keep(arrays)
     # The weight's gradient is summed in an order that must not depend on the number of threads.
-    sums_weights = plan.variant.normed is not None
+    sums_weights = plan.variant.norm_input is not None
     walk, chunks = schedule.schedule(plan, config, policy, 1 if sums_weights else count), count
     # If OpenMP starts more threads than get work, add no chunks: the spare ones must find none.
     if team.parallel and count == team.size:

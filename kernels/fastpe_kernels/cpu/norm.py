@@ -46,9 +46,9 @@ def _summer(cpu: Cpu, variant: Variant) -> Callable[[Job, Cursor], Iterator[Valu
 
     def arrays(a: Job, at: Cursor) -> list[tuple[Value, Value, str]]:
         """Return the address, the step and the dtype of x, and for backward of g and w."""
-        if not variant.normed:
+        if not variant.norm_input:
             return [(at.source, a.row.source_step, variant.dtype)]
-        found = [(row, a.row.out_step, variant.dtype) for row in (at.normed, at.out)]
+        found = [(row, a.row.out_step, variant.dtype) for row in (at.norm_input, at.out)]
         if variant.norm_weight:
             row = norm.weight_row(variant, a, at)
             found.append((row, a.row.norm_weight_step, variant.norm_weight))
@@ -57,7 +57,7 @@ def _summer(cpu: Cpu, variant: Variant) -> Callable[[Job, Cursor], Iterator[Valu
     def added(a: Job, at: Cursor, sums: Sequence[Value], stored: Sequence[Value]) -> list[Value]:
         x, *others = (widened(v, each[2]) for v, each in zip(stored, arrays(a, at), strict=True))
         terms = [*x, *(others[0] if others else ())]
-        for k, each in enumerate(others[1] if variant.normed and variant.norm_weight else ()):
+        for k, each in enumerate(others[1] if variant.norm_input and variant.norm_weight else ()):
             terms[2 + k] *= each + number(a.row.weight_offset, variant)
         return [fma(term, x[k % 2], sums[k]) for k, term in enumerate(terms)]
 
@@ -90,7 +90,7 @@ def _summer(cpu: Cpu, variant: Variant) -> Callable[[Job, Cursor], Iterator[Valu
             lane = vector([constant(n, "int16") for n in range(_LANES)])
             return added(a, at, sums, [where(lane >= (done - first).to("int16"), x, 0), *others])
 
-        zeros = [vector([constant(0, compute)] * half)] * (4 if variant.normed else 2)
+        zeros = [vector([constant(0, compute)] * half)] * (4 if variant.norm_input else 2)
         sums = accumulate(whole, zeros, add_vector)
         sums = accumulate((width + (_LANES - 1) >> 5) - whole, sums, add_rest)
         for first, second in zip(sums[::2], sums[1::2], strict=True):
@@ -108,7 +108,7 @@ def _summer(cpu: Cpu, variant: Variant) -> Callable[[Job, Cursor], Iterator[Valu
 def _measurer(cpu: Cpu, variant: Variant) -> Part:
     """Return a routine that puts the `Factors` of each row of an item at its `Cursor.sums`."""
     assert variant.norm is not None
-    across, kinds = variant.norm.across, 1 + bool(variant.normed)
+    across, kinds = variant.norm.across, 1 + bool(variant.norm_input)
     row_sums, place = _summer(cpu, variant), cpu.part(Job.place)
 
     @cpu.part
@@ -158,7 +158,7 @@ def wrap(cpu: Cpu, variant: Variant, rotate: Part) -> Part:
             found = norm.Factors(*cpu.load(at.sums, compute, 2).each())
             x, g = (
                 cpu.read(row + column * variant.itemsize, variant.dtype, compute, lanes)
-                for row in (at.normed, at.out)
+                for row in (at.norm_input, at.out)
             )
             weighted = norm.weighted(cpu, variant, a, at, column, g)
             norm.write_gradient(cpu, variant, at, column, x, weighted, found)
@@ -192,4 +192,4 @@ def wrap(cpu: Cpu, variant: Variant, rotate: Part) -> Part:
                 if sums_weight:
                     count_row(a, here.head, scratch)
 
-    return backward if variant.normed else forward
+    return backward if variant.norm_input else forward

@@ -9,10 +9,12 @@ the result.
 
 from __future__ import annotations
 
+import contextlib
 import json
+from collections.abc import Iterator
 from typing import NamedTuple
 
-from .. import loading, store
+from .. import loading, memo, store
 from . import memory, target
 
 PREFETCH_BYTES = 512
@@ -64,10 +66,29 @@ def _key(fresh_pages: bool) -> object:
 
 
 @loading.once
-def beyond_cache(fresh_pages: bool) -> StorePolicy:
-    """Return the policy for a result that does not fit in the cache."""
+def _tuned(fresh_pages: bool) -> StorePolicy:
     tuned = store.read("cpu", _key(fresh_pages))
     return StorePolicy(*json.loads(tuned)) if tuned else by_family(fresh_pages)
+
+
+_on_trial: list[StorePolicy] = []
+
+
+def beyond_cache(fresh_pages: bool) -> StorePolicy:
+    """Return the policy for a result that does not fit in the cache."""
+    return _on_trial[-1] if _on_trial else _tuned(fresh_pages)
+
+
+@contextlib.contextmanager
+def trying(policy: StorePolicy) -> Iterator[None]:
+    """Use that policy for every result beyond the cache, in place of the usual one."""
+    _on_trial.append(policy)
+    memo.forget()  # A recording holds the policy that it was made with.
+    try:
+        yield
+    finally:
+        _on_trial.pop()
+        memo.forget()
 
 
 def keep(fresh_pages: bool, policy: StorePolicy) -> None:

@@ -210,7 +210,7 @@ def with_sums(plan: Plan, walk: Schedule) -> tuple[Plan, Schedule]:
     own = own._replace(step=own.step._replace(sums=size))
     shared = shared._replace(step=shared.step._replace(sums=size * walk.tile))
     walk = walk._replace(sums=walk.scratch, scratch=walk.scratch + size * walk.tile * walk.group)
-    if plan.variant.normed:
+    if plan.variant.norm_input:
         width = plan.row.columns(plan.variant)
         heads = plan.row.partial_bytes // (width * ITEMSIZE[plan.variant.compute])
         end = walk.scratch + 8 * heads * (width + 1)
@@ -218,7 +218,7 @@ def with_sums(plan: Plan, walk: Schedule) -> tuple[Plan, Schedule]:
     return plan._replace(axes=(own_outer, own, shared_outer, shared)), walk
 
 
-def _normed_item(plan: Plan, config: LoopConfig) -> tuple[int, int]:
+def _item_with_norm(plan: Plan, config: LoopConfig) -> tuple[int, int]:
     """Return the rows in a group, and the most tokens in a tile, of a rotation with a norm."""
     variant, (*_, shared) = plan.variant, plan.axes
     assert variant.norm is not None
@@ -267,7 +267,7 @@ def schedule(plan: Plan, config: LoopConfig, policy: StorePolicy, threads: int) 
     longest = greatest(UNROLL * STEPS, TILE_BYTES // row_bytes)
     across = config.shares and _runs_across(plan)
     if variant.norm:
-        group, longest = _normed_item(plan, config)
+        group, longest = _item_with_norm(plan, config)
     elif across:
         group, longest = 64 * UNROLL, STEPS
     elif config.tiled == "by_channel":

@@ -123,7 +123,7 @@ def _can_hold(variant: Variant) -> bool:
     """Returns whether a thread of `norm.py` has the registers for all that one run needs."""
     if variant.norm is None or variant.norm.across or variant.itemsize > 4:
         return False
-    return not (variant.normed and variant.norm.per_head)
+    return not (variant.norm_input and variant.norm.per_head)
 
 
 def _thread_map(plan: Plan, config: KernelConfig, loop: Axis, device: Device) -> ThreadMap:
@@ -229,7 +229,7 @@ def launch_config(plans: list[Plan], align: int, device: Device) -> LaunchConfig
             single = all(each.rows == 1 for each in threads)
             config = KernelConfig(align, reuses and not single, leans[0][0], single)
             return _join_grids(config, threads, [shape for _, shape in leans])
-    totals = [plans[0].row.partials * t.columns if variant.normed else t.total for t in threads]
+    totals = [plans[0].row.partials * t.columns if variant.norm_input else t.total for t in threads]
     shapes = [Dimensions(-(-each // BLOCK_THREADS), 1, 1, BLOCK_THREADS, 1) for each in totals]
     return _join_grids(config, threads, shapes)
 

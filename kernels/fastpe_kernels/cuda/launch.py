@@ -33,13 +33,13 @@ def _alignment(plan: Plan) -> int:
     starts["source"].append(row.source_row_step)
     starts["table"].append(row.table_row_step)
     starts["sines"].append(row.sines_row_step)
-    starts["weights"].append(row.weights_row_step)
+    starts["fourier_weights"].append(row.weights_row_step)
     starts["norm_weight"].append(row.norm_weight_head_step)
     within = {"out": row.out_step, "source": row.source_step, "table": row.table_step}
     within |= {"positions": row.coordinate_step, "phase": row.phase_step}
     within |= {
         "sines": row.sines_step,
-        "weights": row.weights_step,
+        "fourier_weights": row.weights_step,
         "norm_weight": row.norm_weight_step,
     }
     dtypes = {"out": variant.dtype, "source": variant.dtype} | variant._asdict()
@@ -52,7 +52,7 @@ def _alignment(plan: Plan) -> int:
     bulk = starts["source"] + [count * variant.itemsize for count in columns]
     if not variant.combine.reduces:
         bulk += starts["out"]
-    bulk += starts["normed"] + starts["norm_weight"]
+    bulk += starts["norm_input"] + starts["norm_weight"]
     if variant.reads_rows and variant.table_stride == 1:
         bulk += starts["table"] + starts["sines"]
     return 16 if plan.dense and _multiples(bulk, 16) else 0

@@ -84,7 +84,7 @@ class _Steps:
     def _with_x(self, at: Cursor, exists: Value, columns: Values, gradient: Values) -> _Loaded:
         """Loads the columns of x that go with these of the gradient, which are in x's dtype."""
         dtype, size, lanes = self.variant.dtype, self.variant.itemsize, gradient[0].lanes
-        x = [self.gpu.fetch(at.normed + column * size, dtype, lanes) for column in columns]
+        x = [self.gpu.fetch(at.norm_input + column * size, dtype, lanes) for column in columns]
         return _Loaded(at, exists, columns, self._widened(x), self._widened(gradient))
 
     def pair_columns(self, a: Arguments, at: Cursor, column: Value) -> list[tuple[Value, int]]:
@@ -107,7 +107,7 @@ class _Steps:
             combine.finish(a, rows[k]._replace(inverse=inverse), column, fetched[k], encodings[k])
 
         for k, (at, exists) in enumerate(group):
-            if self.variant.normed:
+            if self.variant.norm_input:
                 back = combine.results(rows[k], fetched[k], encodings[k])
                 rounded = [self.gpu.narrow(each, self.variant.dtype) for each in back]
                 yield self._with_x(at, exists, columns, rounded)
@@ -124,7 +124,7 @@ class _Steps:
             self.plain.finish_copy(a, rows[k]._replace(inverse=inverse), column, fetched[k])
 
         for k, (at, exists) in enumerate(group):
-            if self.variant.normed:
+            if self.variant.norm_input:
                 yield self._with_x(at, exists, [column], fetched[k])
             else:
                 x = self._widened(fetched[k][:1])
@@ -167,7 +167,7 @@ def build(variant: Variant, config: KernelConfig, gpu: primitives.Gpu) -> Part:
         arguments.unroll(variant),
         variant.norm.across,
     )
-    backward, lanes = bool(variant.normed), steps.rows.lanes
+    backward, lanes = bool(variant.norm_input), steps.rows.lanes
     sums_weight = backward and bool(variant.norm_weight)
 
     def assign(a: Arguments, number: Value, team: Value) -> _Share:

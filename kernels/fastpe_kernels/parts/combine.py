@@ -169,7 +169,7 @@ class Combine:
             # The draws must be taken apart as the results are. This moves each to the high half of
             # a 32-bit word, as it does a bfloat16.
             draws = self.machine.from_bfloat16(draws).view("int32")
-        last_dropped = ((a.row.threshold << draws.width - 16) - 1).to(draws.dtype)
+        last_dropped = ((a.row.drop_below << draws.width - 16) - 1).to(draws.dtype)
         gain = number(a.row.gain, self.variant)
         return self._by_lane(
             lambda value, draw: [where(last_dropped.below(draw), value * gain, 0)], result, draws

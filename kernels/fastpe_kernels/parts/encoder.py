@@ -84,9 +84,10 @@ class Encoder:
             return Columns(shifts, (rates,), places=rows * a.row.coordinate_step)
         if variant.phase:
             shifts += self._turns(a.addresses.phase + rows * a.row.phase_step, variant.phase)
-        starts = (rows * a.row.weights_row_step + a.addresses.weights + k * a.row.weights_step
-                  for k in coordinates)  # fmt: skip
-        return Columns(shifts, tuple(self._turns(at, str(variant.weights)) for at in starts))
+        first = rows * a.row.weights_row_step + a.addresses.fourier_weights
+        starts = (first + k * a.row.weights_step for k in coordinates)
+        dtype = str(variant.fourier_weights)
+        return Columns(shifts, tuple(self._turns(at, dtype) for at in starts))
 
     def axes(self, a: KernelArguments, column: Value) -> Value | None:
         """Loads which integer coordinate each column takes, or returns None if there is one."""

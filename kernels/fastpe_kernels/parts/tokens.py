@@ -29,7 +29,7 @@ def needed(at: Cursor, variant: Variant) -> Cursor:
     unused += ["column"] + ["table", "sines"] * (variant.encoding != "given")
     unused += ["source"] * (not variant.combine.reads_source and not variant.copies)
     unused += ["element"] * (not variant.drops)
-    unused += ["head", "sums"] * (not variant.norm) + ["normed"] * (not variant.normed)
+    unused += ["head", "sums"] * (not variant.norm) + ["norm_input"] * (not variant.norm_input)
     unused += ["index"] * bool(variant.positions and not variant.prefixed)
     return at._replace(**dict.fromkeys(unused, constant(0, "int64")))
 

@@ -1,15 +1,7 @@
-"""Choosing the path of a call on tensors.
+"""Reducing a call to plain tensors, and putting its results where the caller wants them.
 
-Launching a kernel directly is fastest, but autograd, torch.func, tracers and tensor subclasses
-would not see it happen. So `route` takes the cheapest path that all of those in use can follow:
-
-    fastpe.add_positional(x)  # An ordinary tensor: the call is recorded, and later replayed.
-    fastpe.add_positional(x.to("mps"))  # There is no kernel, so the portable backend runs it.
-    torch.vmap(fastpe.add_positional)(x)  # An autograd function runs it, with its vmap rule.
-    make_fx(lambda x: fastpe.add_positional(x))(x)  # The tracer sees an operator.
-
-The last three go through `with_plain_tensors`, which deals with `out`, DTensors and inputs that are
-not tensors, so that the code after it need not.
+A caller may pass an `out`, DTensors, and inputs that are not tensors or are on another device. The
+functions here deal with those, so that operators and autograd functions need not.
 """
 
 from __future__ import annotations
@@ -34,11 +26,8 @@ from .._call.inputs import INPUTS
 from .._call.names import Array
 from .._call.request import Arrays, Layout, Pair, Request, each_of
 from .._run import checks, proxies
-from .._run.pipeline import execute
-from .._run.replay import Miss
-from . import autograd, guards, internals, onnx, operators, portable  # noqa: F401 (registers them)
-from .schemas import call_pair_operator
-from .state import holds_values, is_exporting_onnx, is_plain, needs_gradient
+from . import internals
+from .state import is_exporting_onnx, is_plain, needs_gradient
 from .tokens import adopt, check_together, refuse_meta
 
 
@@ -78,16 +67,6 @@ def _as_tensors(request: Request, keeps_host: bool) -> Request:
     return Request(options, Arrays(*arrays), request.offset)
 
 
-def _unsharded(request: Request) -> Tensor:
-    """Run a request on plain tensors: for ONNX, on the portable backend, or with a kernel."""
-    if is_exporting_onnx():
-        result: Tensor = onnx.evaluate(request)
-        return result
-    if portable.is_inline(request):
-        return portable.evaluate(request, autograd.run)
-    return autograd.run(request)
-
-
 def _check_fit(result: Tensor, out: Tensor) -> None:
     """Raise an error unless `out` has the result's shape, dtype and device."""
 
@@ -105,15 +84,15 @@ def _load_sharded() -> None:
     from . import sharded  # noqa: F401
 
 
-def _tensors(asked: Request | Pair) -> list[Tensor]:
+def tensors(asked: Request | Pair) -> list[Tensor]:
     arrays = [a for each in each_of(asked) for a in (*each.arrays, each.out) if a is not None]
     return [each for each in arrays if isinstance(each, Tensor)]
 
 
-def _check_out(out: object, tensors: list[Tensor]) -> None:
+def _check_out(out: object, given: list[Tensor]) -> None:
     if not isinstance(out, Tensor):
         raise ValueError(f"out is a {type(out).__name__}, but must be a tensor as the inputs are")
-    if any(needs_gradient(each) for each in tensors):
+    if any(needs_gradient(each) for each in given):
         raise RuntimeError(
             "functions with out= do not support automatic differentiation, but an argument "
             "requires grad: leave out unset, or call under torch.no_grad()"
@@ -154,36 +133,33 @@ def _check_out_memory(asked: Request | Pair) -> None:
     tape.erase()
 
 
-def with_plain_tensors(run: Callable[[Request], Tensor], asked: Request | Pair) -> Array:
-    """Run a request or a pair with `run`, and return its result or the pair of them.
-
-    `run` gets only tensors that are dense, on one device and not sharded, and no `out`. This
-    function converts the inputs, splits a call on DTensors into shards, and copies each result into
-    its `out`.
-    """
-    outs, tensors = [each.out for each in each_of(asked)], _tensors(asked)
-    for out in outs:
-        if out is not None:
-            _check_out(out, tensors)
+def is_sharded(asked: Request | Pair) -> bool:
     distributed = getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", ())
-    is_sharded = any(isinstance(each, distributed) for each in tensors)
-    inline = run is _unsharded and portable.is_inline(each_of(asked)[0])
-    keeps_host = inline and not (is_sharded or is_exporting_onnx())
+    return any(isinstance(each, distributed) for each in tensors(asked))
+
+
+def by_shards(request: Request, run: Callable[[Request], Tensor]) -> Tensor:
+    if not torch.compiler.is_dynamo_compiling():
+        _load_sharded()
+    import fastpe._torch.sharded as sharded
+
+    return sharded.evaluate(request, run)
+
+
+def inputs(asked: Request | Pair, keeps_host: bool) -> list[Request]:
+    """Return each request as `_as_tensors` does, once it is known that any `out` can be used."""
+    for each in each_of(asked):
+        if each.out is not None:
+            _check_out(each.out, tensors(asked))
     requests = [_as_tensors(each, keeps_host) for each in each_of(asked)]
     if isinstance(asked, Pair):
         check_together(requests[0].arrays.source, requests[1].arrays.source)
-    if is_sharded:
-        if not torch.compiler.is_dynamo_compiling():
-            _load_sharded()
-        import fastpe._torch.sharded as sharded
+    return requests
 
-        results = [sharded.evaluate(each, run) for each in requests]
-    elif isinstance(asked, Pair) and run is _unsharded and is_exporting_onnx():
-        results = list(onnx.evaluate(Pair(*requests)))
-    elif isinstance(asked, Pair) and _uses_pair_operator(asked):
-        results = list(call_pair_operator(*Pair(*requests).joined()))
-    else:
-        results = [run(each) for each in requests]
+
+def outputs(asked: Request | Pair, results: list[Tensor]) -> Array:
+    """Copy each result into its `out`, if it has one, and return the result or the pair."""
+    outs = [each.out for each in each_of(asked)]
     for result, out in zip(results, outs):  # noqa: B905 (dynamo)
         if out is not None:
             _check_fit(result, out)
@@ -193,21 +169,3 @@ def with_plain_tensors(run: Callable[[Request], Tensor], asked: Request | Pair) 
         _check_out_memory(asked)
     results = [r if out is None else out.copy_(r) for r, out in zip(results, outs)]  # noqa: B905
     return tuple(results) if isinstance(asked, Pair) else results[0]
-
-
-def _uses_pair_operator(pair: Pair) -> bool:
-    """Return whether q and k can go through the operator that rotates both in one launch."""
-    if pair.queries.options.apart or portable.is_inline(pair.queries):
-        return False
-    return not internals.transforms_active()
-
-
-def route(miss: Miss, asked: Request | Pair) -> Array:
-    """Run, and if possible record, a call on tensors that no recording fits."""
-    if portable.is_wanted(each_of(asked)[0]):
-        return with_plain_tensors(_unsharded, asked)
-    if guards.can_record(miss, asked):
-        return miss.record(guards.run_guarded)
-    if all(holds_values(each) and not needs_gradient(each) for each in _tensors(asked)):
-        return execute(asked)
-    return with_plain_tensors(_unsharded, asked)
