@@ -8,7 +8,7 @@ import sys
 from unittest import mock
 
 from fastpe._benchmark import report
-from fastpe._benchmark.settings import Setting
+from fastpe._benchmark.contest import Setting
 from fastpe._benchmark.timing import measure
 from fastpe._plan import projection
 from fastpe_kernels import memo

@@ -11,8 +11,8 @@ import functools
 import pytest
 
 import fastpe
-from fastpe._benchmark.cases import prepare
-from fastpe._benchmark.settings import SUITES
+from bench.suite import SUITES
+from fastpe._benchmark.catalog import prepare
 from fastpe._benchmark.timing import error_of
 
 CONTENDERS = ["fastpe", "copy", "fill", "clone", "torch", "build-then-add", "torch.compile"]

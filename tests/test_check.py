@@ -9,6 +9,7 @@ import pytest
 import torch
 
 import fastpe
+from fastpe._cases import Call
 from fastpe._check import calls, cells, places
 from fastpe._cli import main
 from fastpe._run import backends
@@ -150,7 +151,7 @@ def test_a_wrong_derivative_rule_is_found(check, no_gpu, monkeypatch):
 
 
 def test_an_exception_in_the_reference_hides_no_other_row(check, no_gpu, monkeypatch):
-    monkeypatch.setitem(ROWS, "nerf", [calls.Call("nerf_features", "float32", {}, {})])
+    monkeypatch.setitem(ROWS, "nerf", [calls.Prepared("nerf_features", Call(()), {}, {})])
     table, printed = check("nerf", "concat", status=1)
     assert _failed(table) == {("nerf", column) for column in table["nerf"]}
     assert "TypeError: nerf_features() missing" in printed
@@ -233,7 +234,7 @@ def _complete_cupy(emulator):
 #: Each row compiles CUDA kernels of its own, so only `make test-all` runs them all.
 EMULATED_ROWS = pytest.mark.parametrize(
     "rows",
-    [["rotary q, k"], pytest.param(list(ROWS), marks=pytest.mark.thorough)],
+    [["rotary-qk"], pytest.param(list(ROWS), marks=pytest.mark.thorough)],
     ids=["one", "all"],
 )
 
@@ -260,8 +261,8 @@ def test_cupy_runs_directly_on_a_stream_and_in_a_graph(check, emulator, rows):
 def test_a_launch_that_escapes_the_capture_is_found(check, emulator):
     _complete_cupy(emulator)
     emulator.cupy.cuda.get_current_stream = lambda _: types.SimpleNamespace(ptr=0)
-    table, printed = check("rotary q, k", status=1, without=("torch", "jax"))
-    assert _failed(table) == {("rotary q, k", "cupy graph")}
+    table, printed = check("rotary-qk", status=1, without=("torch", "jax"))
+    assert _failed(table) == {("rotary-qk", "cupy graph")}
     assert "the second result is wrong in 4736 of 4736 values: [0, 0, 0, 0] is nan" in printed
 
 

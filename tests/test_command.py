@@ -7,8 +7,10 @@ import sys
 import pytest
 
 import fastpe
-from fastpe._benchmark import cases, machine, report, timing
-from fastpe._benchmark.settings import SUITES, Setting
+from bench import suite
+from bench.suite import SUITES
+from fastpe._benchmark import catalog, machine, report, timing
+from fastpe._benchmark.contest import Setting
 from fastpe._cli import main
 
 from .support.processes import ROOT, run_python
@@ -46,15 +48,30 @@ def test_json_on_stdout_with_numpy_alone():
     assert result["contenders"]["fastpe (NumPy)"]["error"] < 3e-7
 
 
+@pytest.mark.parametrize("out", [False, True])
+@pytest.mark.parametrize("operation", catalog.built_in().operations)
+def test_an_installed_package_times_every_operation(monkeypatch, operation, out):
+    monkeypatch.setattr(catalog, "load", catalog.built_in)
+    shape = (2, 3, 20, 8)[-len(catalog.load().operations[operation].shape) :]
+    setting = Setting(
+        operation, (20, 3, 8) if operation in ("gaussian", "nerf") else shape, out=out
+    )
+    result = timing.measure(setting, rounds=1, only=["torch", "NumPy", "copy"])
+    assert not result["skipped"] and {"fastpe", "fastpe (NumPy)", "copy"} <= set(
+        result["contenders"]
+    )
+    assert max(each["error"] or 0 for each in result["contenders"].values()) < 1e-5
+
+
 @pytest.mark.thorough
-@pytest.mark.parametrize("operation", cases.OPERATIONS)
+@pytest.mark.parametrize("operation", suite.OPERATIONS)
 def test_every_contender_agrees_with_the_oracle(operation, monkeypatch):
-    monkeypatch.setitem(cases.models._SIZES, "num_hidden_layers", 1)
-    if cases.OPERATIONS[operation].build.__module__ == cases.vision.__name__:
+    monkeypatch.setitem(suite.models._SIZES, "num_hidden_layers", 1)
+    if suite.OPERATIONS[operation].build.__module__ == suite.vision.__name__:
         pytest.importorskip("timm" if "timm" in operation else "diffusers")
     if operation == "train-transformer":  # On so few tokens, two masks would give other losses.
-        monkeypatch.setattr(cases.dropout, "_RATE", 0.0)
-    rank = len(cases.OPERATIONS[operation].shape)
+        monkeypatch.setattr(suite.dropout, "_RATE", 0.0)
+    rank = len(suite.OPERATIONS[operation].shape)
     shape = (2, 3, 1 if operation.endswith("token") else 4, 8)[-rank:]
     result = timing.measure(Setting(operation, shape), rounds=1, only=["torch", "NumPy", "copy"])
     assert not result["skipped"]
@@ -91,7 +108,7 @@ def _suite(monkeypatch, tmp_path, error):
     def prepare(setting):
         if setting.shape[0] == 2:
             raise error
-        return cases.prepare(setting)
+        return catalog.prepare(setting)
 
     monkeypatch.setattr(timing, "prepare", prepare)
     monkeypatch.setitem(SUITES, "cpu", [Setting("add", (n, 8, 16), out=True) for n in (1, 2, 3)])
@@ -122,14 +139,14 @@ def test_one_case_does_not_cost_a_suite_the_others(
 )
 def test_a_suite_with_nothing_to_measure_fails(monkeypatch, tmp_path, capsys, operation, package):
     monkeypatch.setitem(sys.modules, package, None)
-    monkeypatch.setitem(SUITES, "cpu", [Setting(operation, cases.OPERATIONS[operation].shape)])
+    monkeypatch.setitem(SUITES, "cpu", [Setting(operation, suite.OPERATIONS[operation].shape)])
     assert main(["bench", "--suite", "--json", str(tmp_path)]) == 1
     assert "skipped: ModuleNotFoundError: this benchmark needs" in capsys.readouterr().err
     assert not list(tmp_path.iterdir())
 
 
 def test_every_operation_is_in_the_report():
-    assert {each.operation for each in SUITES["cpu"]} == set(cases.OPERATIONS)
+    assert {each.operation for each in SUITES["cpu"]} == set(suite.OPERATIONS)
 
 
 def test_a_wrong_result_is_not_timed(monkeypatch):

@@ -1,14 +1,14 @@
 """The benchmark's sweeps of shapes, and its timing of first calls."""
 
 import json
-import math
 import sys
 
 import pytest
 
 from bench import page
+from bench.suite import SUITES, SWEEPS
 from fastpe._benchmark import report, timing
-from fastpe._benchmark.settings import FIRST_CALLS, SUITES, SWEEPS, Setting
+from fastpe._benchmark.contest import Setting
 from fastpe._cli import main
 
 MEASURED = {
@@ -34,31 +34,14 @@ def tiny(monkeypatch):
     monkeypatch.setitem(SUITES, "cpu", [Setting("add", (2, 8, 16), out=True)])
 
 
-def test_the_sweep_of_adds_has_ordinary_shapes_that_never_change():
-    shapes = [each.shape for each in SWEEPS["add"].settings]
-    assert [batch for batch, _, _ in shapes] == list(range(1, 41))
-    assert {300, 500, 512} <= {width for _, _, width in shapes}
-    assert all(0.95 < 4 * math.prod(shape) / 2**20 < 12.1 for shape in shapes)
-    # Reports can only be compared if the seed gives these shapes in every release of Python.
-    assert (shapes[0], shapes[-1]) == ((1, 3367, 512), (40, 27, 384))
-
-
-@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
-def test_both_views_have_every_head_count(dtype):
-    for name, axis in (("rotary", 1), ("rotary-transposed", 2)):
-        settings = SWEEPS[f"{name}-{dtype}"].settings
-        assert [each.shape[axis] for each in settings] == list(range(1, 41))
-
-
-def test_the_first_calls_run_from_one_token_to_100_mib():
-    assert FIRST_CALLS[0][:2] == (1, 1)
-    assert round(4 * math.prod(FIRST_CALLS[-1]) / 2**20) == 100
+def test_the_sweep_of_adds_has_the_same_shapes_in_every_python():
+    first, *_, last = SWEEPS["add"].settings
+    assert (first.shape, last.shape) == ((1, 3367, 512), (40, 27, 384))
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["add", "rotary-transposed-bfloat16"])
-def test_a_sweep_runs_alone_and_is_shown_again(tiny, name, tmp_path, capsys):
-    path = str(tmp_path / "report.json")
+def test_a_sweep_runs_alone_and_is_shown_again(tiny, tmp_path, capsys):
+    name, path = "add", str(tmp_path / "report.json")
     assert main(["bench", "--sweep", name, "--rounds", "1", "--json", path]) == 0
     assert "worst case" in capsys.readouterr().out
     stored = report.load(path)

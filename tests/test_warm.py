@@ -22,8 +22,9 @@ import pytest
 
 import fastpe
 from fastpe._cli import main
+from fastpe._cli.warm import OPERATIONS
 from fastpe._run import backends, replay
-from fastpe._warm import calls, tuning, workers
+from fastpe._warm import tuning, workers
 from fastpe._warm.wanted import Wanted, watching
 from fastpe_kernels import launch, store
 from fastpe_kernels.cpu import launch as cpu
@@ -112,7 +113,7 @@ def usual_call(rng, operation, dtype):
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
-@pytest.mark.parametrize("operation", calls.BY_OPERATION)
+@pytest.mark.parametrize("operation", OPERATIONS)
 def test_an_operation_asks_only_for_listed_kernels(rng, operation, dtype):
     (wanted := Wanted()).add_operation(ARCHITECTURES, operation, dtype)
     dtype = pytest.importorskip("ml_dtypes").bfloat16 if dtype == "bfloat16" else dtype
@@ -146,7 +147,7 @@ def test_one_small_call_lists_the_kernels_of_every_size(rng, kind):
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_backward_passes_ask_only_for_listed_kernels(rng, dtype):
     torch, wanted = pytest.importorskip("torch"), Wanted()
-    for operation in calls.BY_OPERATION:
+    for operation in OPERATIONS:
         wanted.add_operation(ARCHITECTURES, operation, dtype)
 
     def train():

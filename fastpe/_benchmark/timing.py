@@ -27,9 +27,9 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from .cases import prepare
-from .cases.case import Case, installed, pytorch, values
-from .settings import FIRST_CALLS, SWEEPS, Setting
+from . import catalog
+from .catalog import prepare
+from .contest import Contest, Setting, installed, pytorch, values
 
 #: A result with a larger error than this is wrong. Peers with float32 angles are off by 2e-2 at the
 #: farthest positions measured, and a wrong formula by about 1.
@@ -44,6 +44,18 @@ _HUGE_PAGES = "THP_MEM_ALLOC_ENABLE"
 # A GPU processes fewer bytes than this faster than Python can launch the work, so such cases are
 # timed in a CUDA graph.
 _GRAPH_BYTES = 1 << 26
+#: The shapes of the float32 adds whose first calls are timed, in this order and in one process.
+#: They run from one token to 100 MiB.
+FIRST_CALLS = [
+    (1, 1, 512),
+    (2, 16, 512),
+    (3, 50, 300),
+    (1, 4096, 512),
+    (7, 777, 500),
+    (64, 512, 512),
+    (1, 32768, 512),
+    (13, 2016, 1000),
+]
 
 Thunk = Callable[[], object]
 # A clock makes the given number of calls, and returns the seconds per call.
@@ -101,7 +113,7 @@ def _graph_clock(calls: Sequence[Thunk]) -> Clock:
     return _event_clock(lambda: (kept, graph.replay()), len(calls))
 
 
-def _clocks(setting: Setting, case: Case, names: list[str]) -> tuple[str, dict[str, Clock]]:
+def _clocks(setting: Setting, case: Contest, names: list[str]) -> tuple[str, dict[str, Clock]]:
     """Returns the name of the timing method that suits the case, and each contender's clock."""
     calls = case.contenders
     if setting.device == "cpu" or case.method == "host":
@@ -137,7 +149,7 @@ def _peak_bytes(call: Thunk) -> int | None:
     return None
 
 
-def error_of(name: str, case: Case) -> float | None:
+def error_of(name: str, case: Contest) -> float | None:
     """Returns a contender's largest error, or None if its result is not meant to be checked.
 
     The error is absolute, or relative to the largest exact value if that is above 1. A wrong result
@@ -262,7 +274,7 @@ def sweep(
     Its "ratios" hold fastpe's time divided by the peer's, under the label of each case.
     """
     pytorch()  # Every sweep is of tensors. Without PyTorch, this says what to install.
-    (settings, peer, targets), ratios = SWEEPS[name], {}
+    (settings, peer, targets), ratios = catalog.load().sweeps[name], {}
     progress("making the inputs")
     for number, setting in enumerate(settings, 1):
         progress(f"shape {number} of {len(settings)}")

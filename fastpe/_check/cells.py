@@ -12,7 +12,7 @@ import numpy as np
 import fastpe
 
 from .._call.names import Array
-from .calls import Call
+from .calls import Prepared
 from .expected import Expected, mismatch
 from .places import Place
 
@@ -45,7 +45,7 @@ def _forward(place: Place, expected: Expected) -> _Found:
 
 
 def _backward(place: Place, expected: Expected) -> _Found:
-    if place.backward is None or not expected.call.backward:
+    if place.backward is None or not expected.call.how.backward:
         return
     fixed = _inputs(place, expected)
     varied = {name: fixed.pop(name) for name in expected.gradients}
@@ -58,7 +58,7 @@ def _backward(place: Place, expected: Expected) -> _Found:
 
 
 def _faults(
-    run: Callable[[Place, Expected], _Found], place: Place, call: Call, dtype: str
+    run: Callable[[Place, Expected], _Found], place: Place, call: Prepared, dtype: str
 ) -> Iterator[str]:
     try:
         for name, got, exact, error in run(place, _expected(call, dtype)):
@@ -70,11 +70,11 @@ def _faults(
         yield explain(raised)
 
 
-def failures(place: Place, calls: Sequence[Call]) -> list[str]:
+def failures(place: Place, calls: Sequence[Prepared]) -> list[str]:
     """Returns a description of each pass that went wrong."""
     failed = []
     for call in calls:
-        dtype = place.substitutes.get(call.dtype, call.dtype)
+        dtype = place.substitutes.get(call.how.dtype, call.how.dtype)
         for direction, run in (("forward", _forward), ("backward", _backward)):
             # A kernel's first call is planned in Python, and the next is replayed by native code.
             again = [] if place.portable else [f"{direction}, repeated"]

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from .. import reference
-from .calls import Call
+from .calls import Prepared
 
 #: The largest relative error of one rounding to each dtype.
 _ROUNDING = {"bfloat16": 2.0**-8, "float16": 2.0**-11, "float32": 2.0**-24, "float64": 2.0**-53}
@@ -37,7 +37,7 @@ def _rounded(values: np.ndarray, dtype: str) -> np.ndarray:
 class Expected:
     """The inputs of a call in one dtype, and all that the reference says about them."""
 
-    def __init__(self, call: Call, dtype: str) -> None:
+    def __init__(self, call: Prepared, dtype: str) -> None:
         self.call, self.dtype = call, dtype
         self.arrays = {name: _rounded(array, dtype) for name, array in call.arrays.items()}
         self.results = call.run(reference, **self.arrays)
@@ -56,11 +56,11 @@ class Expected:
     def error(self, portable: bool) -> float:
         """Returns the bound of docs/accuracy.md on a result, before its rounding to the dtype."""
         # The second term is the reference's own error, as it rounds each angle to float64.
-        error = (2e-15 if self.dtype == "float64" else 3e-7) + 4e-16 * self.call.reach
+        error = (2e-15 if self.dtype == "float64" else 3e-7) + 4e-16 * self.call.how.reach
         if portable and "weights" in self.arrays:  # This backend sums Fourier angles in float32.
             points, weights, phase = (abs(self.arrays[k]) for k in ("points", "weights", "phase"))
             error += (points.shape[-1] + 3) * 6e-8 * (points @ weights.T + phase).max()
-        return self.call.products * error
+        return self.call.how.products * error
 
     def gradient_error(self, name: str, portable: bool) -> float:
         """Each term of a gradient may be as wrong as a result, and each addition rounds."""
@@ -70,7 +70,7 @@ class Expected:
 
 
 def _differences(
-    call: Call, arrays: Mapping[str, np.ndarray], name: str, upstream: Sequence[np.ndarray]
+    call: Prepared, arrays: Mapping[str, np.ndarray], name: str, upstream: Sequence[np.ndarray]
 ) -> Gradient:
     """Returns every element of one array's gradient, by central differences of the reference."""
     array = arrays[name]

@@ -10,10 +10,8 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from .._benchmark import report, timing
-from .._benchmark.cases import OPERATIONS
-from .._benchmark.cases.case import installed
-from .._benchmark.settings import SUITES, SWEEPS, Setting
+from .._benchmark import catalog, report, timing
+from .._benchmark.contest import Setting, installed
 from .._call.names import FLOATS
 from .._run import backends
 
@@ -26,26 +24,26 @@ def _counts(text: str) -> tuple[int, ...]:
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument
+    add, (operations, suites, sweeps) = parser.add_argument, catalog.load()
     add(
         "--op",
-        choices=OPERATIONS,
+        choices=operations,
         metavar="OP",
-        help=f"one of {', '.join(OPERATIONS)}; default add",
+        help=f"one of {', '.join(operations)}; default add",
     )
     add("--shape", type=_counts, action="append", help="such as 32,512,768; may be repeated")
     add("--dtype", choices=FLOATS, default="float32")
-    add("--device", choices=SUITES, default="cpu")
+    add("--device", choices=suites, default="cpu")
     add("--out", action="store_true", help="write into an existing array")
     add("--huge-pages", action="store_true", help="give torch huge pages too, on Linux")
     add("--suite", action="store_true", help="the cases of make bench, or those of --op")
     add(
         "--sweep",
-        choices=SWEEPS,
+        choices=sweeps,
         action="append",
         default=[],
         metavar="NAME",
-        help=f"time many shapes, as one of {', '.join(SWEEPS)}; may be repeated",
+        help=f"time many shapes, as one of {', '.join(sweeps) or 'a checkout'}; may be repeated",
     )
     add("--startup", action="store_true", help="time the first calls of new processes")
     add("--peer", action="append", default=[], help="time only this peer; may be repeated")
@@ -89,6 +87,7 @@ def run(args: argparse.Namespace) -> int:
     if args.show:
         print(report.tables(report.load(args.show)))
         return 0
+    operations, suites, sweeps = catalog.load()
     own_cases = args.sweep or args.startup
     chosen = args.suite or args.op or args.shape or args.out or args.huge_pages or args.peer
     if own_cases and (chosen or (args.dtype, args.device) != ("float32", "cpu")):
@@ -102,10 +101,10 @@ def run(args: argparse.Namespace) -> int:
     if own_cases:
         settings = []
     elif args.suite:
-        settings = [each for each in SUITES[args.device] if args.op in (None, each.operation)]
+        settings = [each for each in suites[args.device] if args.op in (None, each.operation)]
     else:
         name = args.op or "add"
-        shapes = args.shape or [OPERATIONS[name].shape]
+        shapes = args.shape or [operations[name].shape]
         how = args.dtype, args.device, args.out, (), args.huge_pages
         settings = [Setting(name, shape, *how) for shape in shapes]
     results: list[dict[str, object]] = []
@@ -133,7 +132,7 @@ def run(args: argparse.Namespace) -> int:
     whole = results and args.suite and args.device == "cpu" and not args.op
     more: dict[str, Any] = {}
     try:
-        for name in SWEEPS if whole and installed("torch") else args.sweep:
+        for name in sweeps if whole and installed("torch") else args.sweep:
             swept = timing.sweep(name, args.rounds, functools.partial(_progress, f"sweep {name}"))
             more.setdefault("sweeps", []).append(swept)
         if args.startup or (whole and args.json):

@@ -11,9 +11,12 @@ from fastpe_kernels import store
 from fastpe_kernels.cuda import driver
 
 from .._call.names import FLOATS
+from .._cases import CASES
 from .._run import backends
-from .._warm import calls, script
+from .._warm import script
 
+#: The choices of `--op`. Each stands for the rows of `CASES` whose names start with it.
+OPERATIONS = tuple(dict.fromkeys(n.partition("-")[0] for n, case in CASES.items() if case.warmed))
 _DTYPES = ("float32", "float16", "bfloat16")
 _OLDEST_GPU = 75
 
@@ -27,7 +30,7 @@ def _architecture(text: str) -> int:
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("--op", action="append", choices=calls.BY_OPERATION, help="may repeat; by default, all")
+    add("--op", action="append", choices=OPERATIONS, help="may repeat; by default, all")
     add("--dtype", action="append", choices=FLOATS, help="may repeat; by default, all but float64")
     add("--all-cpus", action="store_true", help="compile for every instruction-set level")
     about = "also compile for this GPU, such as sm_90; may repeat, and needs no GPU"
@@ -53,7 +56,7 @@ def run(args: argparse.Namespace) -> int:
             status = script.run(*args.script)
     if args.op or args.dtype or not args.script:
         present = [] if backends.why_no_cuda() else [driver.describe(0).architecture]
-        for each in itertools.product(args.op or calls.BY_OPERATION, args.dtype or _DTYPES):
+        for each in itertools.product(args.op or OPERATIONS, args.dtype or _DTYPES):
             wanted.add_operation({*args.arch, *present}, *each)
 
     levels = target.levels() if args.all_cpus else [target.processor()]

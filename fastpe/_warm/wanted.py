@@ -7,6 +7,9 @@ import itertools
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 
+import numpy as np
+
+import fastpe
 from fastpe_kernels import memo
 from fastpe_kernels.cpu import forms
 from fastpe_kernels.cuda import driver
@@ -17,10 +20,10 @@ from fastpe_kernels.plan import Plan, Target, Variant
 
 from .._call import shapes
 from .._call.request import Arrays, Request
+from .._cases import CASES, Arguments, Case
 from .._plan import lowering
 from .._plan.projection import fuses
 from .._run import pipeline
-from . import calls
 
 #: A watcher gets the plans of a call, and the GPU that holds its arrays or else None.
 Watcher = Callable[[Sequence[Plan], int | None], None]
@@ -80,6 +83,14 @@ def _with_seeds(plan: Plan) -> list[Plan]:
     return [plan, on_gpu] if plan.variant.drops else [plan]
 
 
+def _dtype_of_result(case: Case, given: Arguments, dtype: str) -> Arguments:
+    """Returns the `dtype` argument of `encode`. A backward pass asks for at least float32."""
+    if case.function != "encode":
+        return {}
+    is_backward = np.asarray(given["positions"]).dtype == np.float64
+    return {"dtype": np.promote_types(dtype, np.float32) if is_backward else dtype}
+
+
 @dataclass
 class Wanted:
     """The kernels to compile, each as the arguments of its backend's compiler."""
@@ -117,4 +128,8 @@ class Wanted:
             self.add(architectures, list(map(renamed, plans)), gpu)
 
         with watching(watcher, run=False):
-            calls.BY_OPERATION[operation](stand_in)
+            for case in (each for name, each in CASES.items() if name.startswith(operation)):
+                for call in case.warmed:
+                    given = case.arguments_of(call, lambda *shape: np.zeros(shape, stand_in))
+                    function = getattr(fastpe, case.function)
+                    function(**given, **_dtype_of_result(case, given, stand_in))

@@ -1,66 +1,18 @@
-"""The record of one benchmark case, and helpers for building one."""
+"""Helpers for building the inputs and the contenders of a benchmark case."""
 
 from __future__ import annotations
 
 import importlib
 import importlib.util
 from collections.abc import Callable
-from dataclasses import dataclass, field
 from types import ModuleType
 from typing import NamedTuple
 
 import numpy as np
 
-from ..._arrays.dtypes import numpy_dtype
-from ..._arrays.registry import host_values
-from ..._call.names import Array
-from ..settings import Setting
-
-# Only this many tokens are checked. They are the last ones, whose angles have the largest errors.
-CHECKED_TOKENS = 16
-
-Calls = dict[str, Callable[[], Array]]
-
-
-@dataclass
-class Case:
-    """The calls that compete on one set of inputs, and the result that they should give.
-
-    The names of our own contenders start with "fastpe". Each peer is compared with the nearest of
-    ours before it in `contenders`, which uses the same array library.
-    """
-
-    contenders: Calls
-    #: The number of bytes that one call must read and write.
-    bytes_moved: int
-    #: The right values of `result[checked]`.
-    exact: np.ndarray
-    checked: object = ...
-    #: The contenders whose results are not checked, because they compute something else or are
-    #: known to be too inexact.
-    unchecked: tuple[str, ...] = ("copy", "fill", "clone")
-    #: A function to run, untimed, before each call.
-    before: Callable[[], object] | None = None
-    #: A function that resets inputs which change between calls, so that the next result is `exact`.
-    restart: Callable[[], object] = field(default=lambda: None)
-    #: The largest number of calls in one timed sample.
-    max_calls: int = 1000
-    #: How a GPU is timed: "host", "events", or None for whichever suits the size.
-    method: str | None = None
-
-
-def installed(package: str) -> bool:
-    return importlib.util.find_spec(package) is not None
-
-
-def values(array: Array) -> np.ndarray:
-    return host_values(array).astype(np.float64)
-
-
-def pytorch() -> ModuleType:
-    if not installed("torch"):
-        raise ModuleNotFoundError("this benchmark needs PyTorch: pip install torch")
-    return importlib.import_module("torch")
+from fastpe._arrays.dtypes import numpy_dtype
+from fastpe._benchmark.contest import CHECKED_TOKENS, Calls, Setting, installed, pytorch
+from fastpe._call.names import Array
 
 
 def random(setting: Setting, *shape: int) -> Array:
@@ -75,7 +27,10 @@ def compiled(function: Callable[..., Array], *arguments: object) -> Callable[[],
 
 
 def last_tokens(shape: tuple[int, ...]) -> tuple[object, int]:
-    """Returns the index of the last few tokens of the last batch row, and their first position."""
+    """Returns the index of the last few tokens of the last batch row, and their first position.
+
+    Those have the angles with the largest errors.
+    """
     first = max(shape[-2] - CHECKED_TOKENS, 0)
     return (*[-1] * (len(shape) - 2), slice(first, None)), first
 

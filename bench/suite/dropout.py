@@ -6,18 +6,18 @@ import copy
 from collections.abc import Callable
 
 import fastpe
+from fastpe._benchmark.contest import Contest, Setting, pytorch, values
+from fastpe._call.names import Array
 
-from ..._call.names import Array
-from .. import peers
-from ..settings import Setting
-from .case import Case, last_tokens, pytorch, random, values, with_backward, with_baseline
+from . import peers
+from .inputs import last_tokens, random, with_backward, with_baseline
 
 _RATE = 0.1
 #: These draw other masks than ours, so their results cannot be compared.
 _OWN_MASKS = ("torch", "torch.compile")
 
 
-def forward(setting: Setting) -> Case:
+def forward(setting: Setting) -> Contest:
     x = random(setting, *setting.shape)
     how = {"dropout": _RATE, "seed": pytorch().tensor(0, device=x.device)}
     calls = with_baseline("copy", setting, x, lambda out: fastpe.add_positional(x, **how, out=out))
@@ -26,10 +26,10 @@ def forward(setting: Setting) -> Case:
     # The first elements have the same mask in a result of any size.
     first = (*[0] * (x.ndim - 2), slice(16))
     exact = fastpe.reference.add_positional(x[first], **how)
-    return Case(calls, 2 * x.nbytes, exact, first, unchecked=("copy", "plain add"))
+    return Contest(calls, 2 * x.nbytes, exact, first, unchecked=("copy", "plain add"))
 
 
-def training(setting: Setting) -> Case:
+def training(setting: Setting) -> Contest:
     torch, x, gradient = pytorch(), random(setting, *setting.shape), random(setting, *setting.shape)
     pe, scale, (checked, first) = peers.table_for(x), x.shape[-1] ** 0.5, last_tokens(x.shape)
 
@@ -45,7 +45,7 @@ def training(setting: Setting) -> Case:
     torch.manual_seed(0)
     unencoded = torch.zeros(x.shape[-2], dtype=torch.bool)
     exact = fastpe.reference.add_positional(gradient, mask=unencoded, scale=scale, dropout=_RATE)
-    return Case(
+    return Contest(
         with_backward(x, gradient, **forwards),
         4 * x.nbytes,
         exact[-1, first:],
@@ -56,7 +56,7 @@ def training(setting: Setting) -> Case:
     )
 
 
-def training_step(setting: Setting) -> Case:
+def training_step(setting: Setting) -> Contest:
     """Times a step of Adam on a Transformer of two layers, after `convert` and before it."""
     torch, (*tokens, width), like = pytorch(), setting.shape, random(setting, 1)
     nn, vocabulary = torch.nn, 1000
@@ -96,4 +96,4 @@ def training_step(setting: Setting) -> Case:
     calls = {"fastpe": stepper(converted), "unconverted": stepper(plain)}
     bytes_moved = sum(each.nbytes for each in plain.parameters())
     # The two draw other masks, but a loss is a mean over so many tokens that it hardly shows.
-    return Case(calls, bytes_moved, values(calls["unconverted"]()), method="events")
+    return Contest(calls, bytes_moved, values(calls["unconverted"]()), method="events")

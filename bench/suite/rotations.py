@@ -5,15 +5,15 @@ from __future__ import annotations
 import numpy as np
 
 import fastpe
+from fastpe._benchmark.contest import Contest, Setting, pytorch
+from fastpe._call.names import Array
 
-from ..._call.names import Array
-from .. import peers
-from ..settings import Setting
-from .case import Case, compiled, last_tokens, pytorch, random
+from . import peers
+from .inputs import compiled, last_tokens, random
 from .sequences import onnxruntime
 
 
-def _rotation(setting: Setting, x: Array) -> Case:
+def _rotation(setting: Setting, x: Array) -> Contest:
     (checked, first), spare = last_tokens(x.shape), pytorch().empty_like(x)
     cos, sin = peers.cos_and_sin(x.shape[-2], x.shape[-1], x)
     out = x.new_empty(x.shape) if setting.out else None
@@ -27,19 +27,19 @@ def _rotation(setting: Setting, x: Array) -> Case:
         halves = (each[:, : x.shape[-1] // 2].expand(len(x), -1, -1) for each in (cos, sin))
         calls |= onnxruntime(setting, "RotaryEmbedding", x, *halves)
     exact = fastpe.reference.apply_rotary(x[checked], offset=first)
-    return Case(calls, 2 * x.nbytes, exact, checked)
+    return Contest(calls, 2 * x.nbytes, exact, checked)
 
 
-def rotary(setting: Setting) -> Case:
+def rotary(setting: Setting) -> Contest:
     return _rotation(setting, random(setting, *setting.shape))
 
 
-def rotary_transposed(setting: Setting) -> Case:
+def rotary_transposed(setting: Setting) -> Contest:
     """The shape is (batch, length, heads, width), as a projection leaves it."""
     return _rotation(setting, random(setting, *setting.shape).transpose(1, 2))
 
 
-def _against_plain_rotary(setting: Setting, rotary: fastpe.Rotary, **where: Array) -> Case:
+def _against_plain_rotary(setting: Setting, rotary: fastpe.Rotary, **where: Array) -> Contest:
     x, (checked, first) = random(setting, *setting.shape), last_tokens(setting.shape)
     out = x.new_empty(x.shape) if setting.out else None
     calls = {
@@ -48,10 +48,10 @@ def _against_plain_rotary(setting: Setting, rotary: fastpe.Rotary, **where: Arra
     }
     last = {name: each[first:] for name, each in where.items()}
     exact = fastpe.reference.apply_rotary(x[checked], rotary, **last)
-    return Case(calls, 2 * x.nbytes, exact, checked, ("plain rotary",))
+    return Contest(calls, 2 * x.nbytes, exact, checked, ("plain rotary",))
 
 
-def rotary_axes(setting: Setting) -> Case:
+def rotary_axes(setting: Setting) -> Contest:
     """Builds a case for interleaved M-RoPE, on video frames of 24 by 40 patches."""
     *_, length, width = setting.shape
     cells = np.stack(np.unravel_index(np.arange(length), (length, 24, 40)), axis=-1)
@@ -60,20 +60,20 @@ def rotary_axes(setting: Setting) -> Case:
     return _against_plain_rotary(setting, rotary, coordinates=coordinates)
 
 
-def rotary_given(setting: Setting) -> Case:
+def rotary_given(setting: Setting) -> Contest:
     """Builds a case in which the caller supplies cos and sin."""
     *_, length, width = setting.shape
     cos, sin = (random(setting, length, width // 2) for _ in range(2))
     return _against_plain_rotary(setting, fastpe.Rotary(dim=width), cos=cos, sin=sin)
 
 
-def rotary_channels(setting: Setting) -> Case:
+def rotary_channels(setting: Setting) -> Contest:
     """Builds a case whose cos and sin have a column for each channel, as a model's do."""
     cos, sin = (random(setting, *setting.shape[-2:]) for _ in range(2))
     return _against_plain_rotary(setting, fastpe.Rotary(), cos=cos, sin=sin)
 
 
-def rotary_strided(setting: Setting) -> Case:
+def rotary_strided(setting: Setting) -> Contest:
     """Builds a case whose cos and sin alternate in memory, as the parts of a complex table do."""
     both = random(setting, *setting.shape[-2:])
     rotary = fastpe.Rotary(dim=setting.shape[-1])

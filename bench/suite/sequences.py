@@ -7,23 +7,11 @@ import math
 import numpy as np
 
 import fastpe
+from fastpe._benchmark.contest import Calls, Contest, Setting, installed, pytorch, values
+from fastpe._call.names import Array
 
-from ..._call.names import Array
-from .. import onnx_peers, peers
-from ..settings import Setting
-from .case import (
-    Calls,
-    Case,
-    array_copy,
-    compiled,
-    installed,
-    last_tokens,
-    pytorch,
-    random,
-    values,
-    with_backward,
-    with_baseline,
-)
+from . import onnx_peers, peers
+from .inputs import array_copy, compiled, last_tokens, random, with_backward, with_baseline
 
 _VOCABULARY = 32000
 
@@ -63,13 +51,13 @@ def _allocating_peers(x: Array) -> Calls:
     return calls
 
 
-def _add_case(calls: Calls, x: Array) -> Case:
+def _add_case(calls: Calls, x: Array) -> Contest:
     checked, first = last_tokens(x.shape)
     exact = fastpe.reference.add_positional(values(x[checked]), offset=first)
-    return Case(calls, 2 * x.nbytes, exact, checked)
+    return Contest(calls, 2 * x.nbytes, exact, checked)
 
 
-def add(setting: Setting) -> Case:
+def add(setting: Setting) -> Contest:
     *_, length, width = setting.shape
     x, calls = None, {}
     if installed("torch"):
@@ -93,19 +81,19 @@ def add(setting: Setting) -> Case:
     return _add_case(calls, x)
 
 
-def add_after_matmul(setting: Setting) -> Case:
+def add_after_matmul(setting: Setting) -> Contest:
     x, matrix = random(setting, *setting.shape), random(setting, 256, 256)
     case = _add_case(_add_to_tensor(setting, x), x)
     case.before = lambda: matrix @ matrix
     return case
 
 
-def add_channels_first(setting: Setting) -> Case:
+def add_channels_first(setting: Setting) -> Contest:
     x = random(setting, *setting.shape).mT.contiguous().mT
     return _add_case(_add_to_tensor(setting, x), x)
 
 
-def channels_first(setting: Setting) -> Case:
+def channels_first(setting: Setting) -> Contest:
     """The shape is (batch, channels, *a grid or a length)."""
     x, torch = random(setting, *setting.shape), pytorch()
     grid = fastpe.Grid(x.shape[2:]) if x.ndim > 3 else None
@@ -116,10 +104,10 @@ def channels_first(setting: Setting) -> Case:
         "copy", setting, x, lambda out: fastpe.add_positional(x, grid, channel_axis=1, out=out)
     )
     calls["torch"] = lambda: torch.add(x, pe, out=spare)
-    return Case(calls, 2 * x.nbytes, exact, slice(-1, None))
+    return Contest(calls, 2 * x.nbytes, exact, slice(-1, None))
 
 
-def _per_token(setting: Setting, x: Array, pe: Array, **how: Array) -> Case:
+def _per_token(setting: Setting, x: Array, pe: Array, **how: Array) -> Contest:
     torch = pytorch()
     spare = torch.empty_like(x) if setting.out else None
 
@@ -130,10 +118,10 @@ def _per_token(setting: Setting, x: Array, pe: Array, **how: Array) -> Case:
     calls = with_baseline("copy", setting, x, lambda out: fastpe.add_positional(x, **how, out=out))
     last = {name: each if name == "encoding" else each[-1] for name, each in how.items()}
     exact = fastpe.reference.add_positional(x[-1], **last)
-    return Case(calls | {"torch": by_hand}, 2 * x.nbytes, exact, -1)
+    return Contest(calls | {"torch": by_hand}, 2 * x.nbytes, exact, -1)
 
 
-def padded(setting: Setting) -> Case:
+def padded(setting: Setting) -> Contest:
     x, (batch, length, width) = random(setting, *setting.shape), setting.shape
     starts = np.random.default_rng(0).integers(0, length // 2 + 1, (batch, 1))
     mask = pytorch().tensor(np.arange(length) >= starts).to(x.device)
@@ -141,7 +129,7 @@ def padded(setting: Setting) -> Case:
     return _per_token(setting, x, pe, positions=fastpe.padded_positions(mask), mask=mask)
 
 
-def packed(setting: Setting) -> Case:
+def packed(setting: Setting) -> Contest:
     x, (batch, length, width) = random(setting, *setting.shape), setting.shape
     lengths = np.random.default_rng(0).integers(1, length + 1, batch * length)
     ends = np.unique(np.minimum(np.cumsum(lengths), batch * length))
@@ -150,7 +138,7 @@ def packed(setting: Setting) -> Case:
     return _per_token(setting, x, pe, positions=positions.view(batch, length))
 
 
-def learned(setting: Setting) -> Case:
+def learned(setting: Setting) -> Contest:
     table = random(setting, *setting.shape[1:])
     return _per_token(setting, random(setting, *setting.shape), table, encoding=table)
 
@@ -163,13 +151,13 @@ def square_grid(x: Array) -> tuple[fastpe.Grid, Array]:
     return square, pytorch().tensor(fastpe.reference.encode(length, width, square)).to(x)
 
 
-def grid(setting: Setting) -> Case:
+def grid(setting: Setting) -> Contest:
     x = random(setting, *setting.shape)
     square, pe = square_grid(x)
     return _per_token(setting, x, pe, encoding=square)
 
 
-def concat(setting: Setting) -> Case:
+def concat(setting: Setting) -> Contest:
     """Builds a case that appends an encoding a quarter as wide as x."""
     torch, x, (checked, first) = (
         pytorch(),
@@ -181,10 +169,10 @@ def concat(setting: Setting) -> Case:
     calls = with_baseline("copy", setting, x, lambda out: fastpe.concat_positional(x, dim, out=out))
     calls["torch"] = lambda: torch.cat([x, pe], dim=-1)
     exact = fastpe.reference.concat_positional(x[checked], dim, offset=first)
-    return Case(calls, 2 * x.nbytes + pe.nbytes, exact, checked)
+    return Contest(calls, 2 * x.nbytes + pe.nbytes, exact, checked)
 
 
-def train_add(setting: Setting) -> Case:
+def train_add(setting: Setting) -> Contest:
     x, gradient = random(setting, *setting.shape), random(setting, *setting.shape)
     pe, scale, (checked, _) = peers.table_for(x), x.shape[-1] ** 0.5, last_tokens(x.shape)
     calls = with_backward(
@@ -193,7 +181,7 @@ def train_add(setting: Setting) -> Case:
         fastpe=lambda: fastpe.add_positional(x, scale=scale),
         torch=lambda: x * scale + pe,
     )
-    return Case(calls, 4 * x.nbytes, scale * values(gradient[checked]), checked, method="events")
+    return Contest(calls, 4 * x.nbytes, scale * values(gradient[checked]), checked, method="events")
 
 
 def embedding_inputs(setting: Setting) -> tuple[Array, Array, float]:
@@ -203,7 +191,7 @@ def embedding_inputs(setting: Setting) -> tuple[Array, Array, float]:
     return ids, random(setting, _VOCABULARY, width), width**0.5
 
 
-def embed(setting: Setting) -> Case:
+def embed(setting: Setting) -> Contest:
     (ids, weight, scale), (checked, first) = embedding_inputs(setting), last_tokens(setting.shape)
     pe = peers.table(ids.shape[-1], weight.shape[-1], weight)
     calls = with_baseline(
@@ -213,10 +201,10 @@ def embed(setting: Setting) -> Case:
     if not setting.out:
         calls["torch.compile"] = compiled(peers.embed, ids, weight, pe, scale)
     exact = fastpe.reference.add_positional(weight[ids[checked]], scale=scale, offset=first)
-    return Case(calls, 2 * ids.numel() * weight[0].nbytes, exact, checked)
+    return Contest(calls, 2 * ids.numel() * weight[0].nbytes, exact, checked)
 
 
-def train_embed(setting: Setting) -> Case:
+def train_embed(setting: Setting) -> Contest:
     (ids, weight, scale), gradient = embedding_inputs(setting), random(setting, *setting.shape)
     pe, row = peers.table(ids.shape[-1], weight.shape[-1], weight), int(ids.flatten()[0])
     calls = with_backward(
@@ -226,10 +214,10 @@ def train_embed(setting: Setting) -> Case:
         torch=lambda: peers.embed(ids, weight, pe, scale),
     )
     exact = scale * values(gradient[ids == row]).sum(0)
-    return Case(calls, 4 * gradient.nbytes, exact, row, method="events")
+    return Contest(calls, 4 * gradient.nbytes, exact, row, method="events")
 
 
-def encode(setting: Setting) -> Case:
+def encode(setting: Setting) -> Contest:
     (length, width), like, (checked, first) = (
         setting.shape,
         random(setting, 1),
@@ -244,4 +232,4 @@ def encode(setting: Setting) -> Case:
     )
     calls["torch"] = lambda: peers.table(length, width, like)
     exact = fastpe.reference.encode(np.arange(first, length), width)
-    return Case(calls, length * width * like.nbytes, exact, checked)
+    return Contest(calls, length * width * like.nbytes, exact, checked)

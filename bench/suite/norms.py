@@ -7,11 +7,11 @@ transposed views that an attention layer makes.
 from __future__ import annotations
 
 import fastpe
+from fastpe._benchmark.contest import Calls, Contest, Setting, pytorch, values
+from fastpe._call.names import Array
 
-from ..._call.names import Array
-from .. import peers
-from ..settings import Setting
-from .case import Calls, Case, pytorch, random, values
+from . import peers
+from .inputs import random
 
 _NORM = fastpe.RMSNorm()
 
@@ -45,17 +45,19 @@ def _inputs_and_calls(setting: Setting, trains: bool = False) -> tuple[list[Arra
     }
 
 
-def forward(setting: Setting) -> Case:
+def forward(setting: Setting) -> Contest:
     (q, k, _, of_k), calls = _inputs_and_calls(setting)
     if setting.device == "cuda":
         spare = random(setting, q.numel() + k.numel())
         calls["copy"] = spare.clone
     exact = fastpe.reference.apply_rotary(k, norm=_NORM, norm_weight=of_k)
     method = "host" if q.shape[2] == 1 else None
-    return Case(calls, 2 * (q.nbytes + k.nbytes), exact, 1, ("plain rotary", "copy"), method=method)
+    return Contest(
+        calls, 2 * (q.nbytes + k.nbytes), exact, 1, ("plain rotary", "copy"), method=method
+    )
 
 
-def training(setting: Setting) -> Case:
+def training(setting: Setting) -> Contest:
     inputs, forwards = _inputs_and_calls(setting, trains=True)
     del forwards["plain rotary"]
     gradients, grad = [random(setting, *each.shape) for each in inputs[:2]], pytorch().autograd.grad
@@ -64,4 +66,4 @@ def training(setting: Setting) -> Case:
         for name, call in forwards.items()
     }
     bytes_moved = 5 * (inputs[0].nbytes + inputs[1].nbytes)
-    return Case(calls, bytes_moved, values(calls["torch"]()[1]), 1, method="events")
+    return Contest(calls, bytes_moved, values(calls["torch"]()[1]), 1, method="events")

@@ -4,38 +4,9 @@ from __future__ import annotations
 
 import itertools
 import random
-from typing import Any, NamedTuple
+from typing import Any
 
-
-class Setting(NamedTuple):
-    """The description of one benchmark case, from which its inputs and calls are built."""
-
-    operation: str
-    shape: tuple[int, ...]
-    dtype: str = "float32"
-    device: str = "cpu"
-    out: bool = False
-    #: The least speed-up wanted over each named peer. A target of 0.8 asks for 80% of its speed.
-    targets: tuple[tuple[str, float], ...] = ()
-    #: Whether to measure in a process where torch asks for huge pages, as fastpe does.
-    huge_pages: bool = False
-
-    @property
-    def label(self) -> str:
-        shape = "×".join(map(str, self.shape))  # noqa: RUF001
-        return f"{self.operation} {shape} {self.dtype}{' out=' * self.out}" + (
-            ", torch in huge pages" * self.huge_pages
-        )
-
-
-class Sweep(NamedTuple):
-    """Many shapes of one call, timed against one peer to find those at which fastpe is slow."""
-
-    settings: list[Setting]
-    peer: str
-    #: The most wanted for the "median" and the "worst" of fastpe's time divided by the peer's.
-    targets: dict[str, float]
-
+from fastpe._benchmark.contest import Setting, Sweep
 
 _CHANNELS_FIRST = (("image", (16, 256, 64, 64)), ("audio", (16, 384, 1500)))
 
@@ -240,15 +211,3 @@ def _sweeps() -> dict[str, Sweep]:
 
 SUITES = {"cpu": _cpu(), "cuda": _cuda()}
 SWEEPS = _sweeps()
-#: The shapes of the float32 adds whose first calls are timed, in this order and in one process.
-#: They run from one token to 100 MiB.
-FIRST_CALLS = [
-    (1, 1, 512),
-    (2, 16, 512),
-    (3, 50, 300),
-    (1, 4096, 512),
-    (7, 777, 500),
-    (64, 512, 512),
-    (1, 32768, 512),
-    (13, 2016, 1000),
-]

@@ -14,10 +14,10 @@ from types import FunctionType, ModuleType
 from typing import Any
 
 import fastpe
+from fastpe._benchmark.contest import Contest, Setting, installed, pytorch, values
+from fastpe._call.names import Array
 
-from ..._call.names import Array
-from ..settings import Setting
-from .case import Case, installed, pytorch, random, values
+from .inputs import random
 
 
 def _library(path: str) -> ModuleType:
@@ -31,13 +31,15 @@ def _of_diffusers(name: str) -> ModuleType:
     return _library(f"diffusers.models.transformers.transformer_{name}")
 
 
-def _case(setting: Setting, plain: Any, call: Callable[[Any], Array], bytes_moved: int = 0) -> Case:
+def _case(
+    setting: Setting, plain: Any, call: Callable[[Any], Array], bytes_moved: int = 0
+) -> Contest:
     plain = plain.to(setting.device, getattr(pytorch(), setting.dtype)).eval().requires_grad_(False)
     patched = copy.deepcopy(plain, {id(each): each for each in plain.parameters()})
     fastpe.hf.patch(patched)
     calls = {"fastpe": lambda: call(patched), "unpatched": lambda: call(plain)}
     bytes_moved += sum(each.nbytes for each in plain.parameters())
-    return Case(calls, bytes_moved, values(call(plain)), method="events")
+    return Contest(calls, bytes_moved, values(call(plain)), method="events")
 
 
 def _cos_and_sin(setting: Setting, *shape: int) -> list[Array]:
@@ -46,14 +48,14 @@ def _cos_and_sin(setting: Setting, *shape: int) -> list[Array]:
     return [each.repeat_interleave(2, -1) for each in (angles.cos(), angles.sin())]
 
 
-def _rotation(setting: Setting, rotate: Callable[..., Array], x: Array, **more: object) -> Case:
+def _rotation(setting: Setting, rotate: Callable[..., Array], x: Array, **more: object) -> Contest:
     """Builds a case for a layer whose `forward` is `rotate`, with the attributes `more`."""
     layer = type("Rotation", (pytorch().nn.Module,), {"forward": rotate})()
     vars(layer).update(more)
     return _case(setting, layer, lambda each: each(x), 2 * x.nbytes)
 
 
-def flux_rotation(setting: Setting) -> Case:
+def flux_rotation(setting: Setting) -> Contest:
     _of_diffusers("flux")
     tables = _cos_and_sin(setting, setting.shape[1], setting.shape[3])
 
@@ -65,7 +67,7 @@ def flux_rotation(setting: Setting) -> Case:
     return _rotation(setting, rotate, random(setting, *setting.shape))
 
 
-def flux_tables(setting: Setting) -> Case:
+def flux_tables(setting: Setting) -> Contest:
     """Builds a case for Flux's rotary module alone. The shape is the number of tokens."""
     sizes = {"num_layers": 1, "num_single_layers": 0, "num_attention_heads": 1}
     model = _of_diffusers("flux").FluxTransformer2DModel(**sizes)
@@ -74,7 +76,7 @@ def flux_tables(setting: Setting) -> Case:
     return replace(case, bytes_moved=2 * case.contenders["unpatched"]().nbytes)
 
 
-def qwen_image_rotation(setting: Setting) -> Case:
+def qwen_image_rotation(setting: Setting) -> Contest:
     _of_diffusers("qwenimage")
     cos, sin = _cos_and_sin(setting, setting.shape[1], setting.shape[3])
     table = pytorch().complex(cos[:, ::2], sin[:, ::2])
@@ -87,7 +89,7 @@ def qwen_image_rotation(setting: Setting) -> Case:
     return _rotation(setting, rotate, random(setting, *setting.shape))
 
 
-def wan_rotation(setting: Setting) -> Case:
+def wan_rotation(setting: Setting) -> Contest:
     processor = _of_diffusers("wan").WanAttnProcessor()
     tables = _cos_and_sin(setting, 1, setting.shape[1], 1, setting.shape[3])
 
@@ -101,7 +103,7 @@ def wan_rotation(setting: Setting) -> Case:
     return _rotation(setting, rotate, random(setting, *setting.shape), processor=processor)
 
 
-def timm_rotation(setting: Setting) -> Case:
+def timm_rotation(setting: Setting) -> Contest:
     """Builds a case that rotates the queries in a fused projection, without the class token."""
     _library("timm.layers")
     batch, tokens, heads, channels = setting.shape
@@ -116,7 +118,7 @@ def timm_rotation(setting: Setting) -> Case:
     return _rotation(setting, rotate, x)
 
 
-def timm_model(setting: Setting) -> Case:
+def timm_model(setting: Setting) -> Contest:
     """Builds a case for EVA-02 Small. The shape is (batch, patches along a side of the image)."""
     batch, side = setting.shape[0], 14 * setting.shape[1]
     model = _library("timm").create_model("eva02_small_patch14_224", img_size=side)
@@ -124,7 +126,7 @@ def timm_model(setting: Setting) -> Case:
     return _case(setting, model, lambda each: each.forward_features(images))
 
 
-def flux_block(setting: Setting) -> Case:
+def flux_block(setting: Setting) -> Contest:
     """Builds a case for a double-stream block, in which an eighth of the tokens are text."""
     batch, tokens, heads, channels = setting.shape
     width, text = heads * channels, max(tokens // 8, 1)
@@ -134,7 +136,7 @@ def flux_block(setting: Setting) -> Case:
     return _case(setting, block, lambda each: each(*inputs)[1])
 
 
-def wan_block(setting: Setting) -> Case:
+def wan_block(setting: Setting) -> Contest:
     """Builds a case for a block with the proportions of Wan 1.3B, and 512 tokens of text."""
     batch, tokens, heads, channels = setting.shape
     width = heads * channels

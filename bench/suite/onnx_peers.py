@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from .._call.names import Array
-from .._run.backends import get_num_threads
+from fastpe._call.names import Array
+from fastpe._run.backends import get_num_threads
 
 # Opset 23 is the first that has RotaryEmbedding.
 _OPSET, _IR_VERSION = 23, 11

@@ -12,12 +12,12 @@ from collections.abc import Callable
 import numpy as np
 
 import fastpe
+from fastpe._benchmark.contest import CHECKED_TOKENS, Contest, Setting, installed, pytorch
+from fastpe._call.names import Array
 
-from ..._call.names import Array
-from .. import onnx_peers, peers
-from ..settings import Setting
-from .case import CHECKED_TOKENS, Case, installed, pytorch, random
+from . import onnx_peers, peers
 from .features import gaussian_inputs
+from .inputs import random
 
 _Function = Callable[[Array], Array]
 
@@ -29,7 +29,7 @@ def _longest(setting: Setting) -> int:
 
 def _case(
     setting: Setting, x: Array, ours: _Function, by_hand: _Function, longest: int | None
-) -> Case:
+) -> Contest:
     if not (installed("onnxruntime") and installed("onnxscript")):
         raise ModuleNotFoundError("this benchmark needs ONNX: pip install onnxruntime onnxscript")
     if (setting.device, setting.dtype, setting.out) != ("cpu", "float32", False):
@@ -39,24 +39,24 @@ def _case(
         "onnxruntime": onnx_peers.exported(by_hand, x, longest),
     }
     checked, exact = (..., slice(-CHECKED_TOKENS, None), slice(None)), ours(x.double())
-    return Case(calls, x.nbytes + exact.nbytes // 2, exact[checked].numpy().copy(), checked)
+    return Contest(calls, x.nbytes + exact.nbytes // 2, exact[checked].numpy().copy(), checked)
 
 
-def _add(setting: Setting, longest: int | None) -> Case:
+def _add(setting: Setting, longest: int | None) -> Contest:
     x = random(setting, *setting.shape)
     pe = peers.table(_longest(setting), x.shape[-1], x)
     return _case(setting, x, fastpe.add_positional, lambda x: x + pe[: x.shape[-2]], longest)
 
 
-def add(setting: Setting) -> Case:
+def add(setting: Setting) -> Contest:
     return _add(setting, _longest(setting))
 
 
-def add_unbounded(setting: Setting) -> Case:
+def add_unbounded(setting: Setting) -> Contest:
     return _add(setting, None)
 
 
-def rotary(setting: Setting) -> Case:
+def rotary(setting: Setting) -> Contest:
     x = random(setting, *setting.shape)
     cos, sin = peers.cos_and_sin(_longest(setting), x.shape[-1], x)
 
@@ -66,13 +66,13 @@ def rotary(setting: Setting) -> Case:
     return _case(setting, x, fastpe.apply_rotary, by_hand, _longest(setting))
 
 
-def gaussian(setting: Setting) -> Case:
+def gaussian(setting: Setting) -> Contest:
     points, weights, ours, _, by_hand, _ = gaussian_inputs(setting)
     weights = weights.float()
     return _case(setting, points, lambda x: ours(x, weights), lambda x: by_hand(x, weights), None)
 
 
-def nerf(setting: Setting) -> Case:
+def nerf(setting: Setting) -> Contest:
     count, in_dim, levels = setting.shape
     rates = pytorch().tensor(math.pi * 2.0 ** np.arange(levels)).float()
     functions = lambda x: fastpe.nerf_features(x, levels), lambda x: peers.nerf(x, rates)

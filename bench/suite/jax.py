@@ -7,13 +7,13 @@ import importlib
 import numpy as np
 
 import fastpe
+from fastpe._benchmark.contest import Contest, Setting, installed
+from fastpe._call.names import Array
 
-from ..._call.names import Array
-from ..settings import Setting
-from .case import Case, installed, last_tokens
+from .inputs import last_tokens
 
 
-def add(setting: Setting) -> Case:
+def add(setting: Setting) -> Contest:
     if not installed("jax"):
         raise ModuleNotFoundError("this benchmark needs JAX: pip install jax")
     jax, jnp = map(importlib.import_module, ("jax", "jax.numpy"))
@@ -34,4 +34,4 @@ def add(setting: Setting) -> Case:
     }
     checked, first = last_tokens(setting.shape)
     exact = fastpe.reference.add_positional(x[checked], offset=first)
-    return Case(calls, 2 * x.nbytes, exact, checked, method="host")
+    return Contest(calls, 2 * x.nbytes, exact, checked, method="host")

@@ -10,12 +10,12 @@ from typing import Generic, TypeVar
 import numpy as np
 
 import fastpe
+from fastpe._benchmark.contest import Calls, Contest, Setting, pytorch
+from fastpe._call.names import Array
 
-from ..._call.names import Array
-from .. import peers
-from ..settings import Setting
-from .case import Calls, Case, array_copy, compiled, pytorch, random
+from . import peers
 from .features import gaussian_inputs
+from .inputs import array_copy, compiled, random
 from .sequences import embedding_inputs, square_grid
 
 # The offset changes at every call, as in decoding. It counts down from this value.
@@ -44,8 +44,8 @@ def _offsets() -> _Cycle[int]:
     return _Cycle(range(_FIRST_OFFSET, -1, -1))
 
 
-def _case(calls: Calls, x: Array, exact: np.ndarray, steps: _Cycle[int] | None = None) -> Case:
-    return Case(calls, 2 * x.nbytes, exact, restart=(steps or _offsets()).restart, method="host")
+def _case(calls: Calls, x: Array, exact: np.ndarray, steps: _Cycle[int] | None = None) -> Contest:
+    return Contest(calls, 2 * x.nbytes, exact, restart=(steps or _offsets()).restart, method="host")
 
 
 def _adds(add: Callable[..., Array], x: Array, pe: Array, out: Array, steps: _Cycle[int]) -> Calls:
@@ -62,7 +62,7 @@ def _adds(add: Callable[..., Array], x: Array, pe: Array, out: Array, steps: _Cy
     }
 
 
-def add(setting: Setting) -> Case:
+def add(setting: Setting) -> Contest:
     torch, x, steps, width = (
         pytorch(),
         random(setting, *setting.shape),
@@ -81,7 +81,7 @@ def add(setting: Setting) -> Case:
     return _case(calls, x, fastpe.reference.add_positional(x, offset=_FIRST_OFFSET), steps)
 
 
-def with_gradient(setting: Setting) -> Case:
+def with_gradient(setting: Setting) -> Contest:
     """Builds a case whose input requires a gradient. Only the forward pass is timed."""
     x, steps = random(setting, *setting.shape).requires_grad_(), _offsets()
     pair = _adds(pytorch().add, x, peers.table(_TABLE_ROWS, x.shape[-1], x), None, steps)
@@ -89,7 +89,7 @@ def with_gradient(setting: Setting) -> Case:
     return _case({"fastpe": pair["ours"], "torch": pair["theirs"]}, x, exact, steps)
 
 
-def learned(setting: Setting) -> Case:
+def learned(setting: Setting) -> Contest:
     x, steps, (length, width) = random(setting, *setting.shape), _offsets(), setting.shape[-2:]
     table, add_positional = random(setting, _TABLE_ROWS, width), fastpe.add_positional
     calls = {
@@ -99,7 +99,7 @@ def learned(setting: Setting) -> Case:
     return _case(calls, x, fastpe.reference.add_positional(x, table, offset=_FIRST_OFFSET), steps)
 
 
-def learned_module(setting: Setting) -> Case:
+def learned_module(setting: Setting) -> Contest:
     """Both modules are frozen, as in serving."""
     x, steps = random(setting, *setting.shape), _offsets()
     ours = (
@@ -118,7 +118,7 @@ def learned_module(setting: Setting) -> Case:
     )
 
 
-def module(setting: Setting) -> Case:
+def module(setting: Setting) -> Contest:
     x = random(setting, *setting.shape)
     ours = fastpe.nn.PositionalEncoding(dropout=0.1).eval()
     theirs = peers.tutorial_module(peers.table(_TABLE_ROWS, x.shape[-1], x), dropout=0.1).eval()
@@ -126,7 +126,7 @@ def module(setting: Setting) -> Case:
     return _case(calls, x, fastpe.reference.add_positional(x))
 
 
-def offsets(setting: Setting) -> Case:
+def offsets(setting: Setting) -> Contest:
     """Builds a case with an offset for each batch row. The peer is given each token's position."""
     torch, x, (batch, length, width) = pytorch(), random(setting, *setting.shape), setting.shape
     each_row, pe = (
@@ -142,7 +142,7 @@ def offsets(setting: Setting) -> Case:
     return _case(calls, x, fastpe.reference.add_positional(x, offset=each_row))
 
 
-def embed(setting: Setting) -> Case:
+def embed(setting: Setting) -> Contest:
     (ids, weight, scale), steps, (length, width) = (
         embedding_inputs(setting),
         _offsets(),
@@ -157,7 +157,7 @@ def embed(setting: Setting) -> Case:
     return _case(calls, weight[ids], exact, steps)
 
 
-def timesteps(setting: Setting) -> Case:
+def timesteps(setting: Setting) -> Contest:
     """Builds a case for a diffusion model's timestep embedding. The shape is (batch, width)."""
     torch, (batch, width), dtype = pytorch(), setting.shape, random(setting, 1).dtype
     steps = torch.rand(batch, device=setting.device) * 1000
@@ -175,7 +175,7 @@ def timesteps(setting: Setting) -> Case:
     return _case(calls, by_hand(), fastpe.reference.encode(steps, 2 * half, "stable-diffusion"))
 
 
-def gaussian(setting: Setting) -> Case:
+def gaussian(setting: Setting) -> Contest:
     points, weights, ours, oracle, *_ = gaussian_inputs(setting)
     rounded, cat = weights.to(points.dtype).T.contiguous(), pytorch().cat
 
@@ -190,14 +190,14 @@ def gaussian(setting: Setting) -> Case:
     return case
 
 
-def grid(setting: Setting) -> Case:
+def grid(setting: Setting) -> Contest:
     x, add_positional = random(setting, *setting.shape), fastpe.add_positional
     square, pe = square_grid(x)
     calls = {"fastpe": lambda: add_positional(x, square), "torch": lambda: x + pe}
     return _case(calls, x, fastpe.reference.add_positional(x, square))
 
 
-def rotary(setting: Setting) -> Case:
+def rotary(setting: Setting) -> Contest:
     x, steps, (length, width) = random(setting, *setting.shape), _offsets(), setting.shape[-2:]
     cos, sin = peers.cos_and_sin(_TABLE_ROWS, width, x)
 
@@ -209,7 +209,7 @@ def rotary(setting: Setting) -> Case:
     return _case(calls, x, fastpe.reference.apply_rotary(x, offset=_FIRST_OFFSET), steps)
 
 
-def rotary_positions(setting: Setting) -> Case:
+def rotary_positions(setting: Setting) -> Contest:
     """The peer is given each token's cosines and sines."""
     x, (batch, _, length, width) = random(setting, *setting.shape), setting.shape
     positions = pytorch().randint(_TABLE_ROWS, (batch, length), device=x.device)
@@ -221,7 +221,7 @@ def rotary_positions(setting: Setting) -> Case:
     return _case(calls, x, fastpe.reference.apply_rotary(x, positions=positions))
 
 
-def rotary_pair(setting: Setting) -> Case:
+def rotary_pair(setting: Setting) -> Contest:
     """Builds a case that rotates q and k in one call or in two. k has a quarter of q's heads."""
     (batch, heads, *rest), steps = setting.shape, _offsets()
     q, k = random(setting, *setting.shape), random(setting, batch, -(-heads // 4), *rest)
@@ -237,7 +237,7 @@ def rotary_pair(setting: Setting) -> Case:
     return _case(calls, q, fastpe.reference.apply_rotary(q, offset=_FIRST_OFFSET), steps)
 
 
-def rotary_dynamic(setting: Setting) -> Case:
+def rotary_dynamic(setting: Setting) -> Contest:
     """Builds a case of dynamic NTK scaling in which every step needs new frequencies."""
     x, steps, width = random(setting, *setting.shape), _offsets(), setting.shape[-1]
     rotary = fastpe.Rotary(scaling={"type": "dynamic", "factor": 2, "max_position_embeddings": 1})
@@ -256,7 +256,7 @@ def rotary_dynamic(setting: Setting) -> Case:
     return _case(calls, x, fastpe.reference.apply_rotary(x, rotary, offset=_FIRST_OFFSET), steps)
 
 
-def new_length(setting: Setting) -> Case:
+def new_length(setting: Setting) -> Contest:
     """Builds a case in which each call is one token longer than the last.
 
     Samples have at most 8 calls, so a length comes up again only after 58 rounds.
@@ -270,10 +270,10 @@ def new_length(setting: Setting) -> Case:
         "torch": lambda: (x := theirs.next()) + pe[: x.shape[1]],
     }
     exact = fastpe.reference.add_positional(inputs[0])
-    return Case(calls, 2 * inputs[0].nbytes, exact, max_calls=8, method="host")
+    return Contest(calls, 2 * inputs[0].nbytes, exact, max_calls=8, method="host")
 
 
-def in_compiled(setting: Setting) -> Case:
+def in_compiled(setting: Setting) -> Contest:
     x = random(setting, *setting.shape)
     calls = {
         "fastpe": compiled(lambda a: fastpe.add_positional(a), x),

@@ -8,10 +8,8 @@ from collections.abc import Callable
 from dataclasses import replace
 
 import fastpe
-
-from ..._call.names import Array
-from ..settings import Setting
-from .case import Case, installed, pytorch, values
+from fastpe._benchmark.contest import Contest, Setting, installed, pytorch, values
+from fastpe._call.names import Array
 
 #: These are the sizes of SmolLM2-135M. The weights are random, which does not affect the time.
 _SIZES = {"vocab_size": 49152, "hidden_size": 576, "intermediate_size": 1536}
@@ -20,7 +18,7 @@ _SIZES |= {"num_hidden_layers": 30, "num_attention_heads": 9, "num_key_value_hea
 
 def _case(
     setting: Setting, prepare: Callable[[Array, Array], Callable[[], Array]], **sizes: int
-) -> Case:
+) -> Contest:
     torch = pytorch()
     if not installed("transformers"):
         raise ModuleNotFoundError("this benchmark needs transformers: pip install transformers")
@@ -34,14 +32,14 @@ def _case(
     ids = torch.randint(_SIZES["vocab_size"], setting.shape, device=setting.device)
     calls = {"fastpe": prepare(patched, ids), "unpatched": prepare(plain, ids)}
     bytes_moved = sum(each.nbytes for each in plain.parameters())
-    return Case(calls, bytes_moved, values(calls["unpatched"]()), method="events")
+    return Contest(calls, bytes_moved, values(calls["unpatched"]()), method="events")
 
 
-def prefill(setting: Setting) -> Case:
+def prefill(setting: Setting) -> Contest:
     return _case(setting, lambda model, ids: lambda: model(ids, logits_to_keep=1).logits)
 
 
-def tables(setting: Setting) -> Case:
+def tables(setting: Setting) -> Contest:
     """Builds a case for the rotary module alone, which computes cos and sin once in each step."""
 
     def prepare(model: Array, ids: Array) -> Callable[[], Array]:
@@ -53,7 +51,7 @@ def tables(setting: Setting) -> Case:
     return replace(case, bytes_moved=2 * case.contenders["unpatched"]().nbytes)
 
 
-def decoding(setting: Setting) -> Case:
+def decoding(setting: Setting) -> Contest:
     """Builds a case that decodes the last token, with the tokens before it in the cache."""
 
     def prepare(model: Array, ids: Array) -> Callable[[], Array]:

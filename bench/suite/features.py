@@ -12,21 +12,11 @@ from typing import NamedTuple
 import numpy as np
 
 import fastpe
+from fastpe._benchmark.contest import CHECKED_TOKENS, Contest, Setting, installed, pytorch, values
+from fastpe._call.names import Array
 
-from ..._call.names import Array
-from .. import peers
-from ..settings import Setting
-from .case import (
-    CHECKED_TOKENS,
-    Case,
-    compiled,
-    installed,
-    pytorch,
-    random,
-    values,
-    with_backward,
-    with_baseline,
-)
+from . import peers
+from .inputs import compiled, random, with_backward, with_baseline
 
 _LAST = slice(-CHECKED_TOKENS, None)
 
@@ -61,7 +51,7 @@ def _nerf_inputs(setting: Setting) -> FeatureInputs:
     return FeatureInputs(random(setting, count, in_dim), levels, *functions, frequencies)
 
 
-def _forward(setting: Setting, features: FeatureInputs) -> Case:
+def _forward(setting: Setting, features: FeatureInputs) -> Contest:
     points, argument, ours, oracle, by_hand, frequencies = features
     rounded = frequencies.to(points.dtype)
     calls = with_baseline("fill", setting, points, lambda out: ours(points, argument, out=out))
@@ -72,10 +62,10 @@ def _forward(setting: Setting, features: FeatureInputs) -> Case:
     bytes_moved = points.nbytes + len(points) * exact.shape[-1] * points.element_size()
     # RBFSampler draws its own weights, and the peers' 16-bit angles are too inexact to check.
     noise = ("torch", "torch.compile") if points.element_size() == 2 else ()
-    return Case(calls, bytes_moved, exact, _LAST, ("fill", "RBFSampler", *noise))
+    return Contest(calls, bytes_moved, exact, _LAST, ("fill", "RBFSampler", *noise))
 
 
-def _training(setting: Setting, features: FeatureInputs) -> Case:
+def _training(setting: Setting, features: FeatureInputs) -> Contest:
     points, argument, ours, _, by_hand, frequencies = features
     rounded, gradient = frequencies.to(points.dtype), random(setting, *ours(points, argument).shape)
     some = points[_LAST].double().requires_grad_()
@@ -86,10 +76,10 @@ def _training(setting: Setting, features: FeatureInputs) -> Case:
         fastpe=lambda: ours(points, argument),
         torch=lambda: by_hand(points, rounded),
     )
-    return Case(calls, 2 * gradient.nbytes, values(exact), _LAST, method="events")
+    return Contest(calls, 2 * gradient.nbytes, values(exact), _LAST, method="events")
 
 
-def gaussian(setting: Setting) -> Case:
+def gaussian(setting: Setting) -> Contest:
     features, (_, in_dim, dim) = gaussian_inputs(setting), setting.shape
     case = _forward(setting, features)
     on_host = setting.device == "cpu" and setting.dtype in ("float32", "float64")
@@ -102,13 +92,13 @@ def gaussian(setting: Setting) -> Case:
     return case
 
 
-def nerf(setting: Setting) -> Case:
+def nerf(setting: Setting) -> Contest:
     return _forward(setting, _nerf_inputs(setting))
 
 
-def train_gaussian(setting: Setting) -> Case:
+def train_gaussian(setting: Setting) -> Contest:
     return _training(setting, gaussian_inputs(setting))
 
 
-def train_nerf(setting: Setting) -> Case:
+def train_nerf(setting: Setting) -> Contest:
     return _training(setting, _nerf_inputs(setting))

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from types import ModuleType
 
-from .._call.names import Array
+from fastpe._call.names import Array
 
 
 def array_table(xp: ModuleType, length: int, width: int, dtype: object) -> Array:
