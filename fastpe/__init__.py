@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING as _TYPE_CHECKING
 
 from fastpe_kernels.errors import BackendError
 
-from . import reference
+from . import _stored, reference  # noqa: F401 (lets stored files load)
 from ._run.backends import available_backends, get_num_threads, set_num_threads
 from .additive import add_positional, concat_positional, embed, encode
 from .encodings import Grid, RMSNorm, Rotary, Sinusoidal

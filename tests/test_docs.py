@@ -15,7 +15,7 @@ import fastpe
 from bench import page
 
 ROOT = Path(__file__).parents[1]
-PAGES = {path.name: path for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
+PAGES = {path.name: path for path in sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])}
 PAGES["results"] = ROOT / "bench/results/README.md"
 TEXTS = {name: path.read_text(encoding="utf-8") for name, path in PAGES.items()}
 MODULES = [each.name for each in pkgutil.walk_packages(fastpe.__path__, "fastpe.")]

@@ -17,6 +17,7 @@ from typing import Any
 
 from torch import nn
 
+from .. import _stored
 from . import _angles, _forward, _functions, _wrapping
 from ._tables import Angles
 
@@ -25,7 +26,7 @@ def _blank(base: type, _rotary: bool = False) -> nn.Module:
     """Returns an empty instance of our subclass of `base`, for pickle to fill.
 
     Pickle cannot import a subclass that was made at run time, so it calls this function instead.
-    Released pickles refer to it by name, so it must not be renamed or moved.
+    Pickles refer to it by name, so it must not be renamed or moved.
     """
     made: nn.Module = object.__new__(_subclass(base))
     return made
@@ -66,14 +67,9 @@ def _subclass(base: Any) -> type:
 def _restore(module: Any) -> None:
     """Makes an unpickled module work in a process in which nothing has been patched yet."""
     wrap_functions(module)
-    # Release 3342295 kept each `Rotary` in this attribute, by layer type and apply function.
-    released = {
-        layer_type: _angles.matching(module, way.match.rotary, layer_type)
-        for layer_type, ways in vars(module).pop("_fastpe_ways", {}).items()
-        for way in ways.by_function.values()
-        if way.match.columns is None
-    }
-    angles = {layer_type: each for layer_type, each in released.items() if each}
+    stored = _stored.rotaries_of(module).items()
+    found = {kind: _angles.matching(module, rotary, kind) for kind, rotary in stored}
+    angles = {kind: each for kind, each in found.items() if each}
     if angles := vars(module).pop("_fastpe_angles", angles):
         _forward.wrap(module, angles)
 

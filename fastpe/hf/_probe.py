@@ -25,12 +25,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .. import reference
+from .. import _stored, reference
 from ..encodings import Rotary
 from ._forms import COLUMNS, Form, planned, rotate
 from ._functions import signature_of
-from ._stand_ins import Arrangement, Match  # noqa: F401 (released pickles look for them here)
 
+__getattr__ = _stored.former_names(__name__)
 #: The sizes of the test inputs. They all differ, so a wrong order of axes cannot broadcast.
 _SIZES, _WIDTH, _SPARE_CHANNELS = (3, 5, 7), 12, 6
 _WIDE_DTYPES = (torch.float32, torch.float64)

@@ -6,6 +6,7 @@ import collections
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
+from .. import _stored
 from ..encodings import Rotary
 
 Status = Literal["exact", "fused", "left"]
@@ -58,5 +59,4 @@ class Report:
         )
 
 
-#: Reports that earlier releases pickled refer to `Outcome` by this name.
-Part = Outcome
+__getattr__ = _stored.former_names(__name__)

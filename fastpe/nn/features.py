@@ -7,6 +7,7 @@ from typing import Self
 import torch
 from torch import Tensor, nn
 
+from .. import _stored
 from .._call import arguments, tracing, values
 from .._call.names import Array, ArrayLike, ColumnLayout, Convention
 from .._portable.operations import problem_of
@@ -23,7 +24,7 @@ def _widest(device: torch.device) -> torch.dtype:
     return torch.float32 if device.type == "mps" else torch.float64
 
 
-class FourierEmbedding(nn.Module):
+class FourierEmbedding(_stored.Upgraded, nn.Module):
     """Maps points of shape `(..., in_dim)` to Fourier features of shape `(..., out_dim)`.
 
     `weights` is in the state dict, as a float64 buffer (float32 on MPS) or a float32 parameter.
@@ -45,8 +46,8 @@ class FourierEmbedding(nn.Module):
     """
 
     weights: Tensor
-    #: `reset_parameters` restores these weights. A module pickled by release 0.1 has none.
-    _initial: Tensor | None = None
+    #: `reset_parameters` restores these weights, if they are known.
+    _initial: Tensor | None
 
     def __init__(
         self,
@@ -72,8 +73,7 @@ class FourierEmbedding(nn.Module):
         )
         self.in_dim, self.out_dim = in_dim, problem_of(request).encoded
         self.amplitude, self.layout, self.cos_first = amplitude, layout, cos_first
-        if not matrix.is_meta:
-            self._initial = matrix.cpu().to(torch.float64, copy=True)
+        self._initial = None if matrix.is_meta else matrix.cpu().to(torch.float64, copy=True)
         if trainable:
             dtype = torch.promote_types(torch.get_default_dtype(), torch.float32)
             self.weights = nn.Parameter(matrix.to(device, dtype, copy=True))

@@ -5,21 +5,17 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from .. import rotary as stored
+from .. import _stored
 from .._call import arguments, values
-from .._call.names import Align, Array
+from .._call.names import Align
 from ..encodings import RMSNorm, Rotary
 from ..rotation import apply_rotary_qk
 
 __all__ = ["RotaryEmbedding"]
+__getattr__ = _stored.former_names(__name__)
 
 
-def _rotate_ends(**named: Any) -> Array:
-    """Stored fx graphs of fastpe 0.1 call this by its name."""
-    return stored.rotate_both(**named, align="end")
-
-
-class RotaryEmbedding(nn.Module):
+class RotaryEmbedding(_stored.Upgraded, nn.Module):
     """Rotates queries and keys, which may have different numbers of heads. It holds no cache.
 
     Args:
@@ -34,11 +30,6 @@ class RotaryEmbedding(nn.Module):
     >>> torch.equal(q[:, :2], k)
     True
     """
-
-    # A module that was pickled before these attributes existed gets these defaults.
-    align: Align | None = "start"
-    norm: RMSNorm | None = None
-    _is_from_0_1 = True
 
     def __init__(
         self,
@@ -55,7 +46,7 @@ class RotaryEmbedding(nn.Module):
         self.seq_axis = values.integer("seq_axis", seq_axis)
         self.align = arguments.checked_align("align", align)
         self.norm = arguments.checked_norm("norm", norm)
-        self._is_from_0_1 = False
+        self._guesses = False
 
     def forward(
         self,
@@ -69,7 +60,7 @@ class RotaryEmbedding(nn.Module):
         norm_weight: tuple[Tensor | None, Tensor | None] | None = None,
     ) -> tuple[Tensor, Tensor]:
         """The keywords are those of `fastpe.apply_rotary_qk`, and describe k's tokens."""
-        rotate: Any = stored.rotate_both if self._is_from_0_1 else apply_rotary_qk
+        rotate: Any = _stored.rotate_both if self._guesses else apply_rotary_qk
         both = rotate(
             q,
             k,

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from .. import _stored
 from .._arrays.torch import has_kernels
 from .._call import arguments, values
 from .._call.names import Preset
@@ -18,13 +19,13 @@ from ..additive import _ADD, _EMBED
 from ..encodings import Grid, Sinusoidal
 from ._stored_table import is_sequence_first, mismatch
 from ._tutorial_call import explained
-from .rotary import RotaryEmbedding as RotaryEmbedding  # Released pickles look for it here.
 
 __all__ = [
     "LearnedPositionalEncoding",
     "PositionalEmbedding",
     "PositionalEncoding",
 ]
+__getattr__ = _stored.former_names(__name__)
 
 
 def _spec_of(encoding: Sinusoidal | Grid | Preset | None) -> Spec:
@@ -111,16 +112,12 @@ class _Unstated(int):
 _UNSTATED: Any = _Unstated(True)
 
 
-class _Additive(nn.Module):
+class _Additive(_stored.Upgraded, nn.Module):
     """The base of the modules that add an encoding to their input and then apply dropout.
 
     With `fused_dropout`, the kernel applies it in the same pass, with masks of its own. The `p` and
     the `training` of `dropout` still decide.
     """
-
-    # A module that was pickled before these attributes existed gets these defaults.
-    channel_axis = -1
-    fused_dropout = False
 
     def __init__(
         self, scale: float, dropout: float, fused: bool, batch_first: bool, channel_axis: int = -1
@@ -178,8 +175,6 @@ class PositionalEncoding(_Additive):
 
     # `convert` sets this to the name of the replaced module's table.
     _table_name = "pe"
-    #: Whether `batch_first` is more than a default. A module that fastpe 0.1 pickled gets this.
-    _knows_its_axes = True
 
     @explained
     def __init__(
@@ -196,6 +191,7 @@ class PositionalEncoding(_Additive):
         super().__init__(
             scale, dropout, fused_dropout, batch_first if stated else True, channel_axis
         )
+        #: Whether `batch_first` is more than a default.
         self._knows_its_axes = stated
         self.encoding = _spec_of(encoding)
 
