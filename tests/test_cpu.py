@@ -30,7 +30,11 @@ from fastpe_kernels.plan import ADD, Variant
 from fastpe_kernels.replay.tape import value_of
 
 from .support.cases import NAMES, assert_same_bits, cases
-from .support.marks import thorough_at_odd_widths_in_float16_and_float64, thorough_beyond_the_core
+from .support.marks import (
+    thorough_at_odd_widths_in_float16_and_float64,
+    thorough_beyond_the_core,
+    thorough_when,
+)
 from .support.places import NumPy
 from .support.processes import run_python
 
@@ -87,6 +91,7 @@ def test_streaming_other_dtypes_and_rows_that_cannot_stream(eager, dtype, width)
     ("level", "register"),
     [(2, "ymm"), (4, "zmm")],
 )
+@thorough_when(lambda given: (given["dtype"], given["level"]) in (("float16", 4), ("bfloat16", 2)))
 def test_the_machine_code_streams_whole_vectors(monkeypatch, dtype, level, register):
     """LLVM is free to drop the hint, and no result would show it."""
     monkeypatch.setattr(target, "foreign", target.levels()[level])
@@ -107,13 +112,9 @@ def test_the_machine_code_streams_whole_vectors(monkeypatch, dtype, level, regis
 def test_prefetching_the_result_changes_no_bit(monkeypatch, call):
     x = np.random.default_rng(0).random((5, 100, 256), "f4")
     expected = call(x)
-    zen5 = target.host()._replace(name="znver5")
-    monkeypatch.setattr(target, "host", lambda: zen5)
-    monkeypatch.setattr(memory, "cache_bytes", lambda: 4 * expected.nbytes)
-    memo.forget()
-    got = call(x)
-    memo.forget()
-    assert_same_bits(got, expected)
+    monkeypatch.setattr(memory, "cache_bytes", lambda: 0)
+    with policies.trying(StorePolicy(prefetch_bytes=512, out_prefetch_bytes=512)):
+        assert_same_bits(call(x), expected)
 
 
 @pytest.mark.parametrize("batch", [1, 2, 3, 4, 5, 6, 7, 9, 13, 300])
@@ -241,7 +242,7 @@ def test_the_policy_comes_from_the_family_unless_one_was_kept(monkeypatch, tmp_p
         monkeypatch.setattr(target, "host", lambda: target.Processor(name, ""))
         return policies._tuned.__wrapped__(True)
 
-    assert policy("znver5") == policy("znver9") == StorePolicy(1, 512, row_by_row=1)
+    assert policy("znver5") == policy("znver9") == StorePolicy(1, 512)
     assert not policy("cascadelake").streams
     assert not list(tmp_path.iterdir())
     policies.keep(True, StorePolicy(1, 64))

@@ -54,12 +54,10 @@ def _widest_stream(plan: Plan, lengthwise: bool) -> int:
 def _store_policy(plan: Plan, tiled: Tiling) -> StorePolicy:
     lengthwise = tiled in ("transposed", "by_channel")
     size, variant = plan.out_bytes, plan.variant
-    if size < SMALL_BYTES or not (plan.dense or lengthwise):
+    # In the cache, streaming stores are slower, and the kernel prefetches a few lines by itself.
+    if size < SMALL_BYTES or not (plan.dense or lengthwise) or memory.stays_in_cache(size):
         return StorePolicy()
-    one_array = plan.target is Target.IN_PLACE or variant.combine.reduces or variant.norm_input
-    if memory.stays_in_cache(size):
-        return StorePolicy() if one_array else policies.within_cache(size)
-    if one_array:
+    if plan.target is Target.IN_PLACE or variant.combine.reduces or variant.norm_input:
         return policies.PREFETCHED
     policy = policies.beyond_cache(
         bool(plan.target is Target.FRESH and size >= memory.ALWAYS_MAPPED_AFRESH)

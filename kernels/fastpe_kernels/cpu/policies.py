@@ -15,12 +15,9 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from .. import loading, memo, store
-from . import memory, target
+from . import target
 
 PREFETCH_BYTES = 512
-#: How far ahead to prefetch when a job fills much of the cache. Distances from 1 to 2 KiB are
-#: equally fast, and 512 bytes gives only half of the gain.
-CROWDED_PREFETCH_BYTES = 1536
 
 
 class StorePolicy(NamedTuple):
@@ -51,7 +48,7 @@ _FAMILIES = {
     ("skylake-avx512", "cascadelake", "cooperlake"): (_STREAMED, _IN_ORDER),
     ("znver1", "znver2", "znver3"): (_STREAMED_IN_ORDER, _STREAMED_IN_ORDER),
     ("znver4",): (_STREAMED_IF_ALIGNED, _STREAMED_IF_ALIGNED),
-    ("znver",): (_STREAMED, _STREAMED_IN_ORDER),
+    ("znver",): (_STREAMED, _STREAMED),
 }
 
 
@@ -94,18 +91,3 @@ def trying(policy: StorePolicy) -> Iterator[None]:
 def keep(fresh_pages: bool, policy: StorePolicy) -> None:
     """Store the policy that later processes on this model of processor use."""
     store.write("cpu", _key(fresh_pages), json.dumps(policy).encode())
-
-
-def within_cache(size: int) -> StorePolicy:
-    """Return the policy for a result of `size` bytes that fits in the cache.
-
-    Streaming stores are slower there, and the kernel for cached data prefetches a few lines ahead
-    by itself. But misses begin long before the cache is full, because an allocator often alternates
-    between two results. Prefetching both the source and the result from further away then saves
-    up to a quarter of the time on Zen 5, where prefetching only one can be slower than neither.
-    """
-    if target.host().name == "znver5" and 4 * size >= memory.cache_bytes():
-        return StorePolicy(
-            prefetch_bytes=CROWDED_PREFETCH_BYTES, out_prefetch_bytes=CROWDED_PREFETCH_BYTES
-        )
-    return StorePolicy()
