@@ -60,6 +60,7 @@ def test_an_installed_package_times_every_operation(monkeypatch, operation, out)
     assert not result["skipped"] and {"fastpe", "fastpe (NumPy)", "copy"} <= set(
         result["contenders"]
     )
+    assert result["bytes"] >= 2 * 4 * 20 * 8
     assert max(each["error"] or 0 for each in result["contenders"].values()) < 1e-5
 
 

@@ -72,11 +72,11 @@ def contest(setting: Setting) -> Contest:
     # The reference gets only the first few tokens of the first sequence, to save time and memory.
     *batch, length = setting.shape[: -case.token_sizes]
     few = (*[1] * len(batch), min(length, CHECKED_TOKENS), *setting.shape[-case.token_sizes :])
-    for key, small in case.arguments(lambda *shape: np.zeros(shape), *few).items():
-        if hasattr(small, "shape"):
-            part = values(held[key][tuple(map(slice, small.shape))])
-            held[key] = part.astype(small.dtype)
-    exact = getattr(fastpe.reference, case.function)(**held)
+    small = case.arguments(lambda *shape: np.zeros(shape), *few)
+    for key, each in small.items():
+        if hasattr(each, "shape"):
+            small[key] = values(held[key][tuple(map(slice, each.shape))]).astype(each.dtype)
+    exact = getattr(fastpe.reference, case.function)(**small)
     # A graph of torch's could not capture CuPy's calls, so a GPU is always timed by events.
     moved = 2 * calls["fastpe"]().nbytes
     return Contest(calls, moved, exact, tuple(map(slice, exact.shape)), method="events")
