@@ -15,7 +15,9 @@ PYTEST := pytest -q -n auto --maxprocesses 8 --dist loadgroup
 demo: .venv/.core
 	$(BIN)/python examples/demo.py
 
+# Many tests start a process, and each would compile the source again where Python keeps no bytecode.
 test: .venv/.test
+	$(BIN)/python -m compileall -q fastpe kernels
 	$(BIN)/$(PYTEST)
 
 test-all: .venv/.test

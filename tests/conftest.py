@@ -67,6 +67,14 @@ def pytest_itemcollected(item):
         item.add_marker(pytest.mark.xdist_group(item.path.stem))
 
 
+def pytest_collection_modifyitems(config, items):
+    """Thousands of tests need a GPU. Without one, dropping them is much faster than skipping."""
+    if "gpu" not in config.option.markexpr and not os.environ.get("FASTPE_REQUIRE_GPU"):
+        absent = [each for each in items if each.get_closest_marker("gpu") and _why_no_gpu()]
+        config.hook.pytest_deselected(items=absent)
+        items[:] = [each for each in items if not (absent and each.get_closest_marker("gpu"))]
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and (reason := _why_no_gpu()):
         if os.environ.get("FASTPE_REQUIRE_GPU"):

@@ -9,7 +9,6 @@ from fastpe._torch import portable
 
 from .support.cases import NAMES, assert_case, assert_same_bits, cases
 from .support.marks import (
-    thorough_at_odd_widths_in_float16_and_float64,
     thorough_at_rare_widths,
     thorough_beyond_the_core,
     thorough_in_rare_dtypes,
@@ -70,7 +69,6 @@ LAYOUTS = {
 @pytest.mark.parametrize("width", [32, 37])
 @thorough_in_rare_dtypes
 @thorough_at_rare_widths
-@thorough_at_odd_widths_in_float16_and_float64
 def test_agrees_with_the_oracle(place, name, dtype, width):
     case = cases(dtype, width)[name]
     got = case.run(place)

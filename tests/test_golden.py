@@ -11,6 +11,7 @@ import torch
 import fastpe
 
 from .support.marks import thorough_when
+from .support.places import Torch
 
 FOLDER = Path(__file__).parent / "data" / "golden"
 CASES = {case["name"]: case for case in json.loads((FOLDER / "index.json").read_text())}
@@ -40,8 +41,18 @@ def _variables(name):
 
 
 @pytest.mark.parametrize("name", CASES)
-@thorough_when(lambda given: given["place"] == "ptx")
+@thorough_when(lambda _: True)
 def test_the_recipe_reproduces_the_package(place, name):
+    _check_recipe(name, place)
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_the_recipe_on_the_backend_that_compiles_nothing(name, everywhere):
+    everywhere()
+    _check_recipe(name, Torch("cpu"))
+
+
+def _check_recipe(name, place):
     variables, expected = _variables(name)
     kernels = ("add_positional", "encode", "apply_rotary", "fourier_features", "nerf_features")
 

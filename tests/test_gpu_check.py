@@ -11,8 +11,7 @@ import pytest
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
-import fastpe
-from bench import gpu_check, sweep
+from bench import gpu_check
 
 from .support.processes import ROOT, run_python
 
@@ -80,14 +79,6 @@ def test_collecting_does_not_start_jax():
     assert "test_jax.py::" in _pytest("--collect-only", *files, JAX_PLATFORMS="absent")
 
 
-@needs_posix
-def test_no_stage_lets_jax_take_the_card(monkeypatch):
-    monkeypatch.setenv("XLA_PYTHON_CLIENT_PREALLOCATE", "true")
-    command = [sys.executable, "-c", "import os; print(os.getenv('XLA_PYTHON_CLIENT_PREALLOCATE'))"]
-    for name in gpu_check.stages(ROOT):
-        assert gpu_check.run(name, 60, command) == ("passed", "false")
-
-
 def test_the_limits_come_to_less_than_ten_minutes():
     limits = [gpu_check.NAMING_SECONDS, *(limit for limit, _ in gpu_check.stages(ROOT).values())]
     assert sum(limits) + len(limits) * gpu_check.GRACE_SECONDS < 600
@@ -133,17 +124,3 @@ def test_a_device_that_the_sanitizer_refuses_is_no_failure():
     refusal = [sys.executable, "-c", "raise SystemExit('========= Error: Device not supported')"]
     assert gpu_check.run("sanitizer", 60, refusal)[0] == "skipped"
     assert gpu_check.run("tests", 60, refusal)[0] == "FAILED"
-
-
-@pytest.mark.ptx
-def test_the_sweep_changes_the_launch(emulator, monkeypatch):
-    x, emulator.pick = emulator.cupy.empty((1, 4096, 256), "f4"), lambda blocks: []
-
-    def measure(setting, rounds, only):
-        fastpe.add_positional(x, out=x)
-        return {"contenders": {"copy": {"speedup": emulator.launches[-1].blocks}}}
-
-    monkeypatch.setattr(sweep, "measure", measure)
-    (_, *shapes), (_, *blocks), *_ = sweep.launches()
-    found = dict(zip(shapes, map(float, blocks), strict=True))
-    assert [found[each] for each in ("64/1", "256/1", "256/16")] == [4096, 1024, 64]

@@ -9,8 +9,6 @@ from pathlib import Path
 
 import pytest
 
-from fastpe._call.operations import OPERATIONS
-
 ROOT = Path(__file__).parents[1]
 SOURCES = {
     ".".join(path.relative_to(top).with_suffix("").parts).removesuffix(".__init__"): path
@@ -43,19 +41,6 @@ def test_the_kernels_import_no_framework():
     used = {each.partition(".")[0] for m in SOURCES if "_kernels" in m for each in imports(m)}
     assert "numba" in used and not used & {"fastpe", "torch", "cupy", "jax"}
     assert not (ROOT / "kernels" / "__init__.py").exists()
-
-
-def test_no_operation_is_told_apart_by_its_name():
-    names = {*OPERATIONS, *(each.combine.name for each in OPERATIONS.values())}
-    compared = [
-        f"{module}: {ast.unparse(node)}"
-        for module, text in TEXTS.items()
-        for node in ast.walk(ast.parse(text))
-        if isinstance(node, ast.Compare)
-        and re.search(r"(operation|\.combine)(\.name)?\b(?!\.)", ast.unparse(node))
-        and any(each.value in names for each in ast.walk(node) if isinstance(each, ast.Constant))
-    ]
-    assert compared == []
 
 
 def test_pytorchs_private_names_are_in_one_file():

@@ -10,6 +10,7 @@ from fastpe import Rotary
 
 from .support.cases import assert_meets_contract, assert_same_bits
 from .support.differentiable import leaves, needs_jit
+from .support.marks import thorough_when
 from .support.models import Wrapped
 from .support.places import Emulated
 
@@ -151,6 +152,12 @@ CELLS = np.stack([PACKED, PACKED[::-1]], -1)
 ROWS = np.random.default_rng(1).uniform(-1, 1, (400, 4))
 
 
+def _has_rare_types(given):
+    """Whether a case would compile a kernel that no other test needs."""
+    where = given["where"]
+    return "cos" in where or any(hasattr(each, "dtype") for each in where.values())
+
+
 @pytest.mark.parametrize("length", [0, 1, 7])
 @pytest.mark.parametrize(
     ("rotary", "where"),
@@ -173,6 +180,7 @@ ROWS = np.random.default_rng(1).uniform(-1, 1, (400, 4))
         (Rotary(scaling=DYNAMIC.scaling, axes=[0, 1, 0, 1]), {"coordinates": CELLS}),
     ],
 )
+@thorough_when(lambda given: given["tensor_backend"] == "kernels" and _has_rare_types(given))
 def test_a_query_aligned_at_the_end_equals_its_key(tensor_backend, rotary, where, length):
     k = torch.tensor(K)
     module = fastpe.nn.RotaryEmbedding(rotary, align="end")

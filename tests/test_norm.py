@@ -196,3 +196,19 @@ def test_the_weights_gradient_does_not_drift_over_millions_of_equal_rows(device,
     (got,) = torch.autograd.grad(result, weight, torch.full_like(x, 0.3))
     exact = x.numel() / weight.numel() * 0.3 * 0.25 / (0.25**2 + 1e-6) ** 0.5
     assert (got.double() / exact - 1).abs().max() < 1e-6
+
+
+@pytest.mark.parametrize("norm", [RMSNorm(), ACROSS])
+@thorough_when(lambda given: given["place"] != "ptx")
+def test_the_backward_kernel_in_bfloat16(place, norm):
+    x, gradient = _values(2, 2, 5, 9, 128, dtype="bfloat16")
+    weight = _values(128, dtype="bfloat16")
+    request = arguments.rotate(
+        x=place.put(x), norm=norm, norm_weight=place.put(weight), seq_axis=-2
+    )
+    backward = request.options.operation.backward(request, place.put(gradient))
+    of_x, partials = map(place.get, pipeline.execute(backward.having(partial_rows=3)))
+    exact = [each.numpy() for each in _exact_gradients(x, weight, gradient, norm=norm)]
+    atol = 1.2e-6 * abs(exact[0]).max()
+    np.testing.assert_allclose(of_x.astype("f8"), exact[0], rtol=2**-8, atol=atol)
+    _assert_close(partials.reshape(-1, 128).sum(0), exact[1])

@@ -140,7 +140,7 @@ def test_gradients_agree_with_the_kernels(name, everywhere):
 def test_jit_trace(name, everywhere):
     function, inputs = differentiable.calls(dtype=torch.float32)[name]
     others = [each + 0.25 for each in inputs]
-    expected = function(*others)
+    expected = differentiable.exact(name, others).float()
     everywhere()
     assert_close(torch.jit.trace(function, tuple(inputs))(*others), expected)
 

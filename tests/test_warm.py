@@ -265,6 +265,16 @@ ADDS = """
 """
 
 
+def _copy_what_other_tests_compiled(cache):
+    """Starts a cache with those of the add's kernels that exist, so that warm makes the rest."""
+    (wanted := Wanted()).add_operation((), "add", "float32")
+    cache.mkdir()
+    with mock.patch.object(store, "fetch", lambda backend, key, _: store._path(backend, key)):
+        for path in (cpu.compiler.object_code(*form) for form in wanted.cpu - {("cpu.entry",)}):
+            if path.exists():
+                shutil.copy(path, cache)
+
+
 @pytest.fixture(scope="module")
 def image():
     """A folder that all may read, with the package and a cache that the Dockerfile's step warmed.
@@ -280,6 +290,7 @@ def image():
             (folder := Path(name)).chmod(0o755)
             for package in (ROOT / "fastpe", ROOT / "kernels" / "fastpe_kernels"):
                 shutil.copytree(package, folder / package.name)
+            _copy_what_other_tests_compiled(folder / "cache")
             settings = {"FASTPE_CACHE_DIR": folder / "cache", "CUDA_VISIBLE_DEVICES": ""}
             fastpe_command(*arguments, "--op", "add", "--dtype", "float32", **settings)
         finally:
@@ -297,7 +308,9 @@ def test_a_warmed_call_needs_no_numba_at_any_size(image):
 
 @pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="sends POSIX signals")
-@pytest.mark.parametrize("stop", [signal.SIGTERM, signal.SIGKILL])
+@pytest.mark.parametrize(
+    "stop", [signal.SIGTERM, pytest.param(signal.SIGKILL, marks=pytest.mark.thorough)]
+)
 def test_the_workers_end_with_the_command(tmp_path, stop):
     command = [sys.executable, "-m", "fastpe", "warm", "--op", "add", "--dtype", "float32"]
     settings = os.environ | {"FASTPE_CACHE_DIR": str(tmp_path), "CUDA_VISIBLE_DEVICES": ""}

@@ -292,7 +292,6 @@ def test_a_class_that_another_library_has_derived_from_ours():
     assert _is_exact(model) and repr(model).count("fastpe") == 2
 
 
-@pytest.mark.thorough
 def test_a_pickle_works_in_a_process_that_has_patched_nothing(tmp_path):
     torch.save([_patched(), IDS, tiny.model()(IDS).logits], path := tmp_path / "model.pt")
     run_python(f"""

@@ -12,7 +12,7 @@ from torch.testing import assert_close
 import fastpe
 
 from ..support.differentiable import calls, every_call, leaves
-from ..support.marks import thorough_beyond_the_core
+from ..support.marks import thorough_beyond_the_core, thorough_when
 
 pytestmark = pytest.mark.usefixtures("tensor_backend")
 ATOMICS = 1e-12  # a GPU adds rows in any order
@@ -93,6 +93,7 @@ def test_vmap_over_integer_inputs(device):
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32])
 @pytest.mark.parametrize("dim", [64, 37])
+@thorough_when(lambda g: (g["dtype"], g["dim"]) in ((torch.float16, 64), (torch.bfloat16, 37)))
 def test_the_gradient_kernel_agrees_with_plain_pytorch(device, dtype, dim):
     torch.manual_seed(0)
     points = torch.rand(300, 3, device=device).to(dtype).requires_grad_()
@@ -217,6 +218,7 @@ def test_an_empty_batch_gives_gradients_of_zero(device, shape):
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
 @pytest.mark.parametrize("bad", [torch.nan, torch.inf])
+@thorough_when(lambda g: g["dtype"] == torch.float32 and g["tensor_backend"] == "kernels")
 def test_a_masked_position_gets_no_gradient_whatever_it_is(device, dtype, bad):
     times = torch.tensor([0.5, bad], dtype=dtype, device=device)
     mask, x = torch.tensor([True, False], device=device), times.new_zeros(2, 2)

@@ -14,7 +14,7 @@ import fastpe.nn
 from fastpe import Grid, Rotary
 from fastpe._torch.onnx import _constants
 
-from ..support.differentiable import YARN, calls, needs_jit
+from ..support.differentiable import NAMES, USUAL, YARN, calls, exact, needs_jit
 from ..support.marks import thorough_when
 from ..support.models import Everything, Wrapped, from_sizes, of_any_grid, single_modules, token_ids
 
@@ -91,21 +91,25 @@ def loaded(tmp_path):
 
 def _assert_exact(got, function, *inputs, atol=4e-8):
     """Compare with float64 results of the kernels, which are good to 2e-15."""
-    exact = function(*(each.double() if each.is_floating_point() else each for each in inputs))
-    assert_close(got, exact, atol=atol, rtol=0, check_dtype=False)
+    wide = function(*(each.double() if each.is_floating_point() else each for each in inputs))
+    assert_close(got, wide, atol=atol, rtol=0, check_dtype=False)
 
 
-@thorough
-def test_every_operation():
-    table = [each for name, each in calls(dtype=torch.float32).items() if "dropout" not in name]
-    inputs = [each.clone() for _, given in table for each in given]
+@pytest.mark.parametrize(
+    "names", [USUAL, pytest.param(NAMES, marks=thorough)], ids=["usual", "with variations"]
+)
+def test_every_operation(names):
+    table = {n: calls(dtype=torch.float32)[n] for n in names if "dropout" not in n}
+    inputs = [each.clone() for _, given in table.values() for each in given]
 
     def everything(*flat):
         rest = iter(flat)
-        return torch.cat([f(*[next(rest) for _ in given]).flatten() for f, given in table])
+        results = [f(*[next(rest) for _ in given]) for f, given in table.values()]
+        return torch.cat([each.flatten() for each in results])
 
     got = _in_onnxruntime(Wrapped(everything), inputs)(*inputs)
-    assert_close(got, everything(*inputs), atol=5e-7, rtol=2e-7)
+    expected = torch.cat([exact(name, given).flatten() for name, (_, given) in table.items()])
+    assert_close(got, expected.float(), atol=5e-7, rtol=2e-7)
 
 
 def test_a_dynamic_length_at_far_positions():

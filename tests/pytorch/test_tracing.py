@@ -13,7 +13,7 @@ import fastpe
 import fastpe.nn
 
 from ..support.differentiable import NAMES, calls, every_call, leaves, needs_jit
-from ..support.marks import CORE, thorough_beyond_the_core, thorough_when
+from ..support.marks import CORE, thorough_when
 from ..support.models import Everything, Wrapped, from_sizes, single_modules, token_ids
 from ..support.processes import run_python
 
@@ -40,7 +40,7 @@ class _Record(TorchDispatchMode):
 
 
 @every_call
-@thorough_beyond_the_core
+@thorough_when(lambda given: given["name"] not in (*CORE, "add-dropout", "rotate-norm"))
 def test_opcheck(device, name):
     function, inputs = calls(device)[name]
     with _Record() as record:

@@ -146,6 +146,11 @@ def calls(device="cpu", dtype=torch.float64):
 NAMES = tuple(calls())
 
 
+def exact(name, inputs):
+    """A call's result in float64, by the kernels that the tests of gradients use anyway."""
+    return calls()[name][0](*(each.double() for each in inputs))
+
+
 def leaves(tensors):
     return [each.detach().clone().requires_grad_() for each in tensors]
 
@@ -154,6 +159,7 @@ def leaves(tensors):
 _VARIATIONS = ("add-shared-table", "add-flat-real-grid", "concat-channels-first", "concat-table")
 _VARIATIONS += ("embed-table", "rotate-pairs-by-channels", "rotate-both-real", "nerf-with-input")
 _VARIATIONS += ("rotate-norm-by-tables", "rotate-both-norm", "embed-learned-scale", "embed-dropout")
+USUAL = tuple(name for name in NAMES if name not in _VARIATIONS)
 #: Runs a test for each call. `make test` leaves out the variations, unless they run on a GPU.
 every_call = pytest.mark.parametrize(
     "name",
