@@ -16,6 +16,8 @@ from fastpe import Sinusoidal, reference
 from fastpe.analysis import identify, position_similarity, shift_matrix
 from fastpe.encodings import _PRESETS as PRESETS
 
+from .support.marks import thorough_when
+
 DTYPES = [np.float64, np.float32, np.float16, ml_dtypes.bfloat16]
 UNUSUAL = Sinusoidal(300.0, "interleaved", True, 0.5, -2.0, 11)
 
@@ -78,6 +80,7 @@ def test_shift_matrix_refuses(arguments, error, message):
 @pytest.mark.parametrize("combine", ["add", "concat"])
 @pytest.mark.parametrize("positions", [4, [7, -2, 7], np.array([0.5, 3.25])])
 @pytest.mark.parametrize("encoding", [None, UNUSUAL])
+@thorough_when(lambda given: given["encoding"] and not isinstance(given["positions"], np.ndarray))
 def test_similarity_is_the_cosine_of_each_pair(combine, positions, encoding):
     word = np.random.default_rng(0).normal(size=9)
     codes = reference.encode(positions, 9, encoding)

@@ -111,7 +111,9 @@ def test_the_machine_code_streams_whole_vectors(monkeypatch, dtype, level, regis
 )
 def test_prefetching_the_result_changes_no_bit(monkeypatch, call):
     x = np.random.default_rng(0).random((5, 100, 256), "f4")
-    expected = call(x)
+    with monkeypatch.context() as patch:  # Other tests have compiled the kernels of small jobs.
+        patch.setattr(launch, "SMALL_BYTES", 1 << 30)
+        expected = call(x)
     monkeypatch.setattr(memory, "cache_bytes", lambda: 0)
     with policies.trying(StorePolicy(prefetch_bytes=512, out_prefetch_bytes=512)):
         assert_same_bits(call(x), expected)

@@ -208,7 +208,10 @@ def test_the_backward_kernel_in_bfloat16(place, norm):
     )
     backward = request.options.operation.backward(request, place.put(gradient))
     of_x, partials = map(place.get, pipeline.execute(backward.having(partial_rows=3)))
-    exact = [each.numpy() for each in _exact_gradients(x, weight, gradient, norm=norm)]
+    # As docs/norm.md says, the gradient is rounded between the rotation and the norm.
+    plain = arguments.rotate(x=place.put(gradient), seq_axis=-2).having(backwards=True)
+    between, unrotated = place.get(pipeline.execute(plain)), {"positions": np.zeros(9, int)}
+    exact = [each.numpy() for each in _exact_gradients(x, weight, between, norm=norm, **unrotated)]
     atol = 1.2e-6 * abs(exact[0]).max()
     np.testing.assert_allclose(of_x.astype("f8"), exact[0], rtol=2**-8, atol=atol)
     _assert_close(partials.reshape(-1, 128).sum(0), exact[1])
