@@ -4,7 +4,6 @@ import numpy as np
 import pytest
 import torch
 from torch.testing import assert_close
-from transformers.models.glm import modeling_glm
 
 import fastpe
 from fastpe import Rotary
@@ -85,6 +84,8 @@ def test_a_saved_program_refuses_what_the_call_does():
 
 
 def test_tables_of_half_the_heads_width_need_a_dim():
+    from transformers.models.glm import modeling_glm  # `make gpu-check` may lack transformers.
+
     x, cos, sin = (torch.tensor(each) for each in (K, *TABLES[:, :, :5, :8]))
     of_glm = [each.repeat(1, 1, 2) for each in (cos, sin)]
     with pytest.raises(ValueError, match=r"Rotary\(dim=32\) if .* Rotary\(dim=16\) if"):
