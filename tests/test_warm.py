@@ -162,6 +162,18 @@ def test_backward_passes_ask_only_for_listed_kernels(rng, dtype):
     assert_covers(wanted, rng, train, 8)
 
 
+def test_a_forward_pass_with_a_norm_lists_its_backward_kernel(rng):
+    torch, wanted = pytest.importorskip("torch"), Wanted()
+
+    def rotate(length, width):
+        x = torch.zeros(2, length, 3, width, requires_grad=True)
+        return fastpe.apply_rotary(x.transpose(1, 2), norm=fastpe.RMSNorm(), norm_weight=x[0, 0, 0])
+
+    with watching(functools.partial(wanted.add, ARCHITECTURES), run=False):
+        rotate(2, 8)
+    assert_covers(wanted, rng, lambda: rotate(rng.choice([1, 160]), 128).sum().backward(), 8)
+
+
 @pytest.fixture
 def listed(monkeypatch):
     """Stands in for the compiling, on a machine with no GPU."""

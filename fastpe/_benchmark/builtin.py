@@ -77,6 +77,6 @@ def contest(setting: Setting) -> Contest:
         if hasattr(each, "shape"):
             small[key] = values(held[key][tuple(map(slice, each.shape))]).astype(each.dtype)
     exact = getattr(fastpe.reference, case.function)(**small)
-    # A graph of torch's could not capture CuPy's calls, so a GPU is always timed by events.
     moved = 2 * calls["fastpe"]().nbytes
+    # A graph of torch's could not capture CuPy's calls, so a GPU is always timed by events.
     return Contest(calls, moved, exact, tuple(map(slice, exact.shape)), method="events")

@@ -123,6 +123,7 @@ NORM_PULLBACK = dataclasses.replace(
     shape_rule=rotations.gradient_of_norm,
     formula=None,
     derivative=None,
+    backward=lambda request, gradient: None,
     adjacent_columns=True,
     in_place=False,
     results=2,

@@ -43,7 +43,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         action="append",
         default=[],
         metavar="NAME",
-        help=f"time many shapes, as one of {', '.join(sweeps) or 'a checkout'}; may be repeated",
+        help=f"time many shapes: {', '.join(sweeps) or 'this needs a checkout'}; may be repeated",
     )
     add("--startup", action="store_true", help="time the first calls of new processes")
     add("--peer", action="append", default=[], help="time only this peer; may be repeated")

@@ -1,4 +1,4 @@
-"""Choosing the path of a call on tensors. Every such choice is made here.
+"""Choosing the path of a call on tensors.
 
 Launching a kernel directly is fastest, but autograd, torch.func, tracers and tensor subclasses
 would not see it happen. So a call takes the cheapest path that all of those in use can follow:
@@ -9,7 +9,8 @@ would not see it happen. So a call takes the cheapest path that all of those in 
     make_fx(lambda x: fastpe.add_positional(x))(x)  # The tracer sees an operator.
 
 A call that no recording fits enters at `from_function`, or from an operator at `at_autograd` or
-`below_autograd`. A call that torch.compile traces enters at `converted`.
+`below_autograd`. A call that torch.compile traces enters at `converted`. The last step,
+`autograd.run`, is in that file because derivatives take it too.
 """
 
 from __future__ import annotations
