@@ -206,7 +206,7 @@ def paired(request: Request, keys: Array, out: Array = None, own: Request | None
         # This is max(more, 0) without a comparison, which would tie a traced program to one side.
         after_q = (abs(more) + more) // 2
         after_k = after_q - more
-    for_q, for_k = _IN_A_PAIR[request.options.norm is not None]
+    for_q, for_k = _IN_A_PAIR[0 if request.options.norm is None else 1]
     both = {"key_norm_weight": None, "apart": own is not None}
     of_keys = {"source": keys, "norm_weight": request.arrays.key_norm_weight, "out": out}
     return Pair(
