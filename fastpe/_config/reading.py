@@ -94,10 +94,12 @@ def _lost(config: Json, rope: Json, family: Family, layer: Layer) -> list[str]:
         spellings = layers.keys_in(formulas)
         if any(each is not None for each in (rope.get(key), *map(config.get, spellings))):
             continue
+        # A config class has already put its default into its object's rope parameters.
+        is_lost = family.loaded and bool(rope and spellings)
         if key == "rope_theta":
-            is_lost = key in rope or any(each in config for each in spellings)
-        else:  # A config class has already put its default into its object's rope parameters.
-            is_lost = family.loaded and bool(rope and spellings) and formulas[-1] != 1
+            is_lost = is_lost or key in rope or any(each in config for each in spellings)
+        else:
+            is_lost = is_lost and formulas[-1] != 1
         if is_lost:
             lost.append(
                 f"{key} has lost its value, as happens when rope_scaling is replaced: put the "
