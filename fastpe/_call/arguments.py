@@ -213,7 +213,7 @@ def split_weights(norm_weight: object) -> tuple[Array, Array]:
 def rotate_both(
     q: object, k: object, out_q: object = None, out_k: object = None, **given: object
 ) -> Pair:
-    """An argument whose name starts with `OF_QUERIES` replaces, for q, the one without that."""
+    """Builds the requests of q and k. An argument such as `q_positions` applies to q alone."""
     names = [name for name in given if name.startswith(OF_QUERIES)]
     changes = {name[len(OF_QUERIES) :]: given.pop(name) for name in names}
     own = rotate(x=q, out=out_q, **given | changes) if changes else None

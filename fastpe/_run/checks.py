@@ -52,11 +52,8 @@ def _surely_inside(tape: Tape, problem: Problem, request: Request, hidden: Field
     This is the fast test, which a replay runs without Python. It ignores the mask, so False means
     only that the exact check is needed.
     """
-    arrays, first, last = (
-        request.arrays._replace(**dict.fromkeys(hidden)),
-        request.offset,
-        request.offset,
-    )
+    arrays = request.arrays._replace(**dict.fromkeys(hidden))
+    first = last = request.offset
     if arrays.offsets is not None:
         least, greatest = _extremes(tape, arrays.offsets)
         if least < -MAX_OFFSET or greatest > MAX_OFFSET:

@@ -29,7 +29,7 @@ _outside_the_graph = torch.compiler.disable(execute)
 
 
 @torch.compiler.allow_in_graph
-def _unread(name: str, **named: object) -> Tensor:
+def _routed_later(name: str, **named: object) -> Tensor:
     """Route an operator's arguments. Dynamo puts this call into the graph without reading it.
 
     It can trace neither an autograd function with a `jvp`, nor the code that computes the portable
@@ -42,7 +42,7 @@ def _operator(request: Request) -> Tensor:
     """Put a request on plain tensors into the graph, as its operator wherever that will do."""
     if router.is_one_operator(request):
         return call_operator(request)
-    return _unread(request.options.operation.name, **to_arguments(request))
+    return _routed_later(request.options.operation.name, **to_arguments(request))
 
 
 def _on_numpy(request: Request) -> np.ndarray:

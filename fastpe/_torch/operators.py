@@ -25,13 +25,7 @@ from .._call.operations import OPERATIONS, ROTATE
 from .._call.request import Operation
 from .._run import replay
 from .._run.replay import Entry
-from . import (
-    autograd,
-    batching,
-    router,
-    schemas,
-    tokens,
-)
+from . import autograd, batching, router, schemas, tokens
 from .state import is_exporting_onnx
 
 _Kernel = Callable[..., Array]

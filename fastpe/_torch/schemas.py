@@ -92,7 +92,8 @@ def with_sizes_in_text(given: tuple[Array, ...], sizes_at: int) -> tuple[Array, 
 
 def position_of_sizes(schema: str) -> int:
     """Return the index of the `sizes` argument, or the number of arguments if there is none."""
-    return schema.partition(" sizes=")[0].count(",") + (" sizes=" not in schema)
+    arguments = schema.partition(") -> ")[0].split(", ")
+    return next((k for k, each in enumerate(arguments) if " sizes=" in each), len(arguments))
 
 
 def reads_on_host(request: Request) -> bool:
