@@ -69,6 +69,15 @@ def test_the_gradients_of_aligned_queries(where, wrap):
     assert_close(of_q, of_k[:, :, 3:], rtol=0, atol=0)
 
 
+def test_an_exported_alignment_under_vmap():
+    module = Wrapped(lambda q, k: fastpe.apply_rotary_qk(q, fastpe.add_positional(k), align="end"))
+    k = torch.tensor(K)
+    program = torch.export.export(module, (k[0, :, 3:], k[0])).module()
+    of_q, of_k = torch.vmap(program, (2, 0))(k[:, :, 3:].movedim(0, 2), k)
+    assert_close(of_k, fastpe.apply_rotary(fastpe.add_positional(k)))
+    assert_close(of_q, fastpe.apply_rotary(k)[:, :, 3:])
+
+
 @needs_jit
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
 def test_a_saved_program_refuses_what_the_call_does():

@@ -197,11 +197,9 @@ def paired(request: Request, keys: Array, out: Array = None, own: Request | None
         # Under `jit.trace` a size is a tensor. The operator then makes this check when it runs.
         if values.is_integer(more) or align == "end":
             check_lengths(align, of_q, of_k)
+    queries = request if own is None else own
     if align == "end" and own is None:
-        if values.is_integer(more) and more == 0:
-            request = request.having(align=None)
-        else:
-            own = request.having(offset=request.offset + more)
+        queries = request.having(offset=request.offset + more)
     elif align == "start" and request.options.encoding._follows_length:
         # This is max(more, 0) without a comparison, which would tie a traced program to one side.
         after_q = (abs(more) + more) // 2
@@ -210,6 +208,6 @@ def paired(request: Request, keys: Array, out: Array = None, own: Request | None
     both = {"key_norm_weight": None, "apart": own is not None}
     of_keys = {"source": keys, "norm_weight": request.arrays.key_norm_weight, "out": out}
     return Pair(
-        (request if own is None else own).having(operation=for_q, extra_length=after_q, **both),
+        queries.having(operation=for_q, extra_length=after_q, **both),
         request.having(operation=for_k, extra_length=after_k, **of_keys, **both),
     )

@@ -146,7 +146,7 @@ class Options(NamedTuple):
     partial_rows: int = 1
     #: In a `Pair`, which of k's positions q has. With None, the two must be equally long.
     align: Align | None = "start"
-    #: In a `Pair`, whether q has an offset, positions, cos or sin that are not k's.
+    #: In a `Pair`, whether q has positions, cos or sin that are not k's.
     apart: bool = False
 
     @property
@@ -206,7 +206,7 @@ class Request(NamedTuple):
 class Pair(NamedTuple):
     """Rotations of queries and of keys.
 
-    Unless they are `Options.apart`, they differ only in their source, norm weight and out.
+    Unless they are `Options.apart`, they differ only in their source, norm weight, offset and out.
     """
 
     queries: Request
@@ -216,9 +216,8 @@ class Pair(NamedTuple):
         """Returns the request and the keys from which `operations.paired` makes this pair."""
         assert not self.queries.options.apart
         keys = self.keys.arrays
-        if keys.norm_weight is None:
-            return self.queries, keys.source
-        return self.queries.having(key_norm_weight=keys.norm_weight), keys.source
+        request = self.queries.having(offset=self.keys.offset, key_norm_weight=keys.norm_weight)
+        return request, keys.source
 
 
 def each_of(asked: Request | Pair) -> tuple[Request, ...]:

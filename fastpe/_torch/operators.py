@@ -25,7 +25,7 @@ from .._call.operations import OPERATIONS, ROTATE
 from .._call.request import Operation
 from .._run import replay
 from .._run.replay import Entry
-from . import autograd, batching, router, schemas, tokens
+from . import batching, router, schemas, tokens
 from .state import is_exporting_onnx
 
 _Kernel = Callable[..., Array]
@@ -53,11 +53,11 @@ def _fake(operation: Operation, *given: object) -> Array:
 
 
 def _vmap(
-    operation: Operation, info: batching.Info, dims: tuple[int | None, ...], *given: object
+    operation: Operation, info: batching.Info, dims: tuple[int | None, ...], *given: Array
 ) -> tuple[Tensor, int]:
     request = schemas.to_request(operation, *given)
     axes = schemas.arrays_in(operation, schemas.by_name(operation, dims))
-    return batching.mapped(request, axes, info.batch_size, autograd.run), 0
+    return batching.mapped(request, axes, info.batch_size, schemas.call_operator), 0
 
 
 def _register(name: str, schema: str, parse: _Kernel, fake: _Kernel, vmap: _Kernel) -> None:
@@ -84,12 +84,21 @@ def _fake_pair(keys: Tensor, queries: Tensor, *rest: object) -> tuple[Tensor, ..
 
 
 def _vmap_pair(
-    info: batching.Info, dims: tuple[int | None, ...], *given: object
+    info: batching.Info, dims: tuple[int | None, ...], *given: Array
 ) -> tuple[object, ...]:
     """Map the rotations of q and k separately. The arguments start with k, the results with q."""
-    both = zip(schemas.apart(dims), schemas.apart(given), strict=True)
-    each = (_vmap(ROTATE, info, axes, *arguments) for axes, arguments in both)
-    return tuple(zip(*each, strict=True))
+    # The lengths of one example's q and k decide where q starts.
+    keys, queries = (
+        each if dim is None else torch.empty(each.movedim(dim, 0).shape[1:], device="meta")
+        for each, dim in zip(given[:2], dims[:2], strict=True)
+    )
+    pair = schemas.to_pair(keys, queries, *given[2:])
+    results = []
+    for request, source, axes in zip(pair, given[1::-1], schemas.apart(dims), strict=True):
+        axes = schemas.arrays_in(ROTATE, schemas.by_name(ROTATE, axes))
+        request = request.having(source=source)
+        results.append(batching.mapped(request, axes, info.batch_size, schemas.call_operator))
+    return tuple(results), (0, 0)
 
 
 for _operation in OPERATIONS.values():

@@ -72,7 +72,7 @@ class _Both(torch.autograd.Function):
         ctx: Context, settings: Settings, keys: Tensor, *arrays: Tensor | None
     ) -> tuple[Tensor, ...]:
         pair = operations.paired(request := settings.request(arrays), keys)
-        ctx.settings = [Settings(each.options, each.offset) for each in pair]
+        ctx.settings = settings, *[Settings(each.options, each.offset) for each in pair]
         ctx.set_materialize_grads(False)
         # A plain rotation's gradient does not depend on q and k, but that of a norm does.
         sources = (None, None) if request.options.norm is None else (keys, arrays[0])
@@ -92,12 +92,13 @@ class _Both(torch.autograd.Function):
     def backward(ctx: Context, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
         # Activation checkpointing lets the saved tensors be read only once.
         keys, queries, *saved = ctx.saved_tensors
+        joined, *apart = ctx.settings
         if keys is not None:
-            pair = operations.paired(ctx.settings[0].request((queries, *saved)), keys)
+            pair = operations.paired(joined.request((queries, *saved)), keys)
             of_q, of_k = map(_with_norm, pair, gradients, _wanted(ctx))
             found = Arrays(**of_q, key_norm_weight=of_k.get("norm_weight"))
             return None, of_k.get("source"), *found[: 1 + len(saved)]
-        requests = (each.request((None, *saved)).having(backend=None) for each in ctx.settings)
+        requests = (each.request((None, *saved)).having(backend=None) for each in apart)
         undone = [
             r.options.operation.backward(r, g) for r, g in zip(requests, gradients, strict=True)
         ]
@@ -107,7 +108,7 @@ class _Both(torch.autograd.Function):
                 None if each.arrays.source is None else autograd.run(each) for each in undone
             )
         else:
-            of_queries, of_keys = call_pair_operator(undone[0], of_keys)
+            of_queries, of_keys = call_pair_operator(*Pair(*undone).joined())
         return None, of_keys, of_queries, *[None] * len(saved)
 
 

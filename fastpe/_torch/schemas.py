@@ -144,6 +144,6 @@ def apart(given: tuple[Array, ...]) -> list[tuple[Array, ...]]:
 
 
 def call_pair_operator(queries: Request, keys: Tensor) -> tuple[Tensor, ...]:
-    named = to_arguments(queries) | {"same_length": queries.options.align is None}
+    named = to_arguments(queries) | {"align": queries.options.align}
     results: tuple[Tensor, ...] = _operator("rotate_qk", queries)(keys, **named)
     return results

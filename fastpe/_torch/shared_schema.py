@@ -52,8 +52,8 @@ _OPTIONAL = {
     "norm_weight": ("Tensor?", None),
     "key_weight": ("Tensor?", None),
     "normed": ("Tensor?", None),
-    # Programs that were saved without these two flags take a guess where they would now refuse.
-    "same_length": ("bool", False),  # q and k must be equally long.
+    # Programs that were saved without these two take a guess where they would now refuse.
+    "align": ("str?", '"start"'),
     "whole_head": ("bool", False),  # Without a `dim`, cos must not be half as wide as the head.
 }
 #: These fields of `Arrays` are passed in an argument of another name.
@@ -158,6 +158,6 @@ def from_arguments(operation: Operation, named: dict[str, Array]) -> Request:
         extra_length=named.get("extra_length", 0),
         drop_below=named.get("threshold", 0),
         norm=cast(RMSNorm, _spec.parse(named["norm"])) if named.get("norm") else None,
-        align=None if named.get("same_length") else "start",
+        align=named.get("align", "start"),
     )
     return Request(options, arrays_in(operation, named), named["offset"])

@@ -87,7 +87,7 @@ def test_a_file_fails_where_the_call_refuses(name, way):
         _assert_refused(run, function, inputs)
 
 
-@pytest.mark.parametrize("way", ["module", WAYS[-1]])
+@pytest.mark.parametrize("way", WAYS)
 def test_queries_at_the_end_follow_both_lengths(way):
     function = _both(align="end")
     run = _runner(_file_by(way, function, [_x(2, 2, 8), _x(2, 5, 8)], {1: ANY}, {1: ANY}))
