@@ -61,7 +61,8 @@ def optimised_module(module_name: str, *choices: object) -> llvm.ModuleRef:
     for each in (*module.functions, *module.global_variables):
         if each.name != _SYMBOL and not each.is_declaration:
             each.linkage = "internal"
-    options = llvm.create_pipeline_tuning_options(speed_level=3)
+    # Level 3 makes kernels no faster, and each compile takes a fifth longer.
+    options = llvm.create_pipeline_tuning_options(speed_level=2)
     options.loop_vectorization = False  # The parts already work on vectors.
     options.loop_unrolling = False
     passes = llvm.create_pass_builder(target_machine(), options)
