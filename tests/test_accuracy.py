@@ -10,6 +10,7 @@ from fastpe.encodings import _PRESETS
 
 from .support import exact
 from .support.cases import EPSILON
+from .support.marks import thorough_unless
 
 DELTA = {"float32": 1e-13, "float64": 1e-15}
 FAR = [0, 1, 31, 512, 131_071, 2**20 + 3, 2**24 + 1, 2**31 + 17, -(2**31), 2**40 - 1, -(2**40)]
@@ -30,6 +31,7 @@ def test_the_oracle(encoding, width):
 @both
 @pytest.mark.parametrize("encoding", ENCODINGS)
 @pytest.mark.parametrize("width", [1, 3, 64])
+@thorough_unless("numpy", "torch", ["float32", 64])
 def test_far_integer_positions(place, dtype, encoding, width):
     got = place.call(fastpe.encode, np.array(FAR), width, encoding, dtype=dtype)
     allowed = EPSILON[dtype] + 2e-19 * abs(np.array(FAR))[:, None]
@@ -62,6 +64,7 @@ def test_real_positions(place, dtype):
 
 @both
 @pytest.mark.parametrize("in_dim", [3, 8, 65])
+@thorough_unless(["float32", 8], ["float32", 65], ["float64", 3])
 def test_fourier_features_on_both_routes(place, dtype, in_dim):
     points = np.random.default_rng(0).uniform(-9, 9, (6, in_dim)).astype(dtype)
     weights = fastpe.gaussian_weights(in_dim, 32, 1000.0, seed=0)

@@ -10,6 +10,7 @@ from fastpe import Rotary
 
 from .support.cases import assert_same_bits
 from .support.differentiable import needs_jit
+from .support.marks import thorough_for
 from .support.models import Wrapped
 
 K = np.random.default_rng(0).uniform(-1, 1, (2, 3, 5, 32)).astype("f4")
@@ -41,6 +42,7 @@ def test_different_lengths_need_align(function, lengths):
 
 @pytest.mark.parametrize("where", WHERE)
 @pytest.mark.parametrize("align", ["start", "end"])
+@thorough_for(["ptx", "matrices"], ["ptx", "rows"], ["ptx", "offsets"])
 def test_queries_get_the_positions_of_the_keys_that_they_are_aligned_with(place, align, where):
     how = {name: place.put(each) for name, each in WHERE[where].items()}
     expected = place.get(fastpe.apply_rotary(place.put(K), **how))
@@ -61,6 +63,7 @@ def test_a_bad_out_of_keys_leaves_the_queries_unwritten():
 
 @pytest.mark.parametrize("where", ["offsets", "positions"])
 @pytest.mark.parametrize("wrap", [lambda f: f, pytest.param(_compiled, marks=pytest.mark.slow)])
+@thorough_for([_compiled, "positions"])
 def test_the_gradients_of_aligned_queries(where, wrap):
     how = {name: torch.tensor(each) for name, each in WHERE[where].items()}
     k, q = (torch.tensor(each, requires_grad=True) for each in (K, K[:, :, 3:]))

@@ -9,6 +9,7 @@ import pytest
 
 from fastpe_kernels import store
 
+from .support.marks import thorough_for
 from .support.processes import run_python
 
 
@@ -37,6 +38,7 @@ def test_the_disk_cache_spares_numba_and_is_never_fatal(tmp_path):
 @pytest.mark.parametrize(
     ("library", "backend"), [("numpy", "portable"), ("numpy", "reference"), ("jax.numpy", None)]
 )
+@thorough_for("jax.numpy")
 def test_a_call_without_a_kernel_compiles_nothing(tmp_path, library, backend):
     pytest.importorskip(library)
     script = f"""

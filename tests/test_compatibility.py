@@ -16,6 +16,7 @@ import fastpe
 from fastpe._cli import main
 
 from .support.differentiable import leaves, needs_jit
+from .support.marks import thorough_when
 from .support.release import ENCODINGS, FollowsSizes, hand_written, modules, seeded, signatures
 
 DATA = Path(__file__).parent / "data"
@@ -142,6 +143,7 @@ def test_operator_schemas_only_gain_optional_arguments(path):
 
 @each_stored("operators-results.pt")
 @pytest.mark.parametrize("kind", [pytest.param("traced", marks=needs_jit), "exported"])
+@thorough_when(lambda g: (g["kind"] == "exported") != (g["path"].parent.name == "release-3342295"))
 def test_saved_programs_of_every_operator(path, kind):
     if kind == "traced":
         program = torch.jit.load(path.with_name("operators-traced.pt"))

@@ -11,6 +11,7 @@ from .support.cases import NAMES, assert_case, assert_same_bits, cases
 from .support.marks import (
     thorough_at_rare_widths,
     thorough_beyond_the_core,
+    thorough_for,
     thorough_in_rare_dtypes,
     thorough_when,
 )
@@ -80,6 +81,7 @@ def test_agrees_with_the_oracle(place, name, dtype, width):
 @every_case
 @pytest.mark.parametrize(("batch", "length", "width"), [(1, 70, 64), (1, 1, 32), (19, 1, 2)])
 @thorough_beyond_the_core
+@thorough_for([19, "fourier"], [19, "concat"])
 def test_batch_of_one_and_single_tokens(place, name, batch, length, width):
     case = cases("float32", width, batch, length)[name]
     assert_case(case, case.run(place), place.portable)
@@ -100,6 +102,7 @@ def test_16_bit_types_round_the_float32_result_once(place, name, dtype):
 @pytest.mark.parametrize("layout", LAYOUTS)
 @thorough_beyond_the_core
 @thorough_when(lambda given: given["place"] == "ptx" and given["name"].startswith("rotate-"))
+@thorough_for(["ptx", "off-by-a-byte", "add-table"], ["ptx", "concat"], ["ptx", "encode"])
 def test_strides_and_alignment_change_no_bit(place, name, layout):
     if (name, layout, place.on_gpu) == ("fourier-wide", "off-by-a-byte", True):
         pytest.skip("the library's matrix product cannot read misaligned elements")
@@ -127,6 +130,7 @@ def test_writes_out_and_nothing_else(place, name):
 @pytest.mark.parametrize("name", [n for n in NAMES if n.startswith(("add", "rotate"))])
 @pytest.mark.parametrize("width", [32, 37])
 @thorough_at_rare_widths
+@thorough_for("rotate-axes", "rotate-full-tables")
 def test_in_place(place, name, width):
     case = cases("float32", width)[name]
     moved = case.map(place.put)
@@ -170,6 +174,7 @@ def test_decoding_equals_prefill(place, function, dtype):
 
 
 @pytest.mark.parametrize("function", [fastpe.add_positional, fastpe.apply_rotary])
+@thorough_for(fastpe.apply_rotary)
 def test_a_position_gives_the_same_bits_however_it_is_given(place, function):
     x = cases("float32")["add"].args[0]
     batch, length, _ = x.shape

@@ -33,6 +33,7 @@ from .support.cases import NAMES, assert_same_bits, cases
 from .support.marks import (
     thorough_at_odd_widths_in_float16_and_float64,
     thorough_beyond_the_core,
+    thorough_for,
     thorough_when,
 )
 from .support.places import NumPy
@@ -66,6 +67,7 @@ def eager(monkeypatch):
 @pytest.mark.parametrize("name", NAMES)
 @pytest.mark.parametrize("on_openmp", [False, True])
 @thorough_beyond_the_core
+@thorough_for("encode", "rotate-pairs")
 def test_threads_and_streaming_stores_change_no_bit(eager, name, on_openmp):
     case = cases("float32", batch=11)[name]
     expected = case.run(NumPy())
@@ -76,6 +78,7 @@ def test_threads_and_streaming_stores_change_no_bit(eager, name, on_openmp):
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16", "float64"])
 @pytest.mark.parametrize("width", [40, 37])
 @thorough_at_odd_widths_in_float16_and_float64
+@thorough_for("float16", "float64")
 def test_streaming_other_dtypes_and_rows_that_cannot_stream(eager, dtype, width):
     case = cases(dtype, width)["add"]
     expected = case.run(NumPy())
@@ -92,6 +95,7 @@ def test_streaming_other_dtypes_and_rows_that_cannot_stream(eager, dtype, width)
     [(2, "ymm"), (4, "zmm")],
 )
 @thorough_when(lambda given: (given["dtype"], given["level"]) in (("float16", 4), ("bfloat16", 2)))
+@thorough_for("float32")
 def test_the_machine_code_streams_whole_vectors(monkeypatch, dtype, level, register):
     """LLVM is free to drop the hint, and no result would show it."""
     monkeypatch.setattr(target, "foreign", target.levels()[level])
@@ -323,6 +327,7 @@ def test_tensors_follow_torchs_count_and_leave_it_alone(monkeypatch):
 
 @linux
 @pytest.mark.parametrize("early", ["import fastpe; fastpe.add_positional(x)", ""])
+@thorough_for("")
 def test_fork_and_dataloader_workers_after_openmp_has_run(early):
     script = f"""
         import os, signal, numpy, torch
@@ -446,6 +451,7 @@ def test_host_caches_are_bounded_in_bytes(monkeypatch):
 
 
 @pytest.mark.parametrize("openmp", [True, False])
+@thorough_for(True)
 def test_every_thread_flushes_subnormals_as_the_caller_does(openmp):
     script = f"""
         import torch, fastpe

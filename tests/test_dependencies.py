@@ -77,7 +77,7 @@ WITHOUT = """
     "names",
     [
         sorted(PRIVATE_NAMES - set(LOSSES)),
-        sorted(LOSSES),
+        pytest.param(sorted(LOSSES), marks=pytest.mark.thorough),
         *(pytest.param([name], marks=pytest.mark.thorough) for name in sorted(PRIVATE_NAMES)),
     ],
     ids=" ".join,

@@ -10,7 +10,7 @@ from fastpe import Grid
 from fastpe._call.oracle import philox
 
 from .support.cases import NAMES, assert_same_bits, cases
-from .support.marks import thorough_beyond_the_core, thorough_when
+from .support.marks import thorough_beyond_the_core, thorough_for
 
 #: The known answers that the Random123 library publishes for Philox4x32-10: counter, key, result.
 KNOWN = [
@@ -66,8 +66,7 @@ def _with_order(array, order):
 @pytest.mark.parametrize("dtype", ["float32", pytest.param("bfloat16", marks=pytest.mark.thorough)])
 @pytest.mark.parametrize("channel_axis", [-1, 1])
 @pytest.mark.parametrize("shape", [(5, 72, 104), (5, 70, 101)])
-@thorough_when(lambda given: given["channel_axis"] == 1 and given["shape"][1] == 70)
-@thorough_when(lambda given: given["place"] == "torch")
+@thorough_for("torch", [1, (5, 70, 101)], [-1, (5, 72, 104)])
 def test_every_order_in_memory(place, dtype, channel_axis, shape):
     x = np.random.default_rng(0).uniform(1, 2, shape).astype(dtype)
     orders = [(0, 1, 2), (0, 2, 1), (2, 1, 0)]
@@ -88,6 +87,7 @@ def test_every_order_in_memory(place, dtype, channel_axis, shape):
         ((7, 40, 300), {}),
     ],
 )
+@thorough_for((3, 40, 203))
 def test_results_large_enough_for_the_other_cpu_loops(place, shape, how):
     x = np.random.default_rng(0).uniform(1, 2, shape).astype("f4")
     got = place.call(fastpe.add_positional, x, dropout=0.5, seed=4, **how)

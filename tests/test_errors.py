@@ -297,6 +297,7 @@ def test_freed_storage_on_every_other_way_in():
             call()
 
 
+@pytest.mark.thorough
 def test_an_impossible_size_fails_before_its_ids_are_read():
     script = """
         import numpy, pytest, torch, fastpe

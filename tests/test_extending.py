@@ -94,6 +94,7 @@ def test_an_operation_with_a_second_result():
         assert x.is_meta or torch.equal(first, fastpe.add_positional(x))
 
 
+@pytest.mark.thorough
 def test_an_input_that_is_declared_once_is_checked_replayed_and_batched(tmp_path):
     """On a copy of the source with one more line. The kernel's part is left out."""
     shutil.copytree(ROOT / "fastpe", tmp_path / "fastpe")

@@ -61,6 +61,7 @@ def test_the_listed_packages_are_enough_to_collect_every_gpu_test(request):
 
 
 @pytest.mark.slow
+@pytest.mark.thorough
 def test_a_missing_package_costs_only_the_gpu_test_that_needs_it():
     printed = _pytest(
         *("tests/test_rotary.py", "-m", "gpu", "-k", "node_tests_of_onnx", "-rs"),

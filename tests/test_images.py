@@ -17,6 +17,7 @@ from .support.emulator import emulated
 from .support.marks import (
     thorough_at_odd_widths_in_float16_and_float64,
     thorough_beyond_the_core,
+    thorough_for,
     thorough_when,
 )
 from .support.places import Emulated, NumPy
@@ -54,6 +55,7 @@ def _channels_first(x):
     ],
 )
 @thorough_at_odd_widths_in_float16_and_float64
+@thorough_for("add-real-grid", "concat")
 def test_channels_first_has_the_bits_of_channels_last(place, tiled, name, dtype, width, length):
     case = cases(dtype, width, length=length)[name]
     expected, x = _channels_first(case.run(place)), _channels_first(case.args[0])
@@ -84,6 +86,7 @@ def test_channels_first_has_the_bits_of_channels_last(place, tiled, name, dtype,
     ],
 )
 @thorough_when(lambda given: given["dtype"] != "f4")
+@thorough_for((3, 6, 45), (1, 14, 5, 33, 31))
 def test_an_encoding_computed_along_the_positions(tiled, shape, dtype, encoding, given):
     x = np.random.default_rng(0).uniform(-1, 1, shape).astype(dtype)
     last = fastpe.add_positional(np.moveaxis(x, 1, -1).copy(), encoding, **given)
@@ -108,7 +111,7 @@ def test_encoding_into_a_channels_first_array(tiled):
         ("add-flat-grid", "float32", 32, 37),
     ],
 )
-@thorough_when(lambda given: given["dtype"] == "float16")
+@thorough_for("float16", "float64", "add-flat-grid")
 def test_a_change_of_order_in_memory_has_the_same_bits(place, tiled, name, dtype, width, length):
     case = cases(dtype, width, batch=9, length=length)[name]
     if name == "add-flat-grid":  # of an even number of tokens

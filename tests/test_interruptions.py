@@ -4,12 +4,14 @@ import sys
 
 import pytest
 
+from .support.marks import thorough_for
 from .support.processes import run_python
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="uses fork and interval timers")
 
 
 @pytest.mark.parametrize("wrap", ["numpy.asarray", "__import__('torch').from_numpy"])
+@thorough_for("numpy.asarray")
 def test_a_thousand_interrupts_arrive_as_themselves(wrap):
     script = f"""
         import gc, random, signal, numpy, fastpe

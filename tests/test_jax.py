@@ -13,7 +13,7 @@ from numpy.testing import assert_allclose
 import fastpe
 
 from .support.cases import NAMES, Case, assert_case, assert_same_bits, cases
-from .support.marks import thorough_in_rare_dtypes
+from .support.marks import CORE, TRAINED, thorough_in_rare_dtypes, thorough_unless
 from .support.processes import run_python
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")  # as for a narrowed 64-bit type
@@ -30,6 +30,7 @@ def _make_x():
 @pytest.mark.parametrize("name", NAMES)
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 @thorough_in_rare_dtypes
+@thorough_unless(*CORE, *TRAINED)
 def test_every_call_under_jit(name, dtype):
     case = cases(dtype, width=37)[name].map(lambda array: np.asarray(jnp.asarray(array)))
     named = dict(enumerate(case.args)) | case.kwargs
@@ -208,6 +209,7 @@ def test_eager_calls_compile_nothing_for_a_new_number():
             assert_allclose(got, exact, rtol=0, atol=1e-6)
 
 
+@pytest.mark.thorough
 def test_the_programs_of_many_encodings_are_let_go():
     x, client = jnp.ones((1, 2)), jax.devices()[0].client
     counts = []

@@ -10,7 +10,7 @@ from fastpe import Rotary
 
 from .support.cases import assert_meets_contract, assert_same_bits
 from .support.differentiable import leaves, needs_jit
-from .support.marks import thorough_when
+from .support.marks import thorough_for, thorough_when
 from .support.models import Wrapped
 from .support.places import Emulated
 
@@ -44,6 +44,7 @@ def _by_the_papers(x, rotary, length, positions):
 @each_scaling
 @pytest.mark.parametrize("offset", [2, np.array([2, 0])], ids=["int", "array"])
 @pytest.mark.parametrize("lengths", [(10, 100), (100, 10), (0, 30), (3, 5)])
+@thorough_for(["ptx", (100, 10)], ["ptx", (0, 30)])
 def test_q_and_k_of_different_lengths(place, rotary, offset, lengths):
     given = [K[:, :, :n] for n in lengths]
     how = {"offset": place.put(offset), "align": "start"}
@@ -75,6 +76,7 @@ WAYS = {
 @pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore::DeprecationWarning")
 @pytest.mark.parametrize("way", [*list(WAYS)[:-1], pytest.param("trace", marks=needs_jit)])
 @pytest.mark.parametrize("offset", [0, torch.tensor([0, 0])], ids=["int", "array"])
+@thorough_for(["compile", "portable"])
 def test_every_way_through_pytorch_has_one_length(tensor_backend, way, offset):
     torch.compiler.reset()
     q, k = torch.tensor(K[:, :, :10]), torch.tensor(K)
@@ -121,6 +123,7 @@ def test_jax_lists_and_the_reference_have_one_length():
         lambda last: {"offset": np.array([0, last - 2], "i1")},
     ],
 )
+@thorough_for(15)
 def test_longrope_is_decided_on_the_gpu(emulator, monkeypatch, where, last):
     place, x, how = Emulated(emulator), K[:, :, :3], where(last)
     expected = place.call(fastpe.apply_rotary, x, LONGROPE.at_length(last + 1), **how)
@@ -191,6 +194,7 @@ def test_a_query_aligned_at_the_end_equals_its_key(tensor_backend, rotary, where
 
 
 @pytest.mark.slow
+@pytest.mark.thorough
 def test_alignment_at_the_end_compiles():
     module, k = fastpe.nn.RotaryEmbedding(DYNAMIC, align="end"), torch.tensor(K)
     compiled = torch.compile(module, fullgraph=True, dynamic=True, backend="aot_eager")

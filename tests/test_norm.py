@@ -14,7 +14,7 @@ from fastpe._call import arguments, operations
 from fastpe._run import backends, pipeline
 
 from .support.cases import NAMES, assert_case, assert_same_bits, cases
-from .support.marks import thorough_when
+from .support.marks import thorough_for, thorough_when
 
 ACROSS = RMSNorm(across_heads=True)
 
@@ -40,6 +40,7 @@ def test_the_reference_is_the_formula():
 @pytest.mark.parametrize("across", [False, True])
 @thorough_when(lambda given: given["across"] == (given["name"] in ("rotate-axes", "rotate-pairs")))
 @thorough_when(lambda given: given["name"] in ("rotate-part", "rotate-full-tables"))
+@thorough_for("rotate-axes")
 def test_every_form_of_rotation(place, name, across):
     case = cases("float32")[name]
     x = case.args[0]
@@ -64,6 +65,7 @@ def test_a_mean_across_heads_that_have_angles_of_their_own(place):
 
 
 @pytest.mark.parametrize("norm", [RMSNorm(), ACROSS])
+@thorough_for(ACROSS)
 def test_a_packed_qkv_in_place_in_one_launch(place, norm, monkeypatch):
     qkv, weights = _values(1, 150, 6 + 2 + 2, 64), (_values(64), _values(64)[::-1].copy())
     how, packed = {"seq_axis": 1, "norm": norm}, place.put(qkv.copy())
@@ -81,6 +83,7 @@ def test_a_packed_qkv_in_place_in_one_launch(place, norm, monkeypatch):
 
 
 @pytest.mark.parametrize("norm", [RMSNorm(), ACROSS])
+@thorough_for(ACROSS)
 def test_decoding_equals_a_prefill_on_several_threads(norm):
     x, weight = _values(2, 1201, 7, 80).swapaxes(1, 2), _values(7, 80, dtype="f2")
     whole = fastpe.apply_rotary(x, norm=norm, norm_weight=weight)
@@ -157,6 +160,7 @@ def test_the_backward_kernel(place, shape, weights, norm):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@thorough_for(torch.bfloat16)
 def test_the_weights_gradient_has_the_same_bits_on_any_threads(dtype):
     x, gradient = torch.from_numpy(_values(2, 1, 8, 700, 128)).to(dtype)
     inputs, found = (x.requires_grad_(), torch.rand(128, requires_grad=True)), []
@@ -189,6 +193,7 @@ def test_the_module_and_a_weight_that_alone_needs_a_gradient(align):
 
 
 @pytest.mark.parametrize("weights", [(8,), (4, 8)])
+@thorough_for((4, 8))
 def test_the_weights_gradient_does_not_drift_over_millions_of_equal_rows(device, weights):
     x = torch.full((1, 4, 800_000, 8), 0.25, device=device)
     weight = torch.ones(weights, device=device, requires_grad=True)

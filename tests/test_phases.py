@@ -8,6 +8,7 @@ import fastpe
 
 from .support.cases import EPSILON, assert_case, assert_same_bits, cases
 from .support.emulator import emulated
+from .support.marks import thorough_unless
 from .support.places import Emulated, NumPy
 
 ptx = pytest.mark.ptx
@@ -78,6 +79,7 @@ def test_what_is_not_finite_gives_nan_there_alone(place, bad, dim):
 @ptx
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 @pytest.mark.parametrize("name", ["fourier", "nerf", "nerf-with-input", "add-real-grid"])
+@thorough_unless(["fourier", "float32"], ["nerf", "bfloat16"], ["add-real-grid", "float32"])
 def test_the_contract_without_float64(name, dtype):
     case = cases(dtype)[name]
     with emulated(120) as emulator:

@@ -175,6 +175,7 @@ def test_a_whole_model_without_float64(everywhere, monkeypatch):
 
 
 @pytest.mark.slow
+@pytest.mark.thorough
 def test_inductor_fuses_it_with_its_neighbours():
     def function(x, offset, backend="portable"):
         x = fastpe.add_positional(x.relu(), offset=offset, backend=backend)

@@ -23,6 +23,7 @@ from fastpe_kernels.replay.tape import Tape, Traced, greatest, least
 
 from .support import differentiable
 from .support.cases import NAMES, assert_case, assert_same_bits, cases
+from .support.marks import CORE, thorough_when
 from .support.places import Torch
 from .support.processes import run_python
 
@@ -37,6 +38,7 @@ def recorded(monkeypatch):
 
 
 @pytest.mark.parametrize("name", NAMES)
+@thorough_when(lambda given: given["place"] == "ptx" and given["name"] not in CORE)
 def test_new_sizes_are_replayed_with_the_same_bits(place, recorded, name):
     sizes = [(9, 41), (10, 42), (9, 43), (10, 39)]
     first, *others = (cases("float32", batch=b, length=n, seed=n)[name] for b, n in sizes)

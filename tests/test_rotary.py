@@ -14,6 +14,7 @@ from fastpe._run import replay
 
 from .support.cases import YARN, assert_meets_contract, assert_same_bits
 from .support.emulator import emulated
+from .support.marks import thorough_for
 from .support.places import Emulated
 
 LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
@@ -166,6 +167,7 @@ def test_cos_and_sin_for_each_token(place, shape):
     assert_meets_contract(place.call(fastpe.apply_rotary, X, rotary, cos=cos, sin=sin), exact)
 
 
+@thorough_for("ptx")
 def test_the_node_tests_of_onnx(place):
     nodes = importlib.import_module("onnx.backend.test.case.node")
     importlib.import_module(f"{nodes.__name__}.rotaryembedding")
@@ -300,6 +302,7 @@ def test_a_column_for_each_channel(place, layout):
 
 
 @pytest.mark.parametrize("step", [2, 3])
+@thorough_for(3)
 def test_strided_tables_give_the_same_bits(place, step):
     rng = np.random.default_rng(0)
     x, whole = rng.uniform(-1, 1, (1, 5, 9, 72)).astype("f4"), rng.random((9, 36 * step), "f4")

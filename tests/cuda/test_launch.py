@@ -24,7 +24,7 @@ from fastpe_kernels.replay.tape import Tape
 
 from ..support.cases import NAMES, assert_case, cases
 from ..support.emulator import emulated
-from ..support.marks import thorough_beyond_the_core
+from ..support.marks import thorough_beyond_the_core, thorough_for
 from ..support.places import Emulated, NumPy, Torch
 from ..support.processes import run_python
 
@@ -148,6 +148,7 @@ def test_host_arrays_can_use_the_device_after_it_is_reset(emulator):
 
 
 @pytest.mark.parametrize("ending", ["pass", "1 / 0"], ids=["finished", "failed"])
+@thorough_for("pass")
 def test_numba_can_close_the_device_though_our_thread_imported_it(ending):
     script = f"""
         import contextlib
@@ -304,6 +305,7 @@ def test_a_failed_launch_is_reported_and_restores_the_context(emulator, monkeypa
     assert emulator.contexts == [0]
 
 
+@pytest.mark.thorough
 def test_a_later_process_imports_no_compiler(tmp_path):
     script = """
         import sys, numpy, fastpe

@@ -13,7 +13,7 @@ import fastpe
 from ..support.cases import assert_case, cases
 from ..support.emulator import emulated
 from ..support.executor import instructions
-from ..support.marks import thorough_when
+from ..support.marks import thorough_for, thorough_unless, thorough_when
 from ..support.places import Emulated
 
 pytestmark = pytest.mark.ptx
@@ -98,6 +98,7 @@ def _assert_lean(launch, folder, reads=True, float64=False):
 @pytest.mark.parametrize("architecture", MOSTLY_HOPPER)
 @pytest.mark.parametrize("dtype", VECTOR_DTYPES)
 @pytest.mark.parametrize("batch", [1, 8])
+@thorough_unless(["float32", 1], ["bfloat16", 8])
 def test_the_plain_add(architecture, dtype, batch, tmp_path):
     launch, got = _launch(cases(dtype, 1024, batch, 64)["add"], architecture)
     _assert_lean(launch, tmp_path)
@@ -108,6 +109,7 @@ def test_the_plain_add(architecture, dtype, batch, tmp_path):
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 @pytest.mark.parametrize("name", [*INTEGER_CASES[1:], "add-real"])
 @thorough_when(lambda given: given["dtype"] == "float32")
+@thorough_unless("add-table", "embed", "rotate")
 def test_the_other_operations(architecture, dtype, name, tmp_path):
     case = cases(dtype, 4096 if name == "add-grid" else 1024, 1, 64)[name]
     launch, got = _launch(case, architecture)
@@ -137,6 +139,7 @@ def test_dropout_and_the_norm_stay_in_registers(architecture, name, dtype, most,
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 @pytest.mark.parametrize("in_dim", [3, 8])
+@thorough_unless(["float32", 3], ["bfloat16", 8])
 def test_features_stay_in_registers(dtype, in_dim, tmp_path):
     points = np.random.default_rng(0).uniform(-1, 1, (64, in_dim)).astype(dtype)
     case = cases(dtype)["fourier"]._replace(
@@ -158,6 +161,7 @@ def test_instructions_for_each_value_of_features(name, dtype, most, tmp_path):
 
 @pytest.mark.parametrize("architecture", [75, 89, 120])
 @pytest.mark.parametrize("name", ["gaussian", "nerf"])
+@thorough_unless(["gaussian", 75], ["nerf", 120])
 def test_features_loop_without_float64_where_that_is_slow(name, architecture, tmp_path):
     launch = _features(name, "float32", architecture)
     loop = _main_loop(launch.cubin, tmp_path)
@@ -167,6 +171,7 @@ def test_features_loop_without_float64_where_that_is_slow(name, architecture, tm
 
 @pytest.mark.parametrize("architecture", MODERN)
 @pytest.mark.parametrize("shape", [(1, 512, 512), (8, 512, 512), (1, 131072, 1024)])
+@thorough_unless(90, [80, (8, 512, 512)], [120, (1, 512, 512)])
 def test_the_set_up_of_the_plain_add(architecture, shape, tmp_path):
     launch = _unrun(architecture, 132, lambda cupy: fastpe.add_positional(cupy.empty(shape, "f4")))
     body = [opcode for _, opcode, _ in instructions(launch.ptx) if opcode]
@@ -188,6 +193,7 @@ def test_x_is_loaded_16_bytes_at_a_time(dtype, tmp_path):
 
 
 @pytest.mark.parametrize(("dtype", "access"), [("float32", "128"), ("bfloat16", "64")])
+@thorough_for("float32")
 def test_a_permuted_view_turns_in_registers(dtype, access, tmp_path):
     def call(cupy):
         x = cupy.empty((64, 256, 4096), dtype)
@@ -202,6 +208,7 @@ def test_a_permuted_view_turns_in_registers(dtype, access, tmp_path):
 
 @pytest.mark.parametrize("dtype", [*VECTOR_DTYPES, "float64"])
 @pytest.mark.parametrize("width", [32, 37])
+@thorough_unless("bfloat16")
 def test_turing_which_cannot_convert_to_bfloat16(dtype, width):
     launch, _ = _launch(cases(dtype, width)["add"], 75)
     assert "bf16" not in launch.ptx

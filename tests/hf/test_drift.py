@@ -22,6 +22,7 @@ import fastpe
 from fastpe.hf import _shortcut
 
 from ..support import tiny
+from ..support.marks import thorough_unless
 from .watching import own_rotations
 
 pytestmark = [
@@ -271,6 +272,7 @@ def _true_tables(rotary, positions):
 @pytest.mark.parametrize(
     "changes", [{}, DYNAMIC, {"rope_parameters": LONGROPE}], ids=["plain", "dynamic", "longrope"]
 )
+@thorough_unless({}, "pcp")
 def test_angles_are_exact_however_a_cast_has_rounded_the_frequencies(dtype, steps, changes):
     """The steps are to cast, to patch, and to cast back to float32."""
     model = tiny.model(num_hidden_layers=1, **copy.deepcopy(changes))

@@ -14,7 +14,7 @@ from transformers.models.llama import modeling_llama
 import fastpe
 
 from ..support import tiny
-from ..support.marks import thorough_when
+from ..support.marks import thorough_unless, thorough_when
 from ..support.processes import run_python
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("error:fastpe.hf")]
@@ -73,6 +73,7 @@ def test_lora_before_or_after(first):
 
 @pytest.mark.parametrize("name", ["llama", "deepseek_v3", "olmo2"])
 @pytest.mark.parametrize("how", ["float32", "autocast", "cast before", "cast after"])
+@thorough_unless("llama", ["deepseek_v3", "float32"])
 def test_the_cache_holds_the_same(name, how):
     plain, model = tiny.model(name), tiny.model(name)
     fastpe.hf.patch(model.bfloat16() if how == "cast before" else model)

@@ -12,13 +12,20 @@ from torch.testing import assert_close
 import fastpe
 
 from ..support.differentiable import calls, every_call, leaves
-from ..support.marks import thorough_beyond_the_core, thorough_when
+from ..support.marks import (
+    CORE,
+    thorough_beyond_the_core,
+    thorough_for,
+    thorough_unless,
+    thorough_when,
+)
 
 pytestmark = pytest.mark.usefixtures("tensor_backend")
 ATOMICS = 1e-12  # a GPU adds rows in any order
 
 
 @every_call
+@thorough_when(lambda g: g["tensor_backend"] == "portable" and g["name"] not in CORE)
 def test_gradcheck(device, name):
     function, inputs = calls(device)[name]
     batched = {"check_batched_grad": True, "check_forward_ad": True}
@@ -59,6 +66,7 @@ def test_second_derivatives_in_every_nesting(device, name):
 
 
 @every_call
+@thorough_for(["add-real", "kernels"])
 def test_vmap_over_each_input(device, name):
     function, inputs = calls(device)[name]
     # Examples along the last axis leave gaps between columns, which takes other kernels.
@@ -96,6 +104,7 @@ def test_vmap_over_integer_inputs(device):
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32])
 @pytest.mark.parametrize("dim", [64, 37])
 @thorough_when(lambda g: (g["dtype"], g["dim"]) in ((torch.float16, 64), (torch.bfloat16, 37)))
+@thorough_for([torch.float16, "kernels"])
 def test_the_gradient_kernel_agrees_with_plain_pytorch(device, dtype, dim):
     torch.manual_seed(0)
     points = torch.rand(300, 3, device=device).to(dtype).requires_grad_()
@@ -188,6 +197,7 @@ def test_a_lazily_negated_tensor():
 
 @every_call
 @thorough_beyond_the_core
+@thorough_unless("portable", "add", "rotate")
 def test_autocast_changes_nothing(device, name):
     function, inputs = calls(device, torch.float32)[name]
 

@@ -9,6 +9,7 @@ import fastpe
 import fastpe.nn
 
 from ..support.differentiable import needs_jit
+from ..support.marks import thorough_unless
 from ..support.models import Wrapped
 
 
@@ -105,6 +106,7 @@ def test_backward_keeps_only_the_seed_and_the_ids():
 
 @pytest.mark.parametrize("channel_axis", [-1, 0, 1])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@thorough_unless(torch.float32, -1)
 def test_a_permuted_gradient_gets_the_forward_mask(device, channel_axis, dtype):
     x = _fives(6, 8, 5, 7, device=device).to(dtype)
     result = fastpe.add_positional(x, channel_axis=channel_axis, dropout=0.5)

@@ -108,6 +108,7 @@ def test_longropes_choice_in_pytorchs_operations(dtype):
 @pytest.mark.parametrize("dtype", ["float16", "float64"])
 @pytest.mark.parametrize("scale", [np.array(0.3), np.array(0.3, "f2"), np.array(-3, "i1")])
 @thorough_when(lambda given: given["place"] == "ptx" and given["dtype"] == "float64")
+@thorough_when(lambda given: given["place"] == "ptx" and given["scale"].dtype != "f8")
 def test_a_scale_that_is_an_array_has_the_bits_of_the_number(place, dtype, scale):
     x = np.random.default_rng(0).uniform(-1, 1, (2, 16, 32)).astype(dtype)
     calls = [

@@ -13,6 +13,7 @@ from torch.testing import assert_close
 import fastpe
 from fastpe import nn
 
+from ..support.marks import thorough_for
 from ..support.processes import run_python
 
 
@@ -62,6 +63,7 @@ def test_modules_pickle_copy_and_reload(device, name):
 
 
 @pytest.mark.parametrize("name", ["sinusoidal", "rotary", "random", "trainable", "fourier", "nerf"])
+@thorough_for("nerf", "trainable")
 def test_casting_to_bfloat16_degrades_no_frequency(name):
     module, inputs = _modules()[name]
     expected, parent = module(*inputs), torch.nn.Sequential(module)

@@ -15,7 +15,7 @@ from fastpe import Grid, Rotary
 from fastpe._torch.onnx import _constants
 
 from ..support.differentiable import NAMES, USUAL, YARN, calls, exact, needs_jit
-from ..support.marks import thorough_when
+from ..support.marks import thorough_for
 from ..support.models import Everything, Wrapped, from_sizes, of_any_grid, single_modules, token_ids
 
 pytestmark = [
@@ -112,6 +112,7 @@ def test_every_operation(names):
     assert_close(got, expected.float(), atol=5e-7, rtol=2e-7)
 
 
+@pytest.mark.thorough
 def test_a_dynamic_length_at_far_positions():
     model = Wrapped(lambda x: fastpe.add_positional(x, offset=10**6))
     shapes = {"inputs": ({1: Dim("length")},)}
@@ -123,6 +124,7 @@ def test_a_dynamic_length_at_far_positions():
 
 
 @pytest.mark.parametrize("dtype", [torch.int32, torch.uint8])
+@thorough_for(torch.int32)
 def test_narrow_ids(dtype):
     weight, ids = torch.rand(5, 8), torch.tensor([[4, 0, 1, 1]], dtype=dtype)
     run = _in_onnxruntime(Wrapped(fastpe.embed), [ids, weight])
@@ -137,7 +139,7 @@ def test_an_exported_program():
 
 @pytest.mark.parametrize("extent", [None, 16])
 @pytest.mark.parametrize("exporter", ["newer", pytest.param("older", marks=needs_jit)])
-@thorough_when(lambda given: given["exporter"] == "newer" and given["extent"] is None)
+@thorough_for("newer")
 def test_a_grid_of_any_size(exporter, extent):
     model, example = Wrapped(lambda x: of_any_grid(x, extent)), (torch.rand(2, 8, 4, 6),)
     if exporter == "older":
@@ -148,6 +150,7 @@ def test_a_grid_of_any_size(exporter, extent):
         assert_close(run(x), of_any_grid(x, extent, "reference"), atol=3e-7, rtol=0)
 
 
+@pytest.mark.thorough
 def test_a_flattened_grid_of_the_inputs_size():
     def function(x):
         return fastpe.add_positional(x.flatten(1, 2), Grid(x.shape[1:3], extent=16))
@@ -157,6 +160,7 @@ def test_a_flattened_grid_of_the_inputs_size():
     assert_close(run(x), function(x), atol=3e-7, rtol=0)
 
 
+@pytest.mark.thorough
 def test_a_scaling_at_the_inputs_length_is_refused_unless_that_stays_short():
     scaling = {"rope_type": "dynamic", "factor": 2, "max_position_embeddings": 8}
     model = Wrapped(lambda x: fastpe.apply_rotary(x, Rotary(scaling=scaling).at_length(x.shape[1])))
@@ -170,6 +174,7 @@ def test_a_scaling_at_the_inputs_length_is_refused_unless_that_stays_short():
         export(9)
 
 
+@pytest.mark.thorough
 def test_an_exported_grid_and_far_positions():
     def function(x):
         return fastpe.add_positional(fastpe.add_positional(x, Grid((2, 3))), offset=10**6)
@@ -228,6 +233,7 @@ TABLES = {
 @pytest.mark.parametrize(
     "name", [*list(TABLES)[:2], *(pytest.param(name, marks=thorough) for name in list(TABLES)[2:])]
 )
+@thorough_for("rotary")
 def test_a_declared_maximum_leaves_a_table_and_no_sine(name, way, loaded):
     (function, atol), sizes = TABLES[name], {2: Dim("length", max=700)}
     content = _file_by(way, function, [torch.zeros(2, 6, 5, 12)], sizes)
@@ -240,6 +246,7 @@ def test_a_declared_maximum_leaves_a_table_and_no_sine(name, way, loaded):
 
 
 @pytest.mark.parametrize("way", WAYS)
+@thorough_for("module")
 def test_a_fixed_length_leaves_no_sine(way, loaded):
     def function(x):
         x = x + fastpe.encode(x.shape[2], 12, dtype=x.dtype)
@@ -260,6 +267,7 @@ def test_a_fixed_length_leaves_no_sine(way, loaded):
         pytest.param("module", 1100, [{1: Dim("n", max=200)}], {"optimize": False}, marks=thorough),
     ],
 )
+@thorough_for("program")
 def test_layers_share_one_table(way, width, sizes, options, loaded):
     def layers(x):
         for _ in range(3):
@@ -276,6 +284,7 @@ def test_layers_share_one_table(way, width, sizes, options, loaded):
 
 
 @pytest.mark.parametrize("way", WAYS)
+@thorough_for("module")
 def test_a_length_with_no_maximum_may_outgrow_the_table(way, loaded):
     content = _file_by(way, fastpe.add_positional, [torch.zeros(1, 5, 200)], {1: ANY})
     ((rows, _),), run = loaded(content)[1], _runner(content)
@@ -284,6 +293,7 @@ def test_a_length_with_no_maximum_may_outgrow_the_table(way, loaded):
 
 
 @pytest.mark.parametrize("way", NEWER_WAYS)
+@pytest.mark.thorough
 def test_a_symbolic_offset_is_right_on_both_sides_of_the_table(way, loaded):
     def function(x, cache):
         return fastpe.add_positional(x, offset=cache.shape[0] - 4)
@@ -309,6 +319,7 @@ def test_positions_that_are_an_input_may_be_anywhere(way):
 
 
 @pytest.mark.parametrize(("inputs", "kinds"), [(3, 2), pytest.param(20, 6, marks=thorough)])
+@pytest.mark.thorough
 def test_features_of_far_points_keep_their_bound(inputs, kinds):
     generator = torch.Generator().manual_seed(0)
     points = torch.randn(2000, inputs, generator=generator) * 100

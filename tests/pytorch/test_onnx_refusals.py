@@ -7,7 +7,7 @@ from torch.testing import assert_close
 import fastpe
 from fastpe import Grid, Rotary
 
-from ..support.marks import thorough_when
+from ..support.marks import thorough_for, thorough_unless
 from ..support.processes import run_python
 from .test_onnx import ANY, WAYS, Dim, _file_by, _runner, pytestmark  # noqa: F401
 
@@ -77,7 +77,7 @@ def _assert_refused(run, function, inputs):
 
 @pytest.mark.parametrize("way", WAYS)
 @pytest.mark.parametrize("name", CALLS)
-@thorough_when(lambda given: given["way"] == "module" and given["name"] in ("a mask", "a scale"))
+@thorough_unless("older", "ids", "positions in a table")
 def test_a_file_fails_where_the_call_refuses(name, way):
     function, axes, good, refused = CALLS[name]
     sizes = [dict.fromkeys(axes, ANY)] * len(good) if axes else []
@@ -87,7 +87,8 @@ def test_a_file_fails_where_the_call_refuses(name, way):
         _assert_refused(run, function, inputs)
 
 
-@pytest.mark.parametrize("way", WAYS)
+@pytest.mark.parametrize("way", ["module", "program", WAYS[-1]])
+@thorough_for("module")
 def test_queries_at_the_end_follow_both_lengths(way):
     function = _both(align="end")
     run = _runner(_file_by(way, function, [_x(2, 2, 8), _x(2, 5, 8)], {1: ANY}, {1: ANY}))
@@ -157,12 +158,14 @@ def _in_a_branch(x):
         ("module", lambda x: fastpe.packed_positions(x[0, 0].long()), "pass total"),
     ],
 )
+@thorough_for("program", "pass total")
 def test_an_export_that_cannot_work(way, function, words):
     with pytest.raises(torch.onnx.OnnxExporterError, match=words):
         _file_by(way, function, [_x(2, 3, 8)])
     torch.rand(1)  # This raises if the failure has left PyTorch inside vmap.
 
 
+@pytest.mark.thorough
 def test_an_export_as_the_first_call_leaves_the_compiler_working(tmp_path):
     script = """
         import torch, fastpe

@@ -13,7 +13,7 @@ import fastpe
 import fastpe.nn
 
 from ..support.differentiable import NAMES, calls, every_call, leaves, needs_jit
-from ..support.marks import CORE, thorough_when
+from ..support.marks import thorough_for, thorough_unless, thorough_when
 from ..support.models import Everything, Wrapped, from_sizes, single_modules, token_ids
 from ..support.processes import run_python
 
@@ -40,7 +40,9 @@ class _Record(TorchDispatchMode):
 
 
 @every_call
-@thorough_when(lambda given: given["name"] not in (*CORE, "add-dropout", "rotate-norm"))
+@thorough_unless(
+    "add-table", "add-dropout", "embed", "encode", "rotate-both", "rotate-norm", "fourier"
+)
 def test_opcheck(device, name):
     function, inputs = calls(device)[name]
     with _Record() as record:
@@ -56,7 +58,7 @@ def test_opcheck(device, name):
 
 
 @every_call
-@thorough_when(lambda given: given["name"] not in (*CORE, "add-dropout", "rotate-norm"))
+@thorough_unless("add-table", "add-dropout", "embed", "rotate-both", "rotate-norm", "fourier")
 def test_compile_forward_and_backward(device, name):
     function, inputs = calls(device)[name]
 
@@ -78,6 +80,7 @@ def test_lengths_and_offsets_change_without_recompiling(device, backend):
             assert_close(compiled(ids, offset), model(ids, offset))
 
 
+@pytest.mark.thorough
 def test_encodings_and_out_inside_a_compiled_function():
     def function(x, out):
         x = fastpe.add_positional(
@@ -109,6 +112,7 @@ ON_NUMPY = {
 
 
 @pytest.mark.parametrize("name", ON_NUMPY)
+@thorough_unless("array", "out")
 def test_numpy_calls_inside_compile(name):
     def function(x):
         return torch.from_numpy(ON_NUMPY[name](x)) * 2
@@ -119,12 +123,14 @@ def test_numpy_calls_inside_compile(name):
 
 
 @pytest.mark.parametrize("name", NAMES[::4])
+@thorough_unless("add", "rotate-by-channels")
 def test_eager_calls_between_a_compiled_functions_graphs(name):
     function, inputs = calls()[name]
     eager = torch.compiler.disable(lambda: function(*inputs), recursive=False)
     assert_close(torch.compile(lambda: eager() * 2, backend="eager")(), function(*inputs) * 2)
 
 
+@pytest.mark.thorough
 def test_encodings_made_in_forward_from_attributes_and_sizes():
     class Attention(torch.nn.Module):
         def __init__(self):
@@ -148,7 +154,7 @@ def test_encodings_made_in_forward_from_attributes_and_sizes():
 
 
 @pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
-@thorough_when(lambda given: given["backend"] == "inductor")
+@pytest.mark.thorough
 def test_scales_and_grids_change_without_recompiling(backend):
     def function(x, scale):
         x = fastpe.add_positional(x, fastpe.Grid(x.shape[1:3]), scale=scale)
@@ -164,6 +170,7 @@ def test_scales_and_grids_change_without_recompiling(backend):
 
 
 @pytest.mark.parametrize("transform", [torch.func.vmap, torch.func.jacrev, torch.func.jacfwd])
+@thorough_for(torch.func.jacrev)
 def test_torch_func_inside_compile(transform):
     function, points = transform(lambda p: fastpe.nerf_features(p, 2)), torch.rand(4, 3)
     assert_close(
@@ -172,6 +179,7 @@ def test_torch_func_inside_compile(transform):
 
 
 @pytest.mark.parametrize("strict", [False, True])
+@thorough_for(True)
 def test_export_with_a_dynamic_length(strict, tmp_path):
     model, length = Everything(), torch.export.Dim("length", min=2, max=300)
     program = torch.export.export(

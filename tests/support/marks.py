@@ -14,6 +14,25 @@ def thorough_when(condition):
     return pytest.mark.thorough_when.with_args(condition)
 
 
+def _has_one_of(choices, given):
+    """A choice is the value of a parameter, or a list of values that must come together."""
+
+    def has(value):
+        return any(type(each) is type(value) and each == value for each in given.values())
+
+    return any(all(map(has, c)) if isinstance(c, list) else has(c) for c in choices)
+
+
+def thorough_for(*choices):
+    """Marks those runs of a test `thorough` that have one of the choices."""
+    return thorough_when(lambda given: _has_one_of(choices, given))
+
+
+def thorough_unless(*choices):
+    """Marks those runs of a test `thorough` that have none of the choices."""
+    return thorough_when(lambda given: not _has_one_of(choices, given))
+
+
 def _is_beyond_the_core(given):
     # The portable backend compiles nothing, so its corners are cheap.
     return given["name"] not in CORE and given.get("place") != "portable"
