@@ -43,7 +43,11 @@ def _built(build: Callable[[], nn.Module]) -> nn.Module | None:
     with contextlib.suppress(Exception), torch.device("meta"), contextlib.ExitStack() as stack:
         model = build()
         # The probe runs each rotary module that takes positions, so its buffers need values.
-        probed = filter(_angles.takes_positions, filter(_survey.is_rotary, model.modules()))
+        probed = (
+            m
+            for m in filter(_survey.is_rotary, model.modules())
+            if _angles.takes_positions(type(m))
+        )
         classes = {type(each) for each in probed if list(each.buffers())}
         for cls in classes:
             stack.enter_context(mock.patch.object(cls, "__init__", _on_the_cpu(cls.__init__)))

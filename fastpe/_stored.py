@@ -12,6 +12,7 @@ fastpe 0.1 also had one reading for each of three rotations that are now refused
 """
 
 import functools
+import importlib
 import pkgutil
 import sys
 from collections import namedtuple
@@ -59,14 +60,26 @@ def _while_loading(then: Callable[..., Array], now: Callable[..., Array]) -> Cal
     return function
 
 
-def rotaries_of(module: Any) -> dict[str | None, Rotary]:
-    """Removes what a patched module of format 2 holds, and returns each layer type's `Rotary`."""
-    return {
-        layer_type: way.match.rotary
-        for layer_type, ways in vars(module).pop("_fastpe_ways", {}).items()
-        for way in ways.by_function.values()
-        if way.match.columns is None
-    }
+def _blank(base: type, _rotary: bool = False) -> object:
+    """Returns an empty patched module of format 2 or 3, for pickle to fill."""
+
+    def fill(module: Any, state: dict[str, Any]) -> None:
+        module.__class__ = base
+        hf = importlib.import_module("fastpe.hf")  # It imports this module.
+        angles, by_layer_type = state.pop("_fastpe_angles", {}), state.pop("_fastpe_ways", {})
+        module.__setstate__(state)
+        for layer_type, ways in by_layer_type.items():  # Format 2 has only the `Rotary`.
+            for way in (each for each in ways.by_function.values() if each.match.columns is None):
+                found = hf._angles.matching(module, way.match.rotary, layer_type)
+                angles |= {layer_type: found} if found else {}
+        hf._marks.put(module, hf._marks.Mark(hf._functions.classes_of(module), angles, False))
+
+    return object.__new__(type(base.__name__, (base,), {"__setstate__": fill}))
+
+
+def _rename_input(name: str, _module: Any, args: Any, named: dict[str, Any]) -> tuple[Any, Any]:
+    """The hook with which a converted module of format 3 takes x under its old name."""
+    return args, {"x" if key == name else key: value for key, value in named.items()}
 
 
 #: For each module, the names that it no longer has. A string says where the object is now.
@@ -75,8 +88,10 @@ _NAMES: dict[str, dict[str, Any]] = {
         "apply_rotary": _while_loading(rotate, rotation.apply_rotary),
         "apply_rotary_qk": _while_loading(rotate_both, rotation.apply_rotary_qk),
     },
+    "fastpe.nn._convert": {"_rename_input": _rename_input},
     "fastpe.nn.rotary": {"_rotate_ends": functools.partial(rotate_both, align="end")},
     "fastpe.nn.sequences": {"RotaryEmbedding": "fastpe.nn.rotary:RotaryEmbedding"},
+    "fastpe.hf._classes": {"_blank": _blank},
     "fastpe.hf._report": {"Part": "fastpe.hf._report:Outcome"},
     "fastpe.hf._stand_ins": {
         "Ways": namedtuple("Ways", "by_function table_count"),
@@ -118,7 +133,7 @@ class Upgraded:
         super().__setstate__(state)  # type: ignore[misc]
 
 
-# These two modules no longer have a file.
-for _name in ("fastpe.rotary", "fastpe.hf._stand_ins"):
+# These modules no longer have a file.
+for _name in ("fastpe.rotary", "fastpe.hf._classes", "fastpe.hf._stand_ins"):
     sys.modules[_name] = ModuleType(_name)
     vars(sys.modules[_name]).update(_NAMES[_name])

@@ -125,7 +125,7 @@ def test_pickled_patched_models(path):
         fastpe.hf.unpatch(model)
         if report.exact:  # The positions are so far that the model's own angles give other logits.
             assert (model(**inputs).logits - logits).abs().max() > 1e-4, name
-        assert str(fastpe.hf.patch(model)) == str(report)
+        assert str(fastpe.hf.patch(model)).startswith(str(report))  # Its norms follow.
 
 
 @each_stored("schemas.txt")

@@ -91,6 +91,11 @@ def bare_apply(function: type[torch.autograd.Function]) -> Callable[..., Tensor]
     return getattr(super(torch.autograd.Function, function), "apply", function.apply)
 
 
+def version(tensor: Tensor) -> int:
+    """Return a number that grows whenever the tensor is written in place, or else 0."""
+    return 0 if tensor.is_inference() else getattr(tensor, "_version", 0)
+
+
 def is_hooked(layer: torch.nn.Module) -> bool:
     """Return whether calling a module runs more than its class's `forward`."""
     own, every = layer.__dict__, torch.nn.modules.module

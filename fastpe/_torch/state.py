@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import sys
+from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -11,6 +13,7 @@ from torch.autograd import forward_ad
 from . import internals
 
 PLAIN_TYPES = (Tensor, torch.nn.Parameter)
+FLOATS = (torch.float32, torch.float64, torch.bfloat16, torch.float16)
 
 
 def traced() -> bool:
@@ -68,3 +71,22 @@ def needs_gradient(tensor: Tensor) -> bool:
     if tensor.requires_grad and torch.is_grad_enabled():
         return True
     return internals.forward_level() >= 0 and forward_ad.unpack_dual(tensor).tangent is not None
+
+
+def in_memory_order(x: Tensor, axis: int, run: Callable[[Tensor, int], Tensor]) -> Tensor:
+    """Return `run(x, axis)`, with its axes of tokens in the order in memory that they have in x.
+
+    PyTorch's elementwise results keep that order, and a later `view` may rely on it.
+    """
+    if x.is_contiguous():
+        return run(x, axis)
+    strides, tokens = x.stride(), range(x.ndim - 1)
+    order = sorted(tokens, key=lambda k: -strides[k]) if all(strides) else list(tokens)
+    return run(x.permute(*order, -1), order.index(axis)).permute(*map(order.index, tokens), -1)
+
+
+def attribute(module: object, name: str) -> Any:
+    """Return an attribute of the instance or else None, without a module's slow error for that."""
+    if torch.compiler.is_dynamo_compiling():  # Dynamo would put no guard on `__dict__`.
+        return getattr(module, name, None)
+    return getattr(module, "__dict__", {}).get(name)

@@ -3,8 +3,7 @@
 Each candidate comes from the module's config or attributes. The module runs on a few near and far
 positions, and its results meet the check that a patched model's own tables have to meet:
 
-    derived = derive(llama.rotary_emb, llama.config, layer_type=None)
-    derived.rotary  # Rotary(base=10000.0, dim=64, ...), or None if no candidate fits.
+    derive(llama.rotary_emb, llama.config, layer_type=None)[0]  # Rotary(base=10000.0, dim=64, ...)
 """
 
 from __future__ import annotations
@@ -13,8 +12,7 @@ import contextlib
 import dataclasses
 import itertools
 from collections.abc import Iterator, Sequence
-from types import FunctionType
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
@@ -24,7 +22,7 @@ from .._call import scalings
 from .._config import reading
 from ..encodings import Rotary
 from . import _tables
-from ._functions import unwrapped
+from ._functions import innermost_forward
 from ._tables import Angles
 
 _BATCH, _TOKENS = 2, 7
@@ -33,27 +31,14 @@ _BATCH, _TOKENS = 2, 7
 _NEAR, _FARTHEST = 64, 2**17
 
 
-class Derived(NamedTuple):
-    rotary: Rotary | None
-    angles: Angles | None
-    #: Whether the module's `inv_freq` differs from what its config describes.
-    contradicts: bool
-
-
-def innermost_forward(module: nn.Module) -> FunctionType | None:
-    """Returns the `forward` of the module's class, from beneath any wrappers."""
-    layers = reversed(unwrapped(type(module).forward))
-    return next((each for each in layers if each.__code__.co_name == "forward"), None)
-
-
-def _parameters(module: nn.Module) -> list[str]:
-    if (forward := innermost_forward(module)) is None:
+def _parameters(cls: type) -> list[str]:
+    if (forward := innermost_forward(cls)) is None:
         return []
     return list(forward.__code__.co_varnames[1 : forward.__code__.co_argcount])
 
 
-def takes_positions(module: nn.Module) -> bool:
-    names = _parameters(module)
+def takes_positions(cls: type) -> bool:
+    names = _parameters(cls)
     return names == ["ids"] or names[1:] in (["position_ids"], ["position_ids", "layer_type"])
 
 
@@ -68,13 +53,18 @@ def frequencies(module: nn.Module) -> dict[str, Tensor]:
 
 
 def layer_types(module: nn.Module) -> Sequence[str | None]:
-    return list(frequencies(module)) if "layer_type" in _parameters(module) else [None]
+    return list(frequencies(module)) if "layer_type" in _parameters(type(module)) else [None]
 
 
 def _on_host(value: object) -> object:
     if isinstance(value, dict):
         return {key: _on_host(each) for key, each in value.items()}
     return value.detach().to("cpu", copy=True) if isinstance(value, Tensor) else value
+
+
+def arguments(count: int, x: Tensor, positions: Tensor, layer_type: str | None) -> tuple[Any, ...]:
+    """Returns the arguments of a rotary module's `forward` that has this many parameters."""
+    return (positions,) if count == 1 else (x, positions, layer_type)[: 3 if layer_type else 2]
 
 
 def run(module: nn.Module, positions: Tensor, layer_type: str | None) -> tuple[nn.Module, Any]:
@@ -84,16 +74,15 @@ def run(module: nn.Module, positions: Tensor, layer_type: str | None) -> tuple[n
     """
     copy: nn.Module = object.__new__(type(module))
     vars(copy).update({name: _on_host(each) for name, each in vars(module).items()})
-    vars(copy).pop("_fastpe_angles", None)  # A patched module is probed without its patch.
+    vars(copy).pop("_fastpe", None)  # A patched module is probed without its patch.
     # A stored table has the model's dtype, which the results must have too to show its rounding.
     stored = [each.dtype for each in module.buffers() if each.ndim == 2]
     x = torch.zeros(1, dtype=stored[0] if stored else torch.float32, device="cpu")
-    before = () if len(_parameters(module)) == 1 else (x,)
-    after = () if layer_type is None else (layer_type,)
+    count = len(_parameters(type(module)))
     with torch.random.fork_rng(devices=[]):
         # The call with zeros resets dynamic scaling, which may remember an earlier, longer input.
         for each in (positions * 0, positions):
-            output = type(module).forward(copy, *before, each, *after)
+            output = type(module).forward(copy, *arguments(count, x, each, layer_type))
     return copy, output
 
 
@@ -144,15 +133,12 @@ def matching(module: nn.Module, rotary: Rotary, layer_type: str | None) -> Angle
     limits, count = position_limits(module, rotary), max(rotary.axes or [0]) + 1
     fixed = dict.fromkeys(plain.at_length(limit) for limit in limits)
     expected = tuple(map(_tables.expected_of, fixed))
-    if rotary.scaling and rotary.scaling["rope_type"] == "dynamic":
+    if _tables.is_dynamic(rotary):
         expected = expected[:1]  # The others are made for the length of each call.
 
     def holds(angles: Angles, positions: Tensor, copy: nn.Module, output: object) -> bool:
-        where = _tables.coordinates(angles, positions, tables := _tables.tables_in(output))
-        return where is not None and any(
-            _tables.explains(angles, each, where, tables)
-            for each in _tables.expected_now(angles, copy, layer_type)
-        )
+        expected = _tables.expected_now(angles, copy, layer_type)
+        return bool(_tables.fitting(angles, expected, positions, output))
 
     for order in ("nbs", "bsn", "sn") if count > 1 else ("bs",):
         given = [arranged(coordinates(count, limit), order) for limit in limits]
@@ -199,7 +185,8 @@ def _described(config: object, layer_type: str | None) -> tuple[list[Rotary], bo
     return [], False
 
 
-def derive(module: nn.Module, config: object, layer_type: str | None) -> Derived:
+def derive(module: nn.Module, config: object, layer_type: str | None) -> tuple[Any, Any, bool]:
+    """Returns the `Rotary` and the `Angles`, or Nones, and whether `inv_freq` defies the config."""
     described, is_certain = _described(config, layer_type)
     contradicts = is_certain and bool(frequencies(module))
     with torch.no_grad(), torch.device("cpu"), torch.autocast("cpu", enabled=False):
@@ -207,5 +194,5 @@ def derive(module: nn.Module, config: object, layer_type: str | None) -> Derived
         for rotary in itertools.chain(described, _guesses(module, layer_type)):
             # A one-axis rotation would match an M-RoPE module on text, but not on images.
             if (rotary.axes or not several) and (angles := matching(module, rotary, layer_type)):
-                return Derived(rotary, angles, contradicts and rotary not in described)
-    return Derived(None, None, contradicts)
+                return rotary, angles, contradicts and rotary not in described
+    return None, None, contradicts

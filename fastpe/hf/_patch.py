@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import functools
 import warnings
 from collections.abc import Mapping
 
 from torch import nn
 
-from . import _advice, _classes, _functions, _survey
+from .._torch import redirect
+from . import _advice, _marks, _norms, _survey
+from ._functions import classes_of
 from ._report import Report
 
 
@@ -29,19 +32,20 @@ def _named_modules(model: object) -> dict[str, nn.Module]:
 
 
 def patch(model: object) -> Report:
-    """Makes a model rotate its queries and keys with fastpe's kernel.
+    """Makes a model norm and rotate its queries and keys with fastpe's kernel.
 
     Each rotation is first compared with the model's own on a few tokens. It gets exact angles if
     fastpe reproduces its frequencies, and otherwise keeps the model's own cos and sin. A rotation
-    that fastpe cannot reproduce at all is left alone, with a warning. If nothing can be patched,
-    this raises `ValueError` and the model is as it was.
+    that fastpe cannot reproduce at all is left alone, with a warning. The norms of q and k are
+    compared in the same way. If no rotation can be patched, this raises `ValueError` and the model
+    is as it was.
 
     Args:
         model: a model of transformers, diffusers or timm, or a pipeline of diffusers. It is changed
             in place, and other models are not affected.
 
     Returns:
-        A printable report, which says what was done with each rotation, and why.
+        A printable report, which says what was done with each rotation and norm, and why.
 
     >>> from transformers import LlamaConfig, LlamaModel
     >>> model = LlamaModel(LlamaConfig(vocab_size=8, hidden_size=64, num_hidden_layers=1))
@@ -65,19 +69,23 @@ def patch(model: object) -> Report:
             "build the rotary module again from the config, and patch again",
             stacklevel=2,
         )
-    unpatch(model)
+    for module in named.values():
+        _marks.remove(module)
+    shared = functools.cache(lambda classes, is_norm: _marks.Mark(classes, {}, is_norm))
     for user in users:
-        _classes.mark(user)
-    for user in {_functions.classes_of(each): each for each in users}.values():
-        _classes.wrap_functions(user)
+        _marks.put(user, shared(classes_of(user), False))
     for each in findings:
         if each.angles:
-            _classes.mark(each.module, each.angles)
-    return report
+            _marks.put(each.module, _marks.Mark(classes_of(each.module), each.angles, False))
+    norms = tuple(_norms.survey(named, users))
+    for module in (named[each.module] for each in norms if each.norm):
+        _marks.put(module, shared(classes_of(module), True))
+    narrow = any(each.element_size() == 2 for user in users for each in user.parameters())
+    return Report(report.parts, norms, narrow)
 
 
 def unpatch(model: object) -> None:
-    """Gives a model its own rotation back.
+    """Gives a model its own rotation and norms back.
 
     Args:
         model: a model or a pipeline, as for `patch`. Nothing happens if it is not patched.
@@ -90,4 +98,5 @@ def unpatch(model: object) -> None:
     False
     """
     for module in _named_modules(model).values():
-        _classes.unmark(module)
+        _marks.remove(module)
+    redirect.restore_unused()

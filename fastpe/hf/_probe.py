@@ -26,15 +26,14 @@ import torch
 from torch import Tensor
 
 from .. import _stored, reference
+from .._torch.state import FLOATS
 from ..encodings import Rotary
 from ._forms import COLUMNS, Form, planned, rotate
-from ._functions import signature_of
+from ._functions import is_simple, signature_of
 
 __getattr__ = _stored.former_names(__name__)
 #: The sizes of the test inputs. They all differ, so a wrong order of axes cannot broadcast.
 _SIZES, _WIDTH, _SPARE_CHANNELS = (3, 5, 7), 12, 6
-_WIDE_DTYPES = (torch.float32, torch.float64)
-DTYPES = (*_WIDE_DTYPES, torch.bfloat16, torch.float16)
 #: The values to try for an int option, which is usually an axis.
 _AXES = (1, 2, -1, -2)
 
@@ -115,8 +114,8 @@ class _Trial(NamedTuple):
 
     def dtypes(self, shape: Sequence[int], table: Sequence[int]) -> dict[Any, torch.dtype]:
         found = {}
-        of_tables = _WIDE_DTYPES if self.packing == "complex" else DTYPES
-        for of_x, of_table in itertools.product(DTYPES, of_tables):
+        of_tables = FLOATS[:2] if self.packing == "complex" else FLOATS
+        for of_x, of_table in itertools.product(FLOATS, of_tables):
             inputs = [torch.ones(shape, dtype=of_x)] * self.inputs
             results = self.run(inputs, [torch.ones(table, dtype=of_table)] * 2) or ()
             dtypes = {each.dtype for each in results}
@@ -183,11 +182,6 @@ def _values(option: inspect.Parameter) -> list[object]:
         return []
     usual = {bool: (False, True), int: _AXES}.get(type(option.default), ())
     return list(dict.fromkeys([option.default, *usual]))
-
-
-def is_simple(value: object) -> bool:
-    """Returns whether the value is of a type that cannot change, and so can be part of a key."""
-    return value is None or isinstance(value, (int, float, str))
 
 
 def probe(function: FunctionType) -> Findings:

@@ -1,4 +1,4 @@
-"""The report in which `patch` says what it did with each rotation."""
+"""The report in which `patch` says what it did with each rotation and each norm."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 from .. import _stored
-from ..encodings import Rotary
+from ..encodings import RMSNorm, Rotary
 
 Status = Literal["exact", "fused", "left"]
 _WORDS = {
@@ -18,7 +18,7 @@ _WORDS = {
 
 
 class Outcome(NamedTuple):
-    """What `patch` did with one rotary module, for one layer type and one apply function."""
+    """What `patch` did with a norm, or with a rotary module for one layer type and function."""
 
     module: str
     layer_type: str | None
@@ -27,6 +27,13 @@ class Outcome(NamedTuple):
     #: The reason why the status is not "exact".
     reason: str = ""
     rotary: Rotary | None = None
+    #: What the probe found a norm to be, if it is "exact".
+    norm: RMSNorm | None = None
+
+    def __str__(self) -> str:
+        names = filter(None, (self.module, self.layer_type, self.function))
+        what = f"replaced by {self.norm}" if self.norm else _WORDS[self.status]
+        return f"{', '.join(names)}: {what}{f', since {self.reason}' * bool(self.reason)}"
 
 
 @dataclass(frozen=True)
@@ -34,6 +41,8 @@ class Report:
     """`exact`, `fused` and `left` are the `parts` of each status. Print it for a summary."""
 
     parts: tuple[Outcome, ...]
+    norms: tuple[Outcome, ...] = ()
+    is_16_bit: bool = False
 
     @property
     def exact(self) -> tuple[Outcome, ...]:
@@ -49,14 +58,14 @@ class Report:
 
     def __str__(self) -> str:
         alike = collections.defaultdict(list)
-        for outcome in self.parts:
+        for outcome in self.parts + self.norms:
             alike[outcome._replace(module="")].append(outcome.module)
-        return "\n".join(
-            f"{first}{f' and {len(rest)} more' * bool(rest)}"
-            f"{''.join(f', {each}' for each in (outcome.layer_type, outcome.function) if each)}: "
-            f"{_WORDS[outcome.status]}{f', since {outcome.reason}' * bool(outcome.reason)}"
+        lines = [
+            str(outcome._replace(module=first + f" and {len(rest)} more" * bool(rest)))
             for outcome, (first, *rest) in alike.items()
-        )
+        ]
+        note = "The model is 16-bit, so its last bits can change, and with them a greedy text."
+        return "\n".join(lines + [note] * self.is_16_bit)
 
 
 __getattr__ = _stored.former_names(__name__)

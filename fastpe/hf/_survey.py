@@ -36,10 +36,22 @@ class Finding(NamedTuple):
     contradicts: bool = False
 
 
-def _forms_of(used: object) -> list[Form]:
-    """Returns the forms in which an apply function is a rotation, that of its defaults first."""
-    findings = map(_wrapping.findings, _functions.innermost(used))
-    return [checked.form for each in findings for checked in each.calls.values()]
+def _is_kernelized(function: Any) -> bool:
+    """Returns whether the `kernels` package has put a kernel of its own in a function's place."""
+    own = getattr(type(function), "forward", None)
+    return own is not None and getattr(function.forward, "__func__", None) is not own
+
+
+def _forms(layer: nn.Module) -> dict[str, list[Form]]:
+    """Returns the forms in which each apply function is a rotation, that of its defaults first."""
+    found: dict[str, list[Form]] = {}
+    for name, each in _functions.used_by(*_functions.classes_of(layer)).items():
+        # That package may give each layer a copy of the function, and replace the copy.
+        copies = [c for c in vars(layer).get("_kernel_funcs", {}).values() if type(c) is type(each)]
+        inner = [] if any(map(_is_kernelized, [each, *copies])) else _functions.innermost(each)
+        calls = (_wrapping.wrapper_for(function).findings.calls for function in inner)
+        found[name] = [checked.form for each in calls for checked in each.values()]
+    return found
 
 
 def _paired(rotary: Rotary | None, forms: list[Form]) -> Rotary | None:
@@ -57,7 +69,7 @@ def _outcome(
     name: str, forms: list[Form], layer_type: str | None, rotary: Rotary | None, reason: str
 ) -> Outcome:
     if not forms:
-        reason = "it is no rotation of pairs that the probe knows, or other code has changed it"
+        reason = "it is no rotation of pairs that the probe knows, or other code has replaced it"
         return Outcome("", layer_type, name, "left", reason)
     status: Any = "fused" if rotary is None else "exact"
     return Outcome("", layer_type, name, status, "" if rotary else reason, _paired(rotary, forms))
@@ -65,15 +77,13 @@ def _outcome(
 
 def examine(module: nn.Module, users: list[nn.Module], config: object) -> Finding:
     """Probes one rotary module, for each layer type, with each apply function of its users."""
-    kinds = dict.fromkeys(map(_functions.classes_of, users))
-    used = {kind: _functions.used_by(*kind) for kind in kinds}
-    forms = {kind: {n: _forms_of(f) for n, f in each.items()} for kind, each in used.items()}
+    forms = {each: _forms(each) for each in users}
     functions = [pair for each in forms.values() for pair in each.items()]
-    fusing = [each for each in users if any(forms[_functions.classes_of(each)].values())]
+    fusing = [each for each in users if any(forms[each].values())]
     reason = None
     if not functions:
         reason = "no layer calls an apply function for it"
-    elif _angles.takes_positions(module) and any(each.is_meta for each in module.buffers()):
+    elif _angles.takes_positions(type(module)) and any(each.is_meta for each in module.buffers()):
         reason = "it is on the meta device, where it cannot be checked: load the weights first"
     if reason:
         return Finding(module, [], {}, [Outcome("", None, None, "left", reason)])
@@ -81,7 +91,7 @@ def examine(module: nn.Module, users: list[nn.Module], config: object) -> Findin
     found = Finding(module, fusing, {}, [])
     for layer_type in _angles.layer_types(module):
         rotary, reason = None, "its frequencies could not be derived"
-        if not _angles.takes_positions(module):
+        if not _angles.takes_positions(type(module)):
             reason = _NO_POSITIONS
         elif list(module.parameters()):
             reason = "its frequencies are learned"
@@ -139,9 +149,7 @@ def survey(named: dict[str, nn.Module]) -> list[Finding]:
         findings[name] = examine(module, [named[each] for each in users], config)
     for name, held in layers.items():
         if name not in served and not any(_is_switched_off(named[each]) for each in (name, *held)):
-            forms = {
-                n: _forms_of(f) for n, f in used_by(*_functions.classes_of(named[name])).items()
-            }
+            forms = _forms(named[name])
             reason = "no rotary module of the model computes them"
             outcomes = [_outcome(n, each, None, None, reason) for n, each in forms.items()]
             findings[name] = Finding(named[name], [named[name]] * any(forms.values()), {}, outcomes)

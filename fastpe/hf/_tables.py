@@ -16,8 +16,8 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, TypeVar, cast
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -31,7 +31,6 @@ from ._forms import unpacked
 
 #: The relative error that float32 arithmetic may give a model's angles.
 _PRECISION = 2.0**-19
-_Function = TypeVar("_Function", bound=Callable[..., Any])
 
 
 class Expected(NamedTuple):
@@ -76,13 +75,13 @@ def expected_of(rotary: Rotary) -> Expected:
     return Expected(rotary, tuple(dict.fromkeys(tuple(row.tolist()) for row in rows)), amplitude)
 
 
-def _is_dynamic(rotary: Rotary) -> bool:
+def is_dynamic(rotary: Rotary) -> bool:
     return rotary.scaling is not None and rotary.scaling["rope_type"] == "dynamic"
 
 
 def expected_now(angles: Angles, module: nn.Module, layer_type: str | None) -> Sequence[Expected]:
     """Returns the rotations that the module may have used in the call that it has just made."""
-    if _is_dynamic(angles.rotary):
+    if is_dynamic(angles.rotary):
         # Dynamic NTK scaling keeps the frequencies of the longest input so far.
         usual = getattr(module, "max_seq_len_cached", 0)
         length = int(getattr(module, f"{layer_type}_max_seq_len_cached", usual))
@@ -91,35 +90,27 @@ def expected_now(angles: Angles, module: nn.Module, layer_type: str | None) -> S
     return angles.expected
 
 
-def _unless_watched(make: _Function) -> _Function:
-    """Caches a function's tensors, except those of a tracer, which must not outlive it."""
-    cached = functools.lru_cache(maxsize=64)(make)
-    return cast(_Function, lambda *args: (make if watched() else cached)(*args))
+def _constants(
+    angles: Angles, expected: Expected, dtype: torch.dtype, device: torch.device
+) -> tuple[tuple[Tensor, ...], tuple[Tensor, ...]]:
+    """Returns the tensors that `explains` needs, and those that `exact` needs.
 
-
-@_unless_watched
-def _for_checking(
-    expected: Expected, columns: tuple[int, ...], sin_first: bool, device: torch.device
-) -> tuple[Tensor, Tensor, Tensor]:
-    """Returns each column's rates and coordinate, and the shift of the cosine for each table."""
+    The first are each column's rates and coordinate, and each table's shift of the cosine. The
+    others are a row that a rotation turns into cosines and sines, and where each table is in it.
+    """
+    columns, pairs = angles.columns, len(expected.rates[0])
     rates = [[[[row[pair] for pair in columns]]] for row in expected.rates]
     axes = [expected.rotary.axes[pair] if expected.rotary.axes else 0 for pair in columns]
-    shifts = [[math.pi / 2], [0.0]] if sin_first else [[0.0], [math.pi / 2]]
+    shifts, places = [[0.0], [math.pi / 2]], [columns, [pair + pairs for pair in columns]]
+    step, new = -1 if angles.sin_first else 1, functools.partial(torch.tensor, device=device)
     return (
-        torch.tensor(rates, dtype=torch.float32, device=device),
-        torch.tensor(axes, device=device),
-        torch.tensor(shifts, dtype=torch.float32, device=device),
+        (new(rates, dtype=torch.float32), new(axes), new(shifts[::step], dtype=torch.float32)),
+        (new([1.0] * pairs + [0.0] * pairs, dtype=dtype), *map(new, places[::step])),
     )
 
 
-@_unless_watched
-def _for_generating(
-    pairs: int, columns: tuple[int, ...], dtype: torch.dtype, device: torch.device
-) -> tuple[Tensor, Tensor, Tensor]:
-    """Returns a row that a rotation turns into cosines and sines, and where each table is in it."""
-    unit = torch.tensor([1.0] * pairs + [0.0] * pairs, dtype=dtype, device=device)
-    of_cos = torch.tensor(columns, device=device)
-    return unit, of_cos, of_cos + pairs
+#: A tracer's tensors must not outlive it, so they are never kept here.
+_remembered = functools.lru_cache(maxsize=64)(_constants)
 
 
 def is_ordinary(value: Any) -> bool:
@@ -154,22 +145,32 @@ def coordinates(angles: Angles, positions: Tensor, tables: Sequence[Any]) -> Ten
 
 def explains(angles: Angles, expected: Expected, where: Tensor, tables: Sequence[Tensor]) -> Tensor:
     """Returns a 0-d tensor that says whether the tables are a rounding of the expected ones."""
-    rates, axes, shifts = _for_checking(expected, angles.columns, angles.sin_first, where.device)
+    constants = _constants if watched() else _remembered
+    rates, axes, shifts = constants(angles, expected, tables[0].dtype, where.device)[0]
     phases = (where if where.shape[1] == 1 else where[:, axes])[:, None].float() * rates
-    own = torch.stack(list(tables), -2).reshape(where.shape[0], 2, len(angles.columns))
+    # Under autocast, `stack` refuses tables of the other 16-bit type.
+    own = torch.stack([each.float() for each in tables], -2).reshape(-1, 2, len(angles.columns))
     errors = torch.add(own, (phases - shifts).cos_(), alpha=-expected.amplitude)
     size = abs(expected.amplitude)
-    rounding = size * (torch.finfo(own.dtype).eps + _PRECISION)
+    rounding = size * (torch.finfo(tables[0].dtype).eps + _PRECISION)
     excess = torch.add(errors.abs_().amin(0), phases[0].abs(), alpha=-size * _PRECISION)
     return (excess <= rounding).all()
+
+
+def fitting(
+    angles: Angles, candidates: Sequence[Expected], positions: Tensor, output: object
+) -> tuple[Expected, ...]:
+    """Returns the candidates of whose tables a rotary module's output is a rounding."""
+    where = coordinates(angles, positions, tables := tables_in(output))
+    return tuple(e for e in candidates if where is not None and explains(angles, e, where, tables))
 
 
 def exact(
     angles: Angles, expected: Expected, where: Tensor, shape: Sequence[int], dtype: torch.dtype
 ) -> list[Tensor]:
     """Returns the two exact tables in the module's order, with this shape of the tokens."""
-    pairs = len(expected.rates[0])
-    unit, of_cos, of_sin = _for_generating(pairs, angles.columns, dtype, where.device)
+    constants = _constants if watched() else _remembered
+    unit, *indices = constants(angles, expected, dtype, where.device)[1]
     unit = unit.expand(where.shape[0], -1)
     if where.is_floating_point():
         where = where.to(torch.promote_types(where.dtype, torch.float32))
@@ -177,8 +178,7 @@ def exact(
         turned = apply_rotary(unit, expected.rotary, positions=where.view(-1))
     else:
         turned = apply_rotary(unit, expected.rotary, coordinates=where)
-    turned = turned.view(*shape, 2 * pairs)
-    indices = (of_sin, of_cos) if angles.sin_first else (of_cos, of_sin)
+    turned = turned.view(*shape, unit.shape[1])
     return [turned.gather(-1, each.expand(*shape, -1)) for each in indices]
 
 
@@ -192,9 +192,13 @@ def packed(packing: Any, tables: Sequence[Tensor]) -> Any:
     return torch.complex(*tables) if issubclass(packing, Tensor) else packing(tables)
 
 
-def _checked(
+def checked(
     angles: Angles, module: nn.Module, layer_type: str | None, positions: Tensor, output: Any
 ) -> Any:
+    """Returns the module's output, with exact values if its own are a rounding of those."""
+    if torch.compiler.is_dynamo_compiling() and is_dynamic(angles.rotary):
+        # Each length has frequencies of its own, and would be compiled anew.
+        return torch.compiler.disable(checked)(angles, module, layer_type, positions, output)
     tables = own = tables_in(output)
     if (where := coordinates(angles, positions, own)) is None:
         return output
@@ -203,13 +207,3 @@ def _checked(
         ours = exact(angles, expected, where, own[0].shape[:-1], own[0].dtype)
         tables = [torch.where(holds, ours[k], tables[k]) for k in range(2)]
     return packed(type(output), tables)
-
-
-def checked(
-    angles: Angles, module: nn.Module, layer_type: str | None, positions: Tensor, output: Any
-) -> Any:
-    """Returns the module's output, with exact values if its own are a rounding of those."""
-    if torch.compiler.is_compiling() and _is_dynamic(angles.rotary):
-        # Each length has frequencies of its own, and would be compiled anew.
-        return torch.compiler.disable(_checked)(angles, module, layer_type, positions, output)
-    return _checked(angles, module, layer_type, positions, output)

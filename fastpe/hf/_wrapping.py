@@ -11,15 +11,16 @@ import functools
 import threading
 from collections.abc import Sequence
 from types import CodeType, FunctionType
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from .._torch import redirect
 from .._torch.state import PLAIN_TYPES
-from . import _forms, _redirect
-from ._functions import Nested, names_in
-from ._probe import Findings, is_simple, probe
+from . import _forms
+from ._functions import globals_of, is_simple
+from ._probe import Findings, probe
 
 
 class _Running(threading.local):
@@ -31,24 +32,7 @@ class _Running(threading.local):
 RUNNING = _Running()
 
 
-class _Described(NamedTuple):
-    """The properties of a tensor that decide how it is rotated.
-
-    `_Wrapper` collects them in a plain tuple at each call, because that is quicker to build.
-    """
-
-    shape: Sequence[int]
-    strides: Sequence[int]
-    dtype: torch.dtype
-    device: torch.device
-
-
-def _is_transposed(x: _Described) -> bool:
-    """Returns whether `(B, H, S, D)` lies in memory as `(B, S, H, D)`, with several tokens."""
-    return len(x.shape) == 4 and x.shape[2] > 1 and 0 < x.strides[1] <= x.strides[2]
-
-
-class _Wrapper:
+class _Wrapper(redirect.Wrapper):
     """What a wrapped function calls, with the present values of its helpers and its arguments."""
 
     def __init__(self, own: FunctionType, helpers: tuple[object, ...], findings: Findings) -> None:
@@ -98,18 +82,21 @@ def _planned(
     """Returns the call for the inputs, cos and sin that are described, if the probe checked one."""
     if len(tensors) != wrapper.findings.inputs + 2:
         return None
-    *inputs, cos, sin = described = [_Described(*each) for each in tensors]
-    x = inputs[0]
-    if any(each.device != x.device for each in described) or len(inputs[-1].shape) != len(x.shape):
+    (*shapes, cos, sin), strides, (*dtypes, of_cos, of_sin), devices = zip(*tensors)  # noqa: B905
+    if any(each != devices[0] for each in devices) or len(shapes[-1]) != len(shapes[0]):
         return None
-    if inputs[-1].dtype != x.dtype or sin.dtype != cos.dtype or sin.shape != cos.shape:
+    if dtypes[-1] != dtypes[0] or of_sin != of_cos or sin != cos:
         return None
-    checked = wrapper.findings.calls.get((packing, len(x.shape), len(cos.shape), *options))
-    if checked is None or (dtype := checked.dtypes.get((x.dtype, cos.dtype))) is None:
+    checked = wrapper.findings.calls.get((packing, len(shapes[0]), len(cos), *options))
+    if checked is None or (dtype := checked.dtypes.get((dtypes[0], of_cos))) is None:
         return None
-    shapes, transposed = [each.shape for each in inputs], all(map(_is_transposed, inputs))
-    call = _forms.planned(checked.form, shapes, cos.shape, transposed)
-    if call is not None and dtype != x.dtype:
+    # This says whether `(B, H, S, D)` lies in memory as `(B, S, H, D)`, with several tokens.
+    transposed = all(
+        len(shape) == 4 and shape[2] > 1 and 0 < strides[k][1] <= strides[k][2]
+        for k, shape in enumerate(shapes)
+    )
+    call = _forms.planned(checked.form, shapes, cos, transposed)
+    if call is not None and dtype != dtypes[0]:
         # The model's own function widens its result, and the key-value cache has that dtype.
         call.for_inputs.insert(0, lambda each: each.to(dtype))
     return call
@@ -118,47 +105,31 @@ def _planned(
 _remembered = functools.lru_cache(maxsize=256)(_planned)
 
 
-def _helpers(code: CodeType, scope: dict[str, Any]) -> dict[str, object]:
-    """Returns the global functions and settings that the code uses, directly or through others."""
-    found: dict[str, object] = {}
-    codes = [code]
-    for each in codes:
-        for name in names_in(each):
-            if name in scope and name not in found:
-                if callable(value := scope[name]) or is_simple(value):
-                    found[name] = value
-                if isinstance(value, FunctionType) and value.__globals__ is scope:
-                    codes.append(value.__code__)
-    return found
+def _helpers(function: FunctionType) -> dict[str, object]:
+    """Returns the functions and settings of its own file that the function uses."""
+    return {
+        name: value
+        for (user, name), value in globals_of(function).items()
+        if user.__globals__ is function.__globals__ and (callable(value) or is_simple(value))
+    }
 
 
 @functools.lru_cache(maxsize=256)
-def _probed(function: FunctionType | Nested, code: CodeType, *helpers: object) -> _Wrapper:
+def _probed(function: FunctionType, _code: CodeType, *helpers: object) -> _Wrapper:
     """Returns a wrapper around the function's own code, which is probed with these helpers."""
-    own = _redirect.with_code(function, code)
-    found = probe(own)
+    found = probe(own := redirect.own(function))
     # A helper with a closure is somebody's wrapper, which must run, and may change what it does.
     if any(isinstance(each, FunctionType) and each.__closure__ for each in helpers):
         found.calls.clear()
     return _Wrapper(own, helpers, found)
 
 
-def _wrapper_for(function: FunctionType | Nested) -> _Wrapper:
-    code, scope = _redirect.code_and_scope(function)
-    present: _Wrapper | None = _redirect.wrapper_of(function)
-    code = present.own.__code__ if present else code
-    helpers = tuple(_helpers(code, scope).values())
-    return present if present and present.helpers == helpers else _probed(function, code, *helpers)
+def wrapper_for(function: FunctionType) -> _Wrapper:
+    """Returns a wrapper with the probe's findings about the function as it is now."""
+    return _probed(function, redirect.own_code(function), *_helpers(function).values())
 
 
-def findings(function: FunctionType | Nested) -> Findings:
-    """Returns what the probe finds out about the function as it is now, without changing it."""
-    return _wrapper_for(function).findings
-
-
-def wrap(function: FunctionType | Nested) -> None:
-    """Makes the function call a wrapper, unless it already does or is no rotation."""
-    wrapper = _wrapper_for(function)
-    if wrapper is not _redirect.wrapper_of(function) and wrapper.findings.calls:
-        own = wrapper.own
-        _redirect.redirect(function, wrapper, _helpers(own.__code__, own.__globals__))
+def wrap(function: FunctionType, mark: object) -> None:
+    """Makes the function call a wrapper for as long as the mark lives, unless it is no rotation."""
+    if (wrapper := wrapper_for(function)).findings.calls:
+        redirect.redirect(function, wrapper, mark, _helpers(function))

@@ -5,7 +5,8 @@ try:
 except ModuleNotFoundError as _error:
     if _error.name != "torch":
         raise
-    raise ModuleNotFoundError("fastpe.nn needs PyTorch: pip install torch", name="torch") from None
+    _words = "fastpe.nn and fastpe.hf need PyTorch: pip install torch"
+    raise ModuleNotFoundError(_words, name="torch") from None
 
 from ._convert import convert
 from .features import FourierEmbedding, NerfEncoding, RandomFourierFeatures

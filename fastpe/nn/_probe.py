@@ -1,171 +1,129 @@
-"""Running a copy of a hand-written module, to learn what it does and to compare ours with it.
+"""Running a copy of a hand-written module, to learn whether its calls would reach the kernel.
 
-Equal numbers on a few probes would not rule out a clamp at some large value, say. So each probe
-also watches which of PyTorch's functions are applied to x, and allows only a few.
+The probe decides only whether a module is worth converting, and what the report says. A converted
+module's results do not depend on it, because its own code runs at every call.
 """
 
 import contextlib
 import copy
+import operator
 import pickle
 import random
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
 
-from ..additive import encode
-from ..encodings import Sinusoidal
-from ._report import Doubt, Recipe
-from ._structure import tensors
-from .sequences import PositionalEncoding
+from ._converted import MARK
+from ._extended import Layout
+from ._report import Doubt
+from ._stand_in import Call, Escaped, StandIn, sequence_axis
+from ._structure import tables, tensors
 
-# A module may ask x for these facts.
-_FACTS = {"size", "shape", "dim", "ndim", "len", "dtype", "device", "is_cuda"}
-# It may apply these functions to x.
-_STEPS = {"add", "mul", "div", "truediv", "transpose", "permute", "contiguous", "clone"}
-_STEPS |= {"radd", "iadd", "rmul", "imul", "itruediv"}
-# It may pass x to these methods of its table, which read none of x's values.
-_LIKE = {"to", "type_as", "expand_as"}
-# Dropout multiplies by this during a probe. That draws no mask, and shows what was dropped out.
-_MARK = -2.0
+
+class Sum(NamedTuple):
+    """One sum that a module made, as the kernel would get it."""
+
+    axis: int
+    rows: Tensor
+    scale: Any
+    dropout: float
+
+
+class Findings(NamedTuple):
+    scale: Any
+    dropout: float
+    #: This is None unless the module adds the first rows of one of its tables.
+    layout: Layout | None
 
 
 class _Failure(Doubt):
     """The module does not work on an input of this shape, which may be as it should be."""
 
 
-class _Watch(TorchFunctionMode):
-    """Notes each dropout, and anything else that is done to x that our module would not do.
+class _Watched(Call):
+    """A call that notes what is done to x, and runs no kernel."""
 
-    Only x needs a gradient, so a tensor that needs one has been computed from x.
-    """
-
-    def __init__(self, x: Tensor) -> None:
+    def __init__(self) -> None:
         super().__init__()
-        self.x = x
-        self.rates: list[float] = []
-        self.doubts: list[str] = []
+        self.sums: list[Sum] = []
+        self.others: list[str] = []
 
-    def _dropout(self, input: Tensor, p: float, training: bool, inplace: bool) -> Tensor:
-        if not training:
-            return input
-        self.rates.append(float(p))
-        if not input.requires_grad:
-            self.doubts.append("it applies dropout to something other than the sum")
-        return input.mul_(_MARK) if inplace else input * _MARK
+    def add(self, x: Tensor, rows: Tensor, scale: Any, dropout: float) -> Tensor:
+        self.sums.append(Sum(sequence_axis(x.shape, rows.shape) or 0, rows, scale, dropout))
+        result: Tensor = x * scale + rows
+        return result
 
-    def __torch_function__(
-        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
-        kwargs = kwargs or {}
-        if func is nn.functional.dropout:
-            return self._dropout(*args, **kwargs)
-        # Reading a property arrives as the `__get__` of that property.
-        spelled = getattr(func, "__name__", str(func))
-        spelled = func.__self__.__name__ if spelled == "__get__" else spelled  # type: ignore[attr-defined]
-        name = spelled.strip("_")
-        given = [
-            each
-            for argument in (*args, *kwargs.values())
-            for each in (argument if isinstance(argument, (list, tuple)) else [argument])
-            if isinstance(each, Tensor)
-        ]
-        if name not in _FACTS and any(each.requires_grad for each in given):
-            writes = spelled == f"{name}_" or name[0] == "i"
-            if any(each.requires_grad and each.is_leaf and each is not self.x for each in given):
-                self.doubts.append("it uses a trainable tensor from elsewhere")
-            elif name not in _STEPS and (name not in _LIKE or given[0].requires_grad):
-                self.doubts.append(f"it also applies {name} to x")
-            elif writes and given[0].data_ptr() == self.x.data_ptr():
-                self.doubts.append("it overwrites its input, which its caller may rely on")
-            elif name in _STEPS and not torch.is_grad_enabled():
-                self.doubts.append("it changes the gradient")
-        return func(*args, **kwargs)
+    def compute(self, x: Tensor, scale: Any = 1.0, rows: Any = None, dropout: float = 0.0) -> Any:
+        if rows is None:
+            self.others.append("dropout" if dropout else "mul")
+            return x * scale
+        return self.add(x, rows, scale, dropout)
+
+    def run(self, function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+        if function is nn.functional.dropout:
+            self.others.append("dropout")
+            return args[0]
+        result = super().run(function, args, kwargs)
+        if isinstance(result, Tensor) and result.requires_grad:
+            self.others.append(function.__name__.strip("_"))
+        return result
 
 
-def _summary(value: object) -> object:
-    """Describe a module's attributes well enough to tell whether a call has changed them."""
-    if isinstance(value, dict):
-        return {name: _summary(each) for name, each in value.items()}
-    if isinstance(value, Tensor):
-        return id(value), value.shape, repr(value.sum().item())
-    return repr(value)
-
-
-def _run(twin: nn.Module, x: Tensor, training: bool) -> tuple[Tensor, list[float]]:
-    """Return the module's result, and the rate of each dropout that it applied."""
-    twin.train(training)
-    before, watch = _summary(vars(twin)), _Watch(x)
-    failure = result = None
+def _run(twin: nn.Module, shape: tuple[int, ...], training: bool) -> Sum:
+    """Return the one sum that the module makes for an x of this shape, or raise `Doubt`."""
+    x, call = torch.zeros(shape, dtype=torch.float32, requires_grad=True).clone(), _Watched()
     try:
-        with watch:
-            result = twin.forward(x)
+        result = twin.train(training).forward(call.stand_in(x, x))
+        kind, result = type(result), call.value(result)
+    except Escaped as error:
+        raise Doubt(f"it {error}") from None
     except Exception as error:
-        failure = f"it raises {type(error).__name__} for x of shape {tuple(x.shape)}"
-    if watch.doubts:
-        raise Doubt(watch.doubts[0])
-    if _summary(vars(twin)) != before:
-        raise Doubt("a call changes its own attributes")
-    if failure:
-        raise _Failure(failure)
+        raise _Failure(f"it raises {type(error).__name__} for x of shape {shape}") from None
+    if x._version:
+        raise Doubt("it overwrites its input, which its caller may rely on")
     if not isinstance(result, Tensor):
-        raise Doubt(f"it returns a {type(result).__name__}, and not one tensor")
-    if not result.requires_grad:
-        raise Doubt("it does not add its table to its input")
-    if result.shape != x.shape:
-        raise _Failure(f"it turns x of shape {tuple(x.shape)} into {tuple(result.shape)}")
-    return result, watch.rates
+        raise Doubt(f"it returns a {kind.__name__}, and not one tensor")
+    if call.others == ["add"] and not call.sums:
+        raise _Failure(f"what it adds to x of shape {shape} is not a row for each position")
+    if call.others:
+        raise Doubt(f"it also applies {call.others[0]} to x")
+    if len(call.sums) != 1 or kind is not StandIn:
+        raise Doubt("it does not return its input plus one table")
+    if call.escaped():
+        raise Doubt("it keeps x, or a tensor that is computed from x")
+    return call.sums[0]
 
 
-def _learn(twin: nn.Module, encoding: Sinusoidal, rows: int, dim: int) -> Recipe:
-    """Measure the sequence axis, the scale and the dropout, on the first shape that works."""
+def _observe(twin: nn.Module, name: str) -> Findings:
+    """Run the module on the first shape that suits both it and the table of this name."""
+    table = operator.attrgetter(name)(twin).flatten(0, -2)
+    rows, width = table.shape
     failures = []
+    batch = 3 if rows == 2 else 2  # The two sizes must differ, to tell their axes apart.
     # A module that adds its whole table takes only the last two shapes.
-    for tokens in ((2, 3), (2, rows), (rows, 2)):
-        x = torch.zeros(*tokens, dim, dtype=torch.float64, requires_grad=True)
+    for tokens in ((2, 3), (batch, rows), (rows, batch)):
         try:
-            (result, _), (_, rates) = _run(twin, x, False), _run(twin, x, True)
+            sums = [_run(twin, (*tokens, width), training) for training in (False, True)]
         except _Failure as failure:
             failures.append(failure)
             continue
-        scale = torch.autograd.grad(result[0, 0, 0], x)[0][0, 0, 0].item()
-        if not np.isfinite(scale) or not all(0 <= each <= 1 for each in rates):
-            raise Doubt(f"its scale is {scale} and its dropout rates are {rates}")
-        return Recipe(encoding, scale, rates[0] if rates else 0.0, torch.equal(*result[:2]))
+        added = [each.rows.flatten(0, -2) for each in sums]
+        layout, outer = None, int(len(added[0]) == tokens[1])
+        if all(torch.equal(each, table[: len(each)]) for each in added):
+            longer = (rows + 1, 1, width) if outer == 0 else (1, rows + 1, width)
+            layout = Layout(name, outer, sums[0].axis, _fails(twin, longer))
+        return Findings(sums[1].scale, sums[1].dropout, layout)
     raise failures[0]
 
 
-def _compare(twin: nn.Module, recipe: Recipe, rows: int, dim: int) -> None:
-    """Check that our module gives the same numbers wherever this one works, in both modes."""
-    ours = PositionalEncoding(recipe.encoding, scale=recipe.scale, batch_first=recipe.batch_first)
-    tokens = [(2, 3), (3, 2), (4, 1), (1, rows // 2), (1, rows), (1, rows + 1)]
-    usual = [(*(each if recipe.batch_first else each[::-1]), dim) for each in tokens]
-    generator, compared = torch.Generator().manual_seed(0), False
-    for shape in (*usual, (3, dim), (2, 3, 4, dim), (2, 3, dim - 2)):
-        x = torch.rand(shape, dtype=torch.float32, generator=generator).requires_grad_()
-        for training in (False, True):
-            try:
-                result, rates = _run(twin, x, training)
-            except _Failure:
-                continue
-            if rates and not training:
-                raise Doubt("it applies dropout in eval mode too")
-            if len(rates) > 1 or (training and sum(rates) != recipe.dropout):
-                raise Doubt("it applies dropout more than once, or at a rate that varies")
-            error = ours(x.detach()).sub_(result.detach(), alpha=1 / _MARK if rates else 1)
-            # Both sides round a product, a sum and the encoding to float32.
-            allowed = 4e-7 * (abs(recipe.scale) + abs(recipe.encoding.amplitude))
-            if result.dtype != x.dtype or not error.abs_().max() <= allowed:
-                raise Doubt(
-                    f"its result is not dropout(scale * x + PE) for x of shape {shape}, in "
-                    f"{'training' if training else 'eval'} mode"
-                )
-            compared = True
-    if not compared:
-        raise Doubt("it fails on every float32 probe")
+def _fails(twin: nn.Module, shape: tuple[int, ...]) -> bool:
+    with contextlib.suppress(Exception):
+        twin.eval().forward(torch.zeros(shape, dtype=torch.float32))
+        return False
+    return True
 
 
 @contextlib.contextmanager
@@ -183,28 +141,40 @@ def _drawing_nothing() -> Iterator[None]:
             torch.set_rng_state(torch.from_numpy(before[0]))
             np.random.set_state(before[1])
             random.setstate(before[2])
-            raise Doubt("it draws random numbers other than through nn.Dropout or F.dropout")
+            raise Doubt("it draws random numbers other than for dropout of the sum")
 
 
-def _twin(module: nn.Module, table: Tensor, exact: Tensor) -> nn.Module:
-    """Return a copy of the module on the CPU, with `exact` in place of its table.
+def _on_host(tensor: Tensor) -> Tensor:
+    """Return a float32 copy on the CPU. A tensor on the meta device gets values that all differ."""
+    if tensor.is_meta:
+        tensor = torch.arange(tensor.numel()).view(tensor.shape).to(tensor.dtype)
+    dtype = torch.float32 if tensor.is_floating_point() else tensor.dtype
+    return tensor.detach().to("cpu", dtype, copy=True)
 
-    The stored table has been checked already. Without its rounding, the results can be compared
-    closely even where it is in bfloat16.
-    """
-    others = [each for each in tensors(module).values() if each is not table]
+
+def _twin(module: nn.Module) -> nn.Module:
+    """Return an unconverted copy of the module on the CPU, which has no hooks."""
     try:
-        copies = {id(each): each.detach().to("cpu", copy=True) for each in others}
-        return copy.deepcopy(module, copies | {id(table): exact.reshape(table.shape)})
+        copies: dict[int, Any] = {
+            id(each): _on_host(each) for m in module.modules() for each in tensors(m).values()
+        }
+        copies |= {id(v): type(v)() for k, v in vars(module).items() if k.endswith("_hooks")}
+        twin = copy.deepcopy(module, copies)
     except Exception as error:
         raise Doubt(f"it cannot be copied for a probe: {error}") from error
+    vars(twin).pop(MARK, None)
+    return twin
 
 
-def probe(module: nn.Module, table: Tensor, encoding: Sinusoidal) -> Recipe:
-    """Return the arguments with which our module gives this one's numbers, or raise `Doubt`."""
-    rows, dim = table.numel() // table.shape[-1], table.shape[-1]
+def probe(module: nn.Module) -> Findings:
+    """Return what the module computes, or raise `Doubt` unless one kernel can do all of it."""
+    found, doubts = [], []
     with torch.inference_mode(False), torch.enable_grad(), torch.device("cpu"), _drawing_nothing():
-        twin = _twin(module, table, encode(rows, dim, encoding, dtype=torch.float32))
-        recipe = _learn(twin, encoding, rows, dim)
-        _compare(twin, recipe, rows, dim)
-    return recipe
+        for name in tables(module):
+            try:
+                found.append(_observe(_twin(module), name))
+            except _Failure as failure:
+                doubts.append(failure)
+    if not found:
+        raise doubts[0]
+    return next((each for each in found if each.layout), found[0])

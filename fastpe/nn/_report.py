@@ -11,31 +11,35 @@ class Doubt(Exception):
 
 
 class Recipe(NamedTuple):
-    """The arguments of the `PositionalEncoding` that does what a hand-written module does."""
+    """The arguments of fastpe's module that does what a hand-written one did on the probes."""
 
-    encoding: Sinusoidal
+    #: This is None if the table is not sinusoidal.
+    encoding: Sinusoidal | None
     scale: float
     dropout: float
     batch_first: bool
 
-    def call(self, dim: int, states_axes: bool) -> str:
+    def call(self, rows: int, dim: int, states_axes: bool) -> str:
         """Return the constructor call as source code, without the arguments that are defaults.
 
         With `states_axes` it has `batch_first` all the same, which loading the old table needs.
         """
-        changed = [
-            f"{field.name}={value!r}"
-            for field in dataclasses.fields(self.encoding)
-            if (value := getattr(self.encoding, field.name)) != field.default
-        ]
-        words = [f"fastpe.Sinusoidal({', '.join(changed)})"] if changed else []
+        name, words = "LearnedPositionalEncoding", [str(rows), str(dim)]
+        if self.encoding is not None:
+            changed = [
+                f"{field.name}={value!r}"
+                for field in dataclasses.fields(self.encoding)
+                if (value := getattr(self.encoding, field.name)) != field.default
+            ]
+            name = "PositionalEncoding"
+            words = [f"fastpe.Sinusoidal({', '.join(changed)})"] if changed else []
         if self.scale != 1:
             words.append(f"scale={dim}**0.5" if self.scale == dim**0.5 else f"scale={self.scale}")
         if self.dropout:
             words.append(f"dropout={self.dropout}")
         if states_axes or not self.batch_first:
             words.append(f"batch_first={self.batch_first}")
-        return f"fastpe.nn.PositionalEncoding({', '.join(words)})"
+        return f"fastpe.nn.{name}({', '.join(words)})"
 
 
 class Outcome(NamedTuple):
@@ -43,19 +47,20 @@ class Outcome(NamedTuple):
 
     #: The module's first name in the model. The model's own name is empty.
     module: str
-    #: The constructor call that makes the replacement, or None if the module was left alone.
+    #: The constructor call of fastpe's module that computes the same, or None if there is none.
     call: str | None = None
-    #: The reason why it was left alone.
+    #: The reason why it was left alone, or empty if it was sped up.
     reason: str = ""
 
     def __str__(self) -> str:
-        what = f"replaced by {self.call}" if self.call else f"left alone, since {self.reason}"
+        what = f"left alone, since {self.reason}" if self.reason else "sped up"
+        what += f", and computes what {self.call} does" if self.call else ""
         return f"{self.module or 'the model itself'}: {what}"
 
 
 @dataclasses.dataclass(frozen=True)
 class Report:
-    """`replaced` and `left` list what became of each module. Print it for a summary."""
+    """`replaced` lists the modules that were sped up, and `left` the others. It is printable."""
 
     replaced: tuple[Outcome, ...]
     left: tuple[Outcome, ...]

@@ -1,4 +1,4 @@
-"""Checking the table that a hand-written module left in a checkpoint against an encoding."""
+"""Comparing a hand-written module's table, or the one in its checkpoint, with an encoding."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -7,10 +7,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ..analysis import identify
+from ..encodings import Sinusoidal
 from ..reference import concat_positional, encode
 
 # The number of values to compare at once, which bounds the memory used.
 _PIECE = 2**17
+# This many rows are enough to fix a sinusoidal table's base.
+_FITTED = 4096
 
 
 def is_table(stored: Tensor) -> bool:
@@ -74,3 +78,13 @@ def mismatch(stored: Tensor, encoding: Any) -> str | None:
         return _first_difference(stored.detach().flatten(0, -2), encoding)
     except ValueError as error:
         return str(error)
+
+
+def encoding_of(table: Tensor) -> Sinusoidal | None:
+    """Return the encoding that every row of an (S, D) table follows, or None if there is none."""
+    if table.is_meta:
+        return None
+    # A smaller table cannot tell encodings apart, so only the usual one is tried.
+    is_telling = table.shape[0] >= 3 and table.shape[1] >= 4
+    found = identify(table[:_FITTED].detach()) if is_telling else Sinusoidal()
+    return found if found and mismatch(table, found) is None else None

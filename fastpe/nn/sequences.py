@@ -173,7 +173,7 @@ class PositionalEncoding(_Additive):
     tensor([[[0., 1., 0., 1.]]])
     """
 
-    # `convert` sets this to the name of the replaced module's table.
+    # The key of a hand-written module's table in a checkpoint. A pickle may hold another.
     _table_name = "pe"
 
     @explained

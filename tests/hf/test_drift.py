@@ -173,6 +173,13 @@ def _swap_rotary_module(twins):
         _scale_frequencies(model)
 
 
+def _edit_norms(model):
+    for name, each in model.named_modules():
+        if name.endswith("k_norm"):
+            each.eps = each.variance_epsilon = 0.3
+            each.weight.data[1] = -2
+
+
 ACTIONS = {
     "patch": _patch,
     "unpatch": lambda t: fastpe.hf.unpatch(t.models[0]),
@@ -207,6 +214,7 @@ ACTIONS = {
     "take no shortcut, as on a GPU": lambda t: t.stack.enter_context(
         mock.patch.object(_shortcut, "take", return_value=None)
     ),
+    "edit norms": lambda t: t.each(_edit_norms),
     "swap rotary": _swap_rotary_module,
     "checkpoint": lambda t: t.each(lambda m: _checkpoint(m, False)),
     "checkpoint reentrant": lambda t: t.each(lambda m: _checkpoint(m, True)),

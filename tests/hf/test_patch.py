@@ -2,20 +2,29 @@
 
 import contextlib
 import copy
+import functools
+import gc
 import io
+import pickle
+import sys
 import types
 
 import pytest
 import torch
+from torch.nn.utils import parametrize
 from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
 from transformers import CONFIG_MAPPING, AutoModel, AutoModelForCausalLM
+from transformers.modeling_layers import GradientCheckpointingLayer
 from transformers.models.llama import modeling_llama
 
 import fastpe
+from fastpe.hf._functions import unwrapped
 
 from ..support import tiny
 from ..support.marks import thorough_unless, thorough_when
 from ..support.processes import run_python
+from .watching import own_rotations
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("error:fastpe.hf")]
 peft, hooks = map(pytest.importorskip, ("peft", "accelerate.hooks"))  # `make gpu-check` lacks them
@@ -39,10 +48,10 @@ def test_one_instance_alone_and_back_again():
     model, other = tiny.model(), tiny.model()
     before, classes = model(IDS).logits, [type(each) for each in model.modules()]
     assert fastpe.hf.patch(model) == fastpe.hf.patch(model)
+    assert [type(each) for each in model.modules()] == classes
     assert _is_exact(model) and not _is_exact(other) and not _is_exact(tiny.model())
     for _ in range(2):
         fastpe.hf.unpatch(model)
-        assert [type(each) for each in model.modules()] == classes
         assert torch.equal(model(IDS).logits, before)
 
 
@@ -129,10 +138,12 @@ def test_compile_with_a_full_graph(name):
     assert "fastpe.rotate_qk" not in graphs[0]
 
 
-def test_compile_notices_a_patch_and_takes_any_length():
+@pytest.mark.parametrize("is_first", [False, pytest.param(True, marks=pytest.mark.thorough)])
+def test_compile_notices_a_patch_and_takes_any_length(is_first):
     torch.compiler.reset()
-    model, plain = tiny.model(num_hidden_layers=1), tiny.model(num_hidden_layers=1)
-    fastpe.hf.patch(tiny.model())  # The family's apply function is wrapped from here on.
+    model, plain, other = (tiny.model("granite", num_hidden_layers=1) for _ in range(3))
+    gc.collect()
+    (fastpe.hf.unpatch if is_first else fastpe.hf.patch)(other)  # This decides what is wrapped.
     compiled = torch.compile(model, fullgraph=True, dynamic=True, backend="eager")
     assert not _is_exact(compiled)
     fastpe.hf.patch(model)
@@ -283,14 +294,111 @@ def test_print_shows_the_patch():
     assert repr(model) == before
 
 
-def test_a_class_that_another_library_has_derived_from_ours():
-    model, expected = _patched(), tiny.model()(IDS).logits
-    for each in (model.model.rotary_emb, *(layer.self_attn for layer in model.model.layers)):
-        each.__class__ = type("Sharded", (type(each),), {})
-    fastpe.hf.unpatch(model)
-    assert torch.equal(model(IDS).logits, expected) and "fastpe" not in repr(model)
+def _gradients(model):
+    model.zero_grad()
+    model(IDS, labels=IDS, use_cache=False).loss.backward()
+    return [each.grad for each in model.parameters()]
+
+
+@pytest.mark.parametrize("first", [True, False])
+def test_a_layer_whose_forward_is_checkpointed_or_called_directly(first):
+    model = (_patched if first else tiny.model)("qwen3")
+    for attn in (layer.self_attn for layer in model.model.layers):
+        attn.forward = functools.partial(checkpoint, attn.forward, use_reentrant=False)
+    if not first:
+        assert len(fastpe.hf.patch(model).norms) == 4
+    with own_rotations() as unfused:
+        assert_close(_gradients(model), _gradients(tiny.model("qwen3")), **CLOSE)
+    assert not unfused
+
+
+def apply_rotary(x, cos, sin):
+    return x * cos + modeling_llama.rotate_half(x) * sin
+
+
+class _Rotating(GradientCheckpointingLayer):
+    calls = 0
+
+    def forward(self, x, cos, sin):
+        self.calls += 1
+        return apply_rotary(x, cos, sin).sin()
+
+
+def test_checkpointing_stays_on_under_an_accelerate_hook():
+    layer, x = _Rotating(), torch.rand(2, 3, 5, 8, requires_grad=True)
+    layer.gradient_checkpointing = True
+    layer._gradient_checkpointing_func = functools.partial(checkpoint, use_reentrant=False)
+    fastpe.hf.patch(hooks.add_hook_to_module(layer, hooks.ModelHook()))
+    with own_rotations() as unfused:
+        layer(x, *torch.rand(2, 5, 8)).sum().backward()
+    assert layer.calls == 2 and not unfused
+
+
+@pytest.mark.parametrize("first", [True, False])
+def test_a_parametrization_can_be_removed(first):
+    model = _patched() if first else tiny.model()
+    attn = model.model.layers[0].self_attn
+    attn.gain = torch.nn.Parameter(torch.ones(1))
+    parametrize.register_parametrization(attn, "gain", torch.nn.Identity())
+    if not first:
+        fastpe.hf.patch(model)
+    parametrize.remove_parametrizations(attn, "gain")
+    assert type(attn) is modeling_llama.LlamaAttention
+    with own_rotations() as unfused:
+        assert _is_exact(pickle.loads(pickle.dumps(model)))
+    assert not unfused
+
+
+def test_a_float16_model_with_dynamic_scaling_under_bfloat16_autocast():
+    how = {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0}, "max_position_embeddings": 4}
+    given = torch.zeros(1, dtype=torch.float16), torch.arange(9)[None]
+    with torch.autocast("cpu"):
+        ours, theirs = (m(**how).half().model.rotary_emb(*given) for m in (_patched, tiny.model))
+    assert_close(ours, theirs, rtol=0, atol=2e-3)
+
+
+def test_what_the_kernels_package_has_replaced_is_reported_as_left():
+    kernels = pytest.importorskip("kernels", "0.19")
+
+    def kernelized(name, forward):
+        kernel, model = (
+            type("Kernel", (torch.nn.Module,), {"forward": forward}),
+            tiny.model("qwen3"),
+        )
+        repository = type("Repository", (), {"load": lambda _: kernel})()
+        with kernels.use_kernel_mapping({name: {"cpu": repository}}, inherit_mapping=False):
+            return kernels.kernelize(model, mode=kernels.Mode.INFERENCE, device="cpu")
+
+    with pytest.raises(ValueError, match=r"apply_rotary_pos_emb: left alone.* has replaced it"):
+        fastpe.hf.patch(kernelized("rotary_pos_emb", lambda _, q, k, cos, sin, axis=1: (q, k)))
+    report = fastpe.hf.patch(kernelized("RMSNorm", lambda _, x: x))
+    assert report.exact and {each.status for each in report.norms} == {"left"}
+
+
+def test_the_last_unpatch_leaves_nothing_in_the_library():
+    model = tiny.model("exaone4")  # No other test patches this family.
+    family = sys.modules[type(model).__module__]
+
+    def state():
+        members = [*vars(family).values(), *(type(each).forward for each in model.modules())]
+        return set(vars(family)), [
+            f.__code__ for each in members for f in unwrapped(each) if f.__globals__ is vars(family)
+        ]
+
+    before = state()
     fastpe.hf.patch(model)
-    assert _is_exact(model) and repr(model).count("fastpe") == 2
+    twin = copy.deepcopy(model)
+    fastpe.hf.unpatch(model)
+    assert state() != before
+    with own_rotations():
+        twin(IDS)
+    fastpe.hf.unpatch(twin)
+    assert state() == before
+
+
+def test_the_report_of_a_16_bit_model_says_that_a_text_can_change():
+    assert "greedy text" in str(fastpe.hf.patch(tiny.model().bfloat16()))
+    assert "greedy text" not in str(fastpe.hf.patch(tiny.model()))
 
 
 def test_a_pickle_works_in_a_process_that_has_patched_nothing(tmp_path):

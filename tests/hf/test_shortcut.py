@@ -12,7 +12,7 @@ from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding
 
 import fastpe
 from census import fit, keys, models
-from fastpe.hf import _angles, _classes, _shortcut
+from fastpe.hf import _angles, _marks, _shortcut
 
 from ..support import tiny
 from .watching import own_tables
@@ -36,6 +36,7 @@ def _twins(name="llama", cls=None):
 def test_no_cosine_is_computed_even_by_a_cast_copy(dtype):
     patched, plain = _twins()
     patched, x = copy.deepcopy(patched).to(dtype), X.to(dtype)
+    patched(x, POSITIONS)  # The first call of each kind probes the module's own code.
     with torch.profiler.profile() as profile:
         cos, sin = patched(x, POSITIONS)
     assert not {"aten::cos", "aten::cos_"} & {each.key for each in profile.key_averages()}
@@ -129,9 +130,9 @@ def _derived(site):
     with contextlib.suppress(Exception):  # Some rotary modules cannot be built alone.
         subject = keys.Subject(type(site.rotary), type(site.config), fit.layer_types(site)[0])
         module = subject.module(config := subject.config(**fit.sections(subject)[1]))
-        if _angles.takes_positions(module):
+        if _angles.takes_positions(type(module)):
             found = {k: _angles.derive(module, config, k) for k in _angles.layer_types(module)}
-            return module, {k: each.angles for k, each in found.items() if each.angles}
+            return module, {k: angles for k, (_, angles, _) in found.items() if angles}
     return None, {}
 
 
@@ -141,7 +142,7 @@ def test_in_every_family_the_shortcut_gives_what_the_checked_tables_give():
     skipped = []
     for module, derived in (_derived(s) for name in models.folders() for s in models.sites(name)):
         for layer_type, angles in derived.items():
-            _classes.mark(module, {layer_type: angles})
+            _marks.put(module, _marks.Mark((type(module),), {layer_type: angles}, False))
             for dtype, tokens in itertools.product(
                 (torch.float32, torch.bfloat16), ((1, 1), (3, 3), (2, 300))
             ):

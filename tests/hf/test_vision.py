@@ -47,6 +47,8 @@ def test_outputs_and_gradients_match_and_every_rotation_is_fused(name):
     report = fastpe.hf.patch(model)
     assert report.parts == (report.exact if name.startswith("flux") else report.fused)
     assert "patched by fastpe" in repr(model)
+    if name.startswith(("flux", "wan")):
+        assert report.norms and all(each.norm for each in report.norms)
     with own_rotations() as unfused:
         assert_same(_results(model, arguments), expected)
     assert not unfused

@@ -1,7 +1,7 @@
-"""fastpe.nn.convert, on modules of the kinds that people write by hand."""
+"""What `fastpe.nn.convert` takes and reports, and the calls that it adds to a module."""
 
 import copy
-import math
+import inspect
 import pickle
 import random
 import threading
@@ -16,173 +16,221 @@ from torch.nn.utils import parametrize
 from torch.testing import assert_close
 
 import fastpe
-from fastpe.nn import PositionalEncoding, convert
+from fastpe.nn import convert
 
-ROWS, DIM = 40, 24
+from ..support.differentiable import needs_jit
+from ..support.hand_written import (
+    DIM,
+    MAKERS,
+    ROWS,
+    SEQUENCE_FIRST,
+    SINUSOIDAL,
+    BatchFirst,
+    Frozen,
+    Model,
+    NoDropout,
+    PlainAttribute,
+    Reversal,
+    SequenceFirst,
+    Trained,
+    Translation,
+    doing,
+    reversed_gradient,
+    table,
+)
+from ..support.processes import run_python
+
 pytestmark = pytest.mark.filterwarnings("ignore:fastpe.nn.convert replaced nothing")
-
-
-def table(rows=ROWS, base=10000.0, halves=False):
-    rates = torch.exp(torch.arange(0, DIM, 2) * -math.log(base) / DIM)
-    angles = torch.arange(rows)[:, None] * rates
-    return torch.stack([angles.sin(), angles.cos()], 1 if halves else 2).flatten(1)
-
-
-class BatchFirst(nn.Module):
-    def __init__(self, values=None):
-        super().__init__()
-        self.d_model, self.dropout = DIM, nn.Dropout(0.25)
-        self.register_buffer("pe", (table() if values is None else values)[None])
-
-    def rows(self, x):
-        return self.pe[:, : x.size(1)]
-
-    def forward(self, x):
-        return self.dropout(x + self.rows(x).requires_grad_(False))
-
-
-class SequenceFirst(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.dropout = nn.Dropout(0.25)
-        self.register_buffer("pe", table(5000)[:, None])
-
-    def forward(self, x):
-        return self.dropout(x + self.pe[: x.size(0)])
-
-
-class Translation(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.drop = nn.Dropout(0.25, inplace=True)
-        self.register_buffer("pos_embedding", table()[:, None])
-
-    def forward(self, token_embedding):
-        return self.drop(token_embedding + self.pos_embedding[: token_embedding.size(0), :])
-
-
-class NoDropout(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.register_buffer("pos_table", table()[None])
-
-    def forward(self, x):
-        return x + self.pos_table[:, : x.size(1)].clone().detach()
-
-
-class PlainAttribute(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.encoding, self.dropout = table(), 0.25
-
-    def forward(self, x):
-        x = x * math.sqrt(DIM) + self.encoding[: x.shape[1]].to(x.device)
-        return functional.dropout(x, self.dropout, self.training)
-
-
-class Frozen(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.weight = nn.Parameter(table()[None], requires_grad=False)
-        self.scale = torch.tensor([3.0])
-
-    def forward(self, x):
-        return torch.add(self.scale.to(x.device) * x, self.weight[:, : x.size(-2)].type_as(x))
-
-
-def doing(forward, values=None):
-    """A `BatchFirst` with another `forward`."""
-    return type("Variant", (BatchFirst,), {"forward": forward})(values)
-
-
-def scaled_then_added_in_place(self, x):
-    x = x * 2
-    x += self.rows(x)
-    return x
-
-
-def transposed(self, x):
-    return self.dropout(x.transpose(0, 1) + self.pe[:, : len(x)]).transpose(0, 1)
-
-
-class Model(nn.Module):
-    def __init__(self, pos):
-        super().__init__()
-        self.embed, self.pos = nn.Embedding(9, DIM), pos
-
-    def forward(self, ids):
-        return self.pos(self.embed(ids))
-
-
 IDS = torch.arange(35).reshape(5, 7) % 9
-REPLACED = {
-    "batch first": (BatchFirst, "dropout=0.25, "),
-    "sequence first": (SequenceFirst, "dropout=0.25, batch_first=False, "),
-    "pos_embedding": (Translation, "dropout=0.25, batch_first=False, "),
-    "pos_table": (NoDropout, ""),
-    "plain attribute": (PlainAttribute, "scale=24**0.5, dropout=0.25, "),
-    "frozen parameter": (Frozen, "scale=3.0, "),
-    "another encoding": (
-        lambda: BatchFirst(table(base=500.0, halves=True)),
-        "fastpe.Sinusoidal(base=500.0, layout='halves'), dropout=0.25, ",
-    ),
-    "in place on its own product": (lambda: doing(scaled_then_added_in_place), "scale=2.0, "),
-    "transposed": (lambda: doing(transposed), "dropout=0.25, batch_first=False, "),
-    "one length": (lambda: doing(lambda self, x: x + self.pe, table(7)), ""),
+
+
+def converted(module):
+    assert convert(module).replaced
+    return module
+
+
+def operations(function, *inputs):
+    with torch.profiler.profile() as profile:
+        function(*inputs)
+    return {each.key.removeprefix("aten::") for each in profile.key_averages()}
+
+
+@pytest.mark.parametrize("name", MAKERS)
+def test_the_kernel_does_all_the_arithmetic_and_the_module_stays(device, name):
+    module, x = MAKERS[name]().to(device), torch.rand(5, 6, DIM, device=device)
+    before = (
+        type(module),
+        list(module.state_dict()),
+        inspect.signature(module.forward),
+        repr(module),
+    )
+    converted(module)
+    assert before == (
+        type(module),
+        list(module.state_dict()),
+        inspect.signature(module.forward),
+        repr(module),
+    )
+    arithmetic = {"add", "add_", "div", "dropout", "dropout_", *["mul"] * (name != "weighted")}
+    assert not operations(module, x) & arithmetic
+    assert not operations(module.forward, x) & arithmetic
+    assert operations(MAKERS[name]().to(device), x) & arithmetic
+
+
+@pytest.mark.parametrize("name", SINUSOIDAL)
+def test_the_printed_call_builds_a_module_that_computes_the_same(name):
+    make, arguments = SINUSOIDAL[name]
+    report = convert(model := Model(make()))
+    call = f"fastpe.nn.PositionalEncoding({arguments})"
+    assert str(report) == f"pos: sped up, and computes what {call} does" and not report.left
+    pasted = Model(eval(call, {"fastpe": fastpe}))
+    pasted.load_state_dict(model.state_dict())
+    assert_close(pasted.eval()(IDS), model.eval()(IDS))
+
+
+def test_the_report_of_other_tables():
+    model = nn.Sequential(*(MAKERS[name]() for name in ("trained", "weighted")))
+    assert str(convert(model)).splitlines() == [
+        "0: sped up, and computes what "
+        "fastpe.nn.LearnedPositionalEncoding(40, 24, dropout=0.25) does",
+        "1: sped up",
+    ]
+
+
+@pytest.mark.parametrize("width", [2, 3])
+def test_narrow_tables(any_size, width):
+    module, x = converted(BatchFirst(table(width=width)).eval()), torch.rand(2, 50, width)
+    assert_close(module(x), x + table(50, width=width))
+
+
+def test_outside_training_only_a_large_x_is_worth_the_kernel():
+    module = converted(PlainAttribute().eval())
+    for batch, is_fused in ((2, False), (600, True)):
+        assert ("add" in operations(module, torch.zeros(batch, ROWS, DIM))) != is_fused
+
+
+def test_a_module_that_adds_its_whole_table():
+    module, x = converted(doing(lambda self, x: x + self.pe, table(7))), torch.rand(2, 7, DIM)
+    assert "add" not in operations(module, x)
+    assert_close(module(x), x + table(7))
+
+
+POSITIONS = torch.tensor([[5, 0, 39], [3, 3, 1]])
+#: Each has the length of x, the keywords, and the rows of the table that x must get.
+EXTENDED = {
+    "too long": (55, {}, lambda rows: rows[:55]),
+    "offset": (3, {"offset": 4}, lambda rows: rows[4:7]),
+    "far offset": (3, {"offset": 57}, lambda rows: rows[57:]),
+    "offsets": (3, {"offset": torch.tensor([1, 50])}, lambda r: torch.stack([r[1:4], r[50:53]])),
+    "positions": (3, {"positions": POSITIONS}, lambda rows: rows[POSITIONS]),
+    "mask": (3, {"mask": POSITIONS > 2}, lambda rows: rows[:3] * (POSITIONS > 2)[..., None]),
 }
 
 
-@pytest.mark.parametrize("name", REPLACED)
-def test_the_replacement_gives_the_same_results_and_gradients(device, name):
-    make, arguments = REPLACED[name]
-    old, ids = Model(make()).to(device).eval(), IDS.to(device)
-    new = copy.deepcopy(old)
-    report = convert(new)
-    call = f"fastpe.nn.PositionalEncoding({arguments.removesuffix(', ')})"
-    assert str(report) == f"pos: replaced by {call}" and not report.left
-    assert type(new.pos) is PositionalEncoding and not new.pos.state_dict()
-    results = [model(ids) for model in (old, new)]
-    assert_close(*results)
-    sum(each.square().sum() for each in results).backward()
-    assert_close(new.embed.weight.grad, old.embed.weight.grad)
+@pytest.mark.parametrize("call", EXTENDED)
+@pytest.mark.parametrize("name", ["sequence first", "plain attribute", "transposed", "branching"])
+@pytest.mark.parametrize("hooked", [False, True])
+def test_calls_that_the_original_does_not_take(name, call, hooked):
+    (length, how, rows), module, seen = EXTENDED[call], converted(MAKERS[name]().eval()), []
+    x, scale = torch.rand(2, length, DIM), 1
+    if name == "plain attribute":
+        module.scale = scale = 0.5
+    expected = scale * x + rows(table(60))
+    for layer in module.children() if hooked else ():
+        layer.register_forward_hook(lambda _, inputs, __: seen.append(type(inputs[0])))
+    if name in SEQUENCE_FIRST:
+        x, expected = x.transpose(0, 1), expected.transpose(0, 1)
+        how = {k: v.T if torch.is_tensor(v) and v.ndim == 2 else v for k, v in how.items()}
+    assert_close(module(x, **how), expected)
+    assert set(seen) <= {torch.Tensor}
 
 
-@pytest.mark.parametrize("name", REPLACED)
-def test_the_pasted_call_is_the_same_module_and_both_load_old_checkpoints(name):
-    model = Model(REPLACED[name][0]())
-    checkpoint = copy.deepcopy(model.state_dict())
-    pasted = Model(eval(convert(model).replaced[0].call, {"fastpe": fastpe}))
-    with warnings.catch_warnings(action="error"):
-        model.load_state_dict(checkpoint)
-    # This table's shape suggests the wrong axis, and only the converted module knows better.
-    with warnings.catch_warnings(action="ignore" if name == "transposed" else "error"):
-        pasted.load_state_dict(checkpoint)
-    pasted.load_state_dict(model.state_dict())
-    assert pasted.pos.extra_repr() == model.pos.extra_repr()
-    results = []
-    for each in (model, pasted):
-        torch.manual_seed(0)
-        results.append(each(IDS))
-    assert torch.equal(*results)
+def test_an_extended_call_has_fused_dropout_and_the_tables_dtype():
+    module, x = converted(BatchFirst()), torch.full((2, 50, DIM), 4.0, dtype=torch.bfloat16)
+    assert "dropout" not in operations(lambda: module(x, 3))
+    got = module(x, 3)
+    assert 0.2 < (got == 0).float().mean() < 0.3
+    assert_close(got, (got != 0) * (x + table(53)[3:]) / 0.75)
 
 
-@pytest.mark.parametrize("strict", [True, False])
-def test_another_table_under_the_old_key_is_an_error(strict):
-    module = Translation()
-    convert(module)
-    with pytest.raises(RuntimeError, match="pos_embedding is not this module's encoding"):
-        module.load_state_dict({"pos_embedding": table(base=99.0)[:, None]}, strict=strict)
+def test_only_a_table_that_is_still_sinusoidal_is_continued():
+    trained, edited = converted(Trained().eval()), converted(BatchFirst().eval())
+    edited(torch.zeros(1, 41, DIM))
+    edited.pe.data.normal_()
+    for module in (trained, edited):
+        got = module(torch.zeros(2, 3, DIM), positions=POSITIONS)
+        assert_close(got, module.pe[0, POSITIONS])
+        assert got.requires_grad == (module is trained)
+        with pytest.raises(RuntimeError, match="must match the size"):
+            module(torch.zeros(1, 41, DIM))
+        with pytest.raises(IndexError, match="position 40 is outside"):
+            module(torch.zeros(1, 3, DIM), offset=38)
 
 
-@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float64])
-def test_a_model_in_another_dtype(dtype):
-    model = Model(BatchFirst()).to(dtype).eval()
-    checkpoint, expected = copy.deepcopy(model.state_dict()), model(IDS)
-    assert convert(model).replaced
-    model.load_state_dict(checkpoint)
-    # The old table was made in float32, and then rounded to the dtype.
-    rounding = max(torch.finfo(dtype).eps, 1e-6)
-    assert_close(model(IDS), expected, atol=rounding, rtol=rounding)
+def test_keywords_are_never_ignored():
+    x, own = (
+        torch.zeros(1, 2, DIM),
+        lambda self, x, offset=0: x + self.pe[:, offset:][:, : x.size(1)],
+    )
+    assert_close(converted(doing(own))(x, offset=3)[0], table()[3:5])
+    shifted = converted(doing(lambda self, x: x + self.pe[:, 1 : x.size(1) + 1]))
+    for module, name in (
+        (shifted, "offset"),
+        (converted(BatchFirst()), "start"),
+        (BatchFirst(), "mask"),
+    ):
+        with pytest.raises(TypeError, match=f"unexpected keyword argument '{name}'"):
+            module(x, **{name: 1})
+    with pytest.raises(ValueError, match="did not return x plus its table"):
+        converted(BatchFirst())(x[..., :1], offset=1)
+
+
+def test_a_table_that_is_changed_after_its_use_is_an_error():
+    def forward(self, x):
+        y = x + self.rows(x)
+        if len(x) == 7:
+            self.pe.zero_()
+        return y
+
+    with pytest.raises(fastpe.BackendError, match="changed its rows in place"):
+        converted(doing(forward))(torch.zeros(7, 2, DIM))
+
+
+def test_checkpoints_and_optimizers_go_both_ways():
+    old, new = Model(Frozen()), converted(Model(Frozen()))
+    old.load_state_dict(new.state_dict())
+    new.load_state_dict(old.state_dict())
+    torch.optim.Adam(new.parameters()).load_state_dict(
+        torch.optim.Adam(old.parameters()).state_dict()
+    )
+    new.load_state_dict({"embed.weight": old.embed.weight})
+    assert_close(new(IDS), old(IDS))
+    with pytest.raises(RuntimeError, match=r'Missing key.*"pe"'):
+        converted(Trained()).load_state_dict({})
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("when", ["built", "loaded"])
+def test_inside_a_pretrained_model(any_size, tmp_path, when):
+    transformers = pytest.importorskip("transformers")
+
+    class Pretrained(transformers.PreTrainedModel):
+        config_class = transformers.BertConfig
+
+        def __init__(self, config):
+            super().__init__(config)
+            self.inner = Model(BatchFirst())
+            self.post_init()
+            if when == "built":  # While a model loads, its table is on the meta device here.
+                converted(self)
+
+    model = converted(Pretrained(transformers.BertConfig())).eval()
+    model.save_pretrained(tmp_path)
+    loaded = Pretrained.from_pretrained(tmp_path)
+    loaded = loaded if when == "built" else converted(loaded)
+    assert "add" not in operations(loaded.inner, IDS)
+    for ids in (IDS, IDS.repeat(1, 9)):
+        assert_close(loaded.inner(ids), model.inner(ids))
 
 
 def overwriting(self, x):
@@ -190,20 +238,9 @@ def overwriting(self, x):
     return x
 
 
-def counting(self, x):
-    self.d_model += 1
+def keeping(self, x):
+    self.last = x
     return x + self.rows(x)
-
-
-def growing(self, x):
-    if x.size(1) > self.pe.size(1):
-        self.pe = table(x.size(1), base=50.0)[None]
-    return x + self.rows(x)
-
-
-class Reversal(torch.autograd.Function):
-    forward = staticmethod(lambda context, x: x.clone())
-    backward = staticmethod(lambda context, gradient: -gradient)
 
 
 def having(**attributes):
@@ -218,51 +255,29 @@ def after(change):
     return module
 
 
-def with_row(row, value):
-    values = table(5000)
-    values[row] = value
-    return BatchFirst(values)
-
-
 def ignore(*_):
     return None
 
 
-GAIN = nn.Parameter(torch.ones(()))
-NOT_OURS = "its result is not dropout"
 FORWARDS = {
-    "only the table": (lambda s, x: s.rows(x), "does not add its table"),
+    "only the table": (lambda s, x: s.rows(x), "does not return its input plus one table"),
     "a pair": (lambda s, x: (x + s.rows(x), s.rows(x)), "returns a tuple"),
-    "another argument": (lambda s, x, step=0: x + s.rows(x), "takes (x, step=0)"),
-    "any arguments": (lambda s, *xs: xs[0] + s.rows(xs[0]), "takes (*xs)"),
+    "another argument": (lambda s, x, step: x + s.rows(x), "takes (x, step)"),
     "a norm": (lambda s, x: functional.layer_norm(x + s.rows(x), [DIM]), "applies layer_norm"),
-    "a far clamp": (lambda s, x: (x + s.rows(x)).clamp(max=1e30), "applies clamp"),
-    "a borrowed gain": (lambda s, x: GAIN * x + s.rows(x), "trainable tensor from elsewhere"),
+    "a far clamp": (lambda s, x: (x + s.rows(x)).clamp_(max=1e30), "applies clamp"),
     "a cast": (lambda s, x: x.float() + s.rows(x), "applies float"),
-    "concatenation": (lambda s, x: torch.cat([x, s.rows(x).expand_as(x)], -1), "applies cat"),
-    "a detached x": (lambda s, x: x.data + s.rows(x), "applies data"),
-    "a reversed gradient": (lambda s, x: Reversal.apply(x) + s.rows(x), "changes the gradient"),
-    "truncation": (lambda s, x: (x[:, :ROWS] if x.size(1) > ROWS else x) + s.rows(x), "getitem"),
+    "concatenation": (lambda s, x: torch.cat([x, s.rows(x).expand_as(x)], -1), "passes x to cat"),
+    "a detached x": (lambda s, x: x.data + s.rows(x), "does not return its input"),
+    "a reversed gradient": (lambda s, x: reversed_gradient(x) + s.rows(x), "changes the gradient"),
+    "an autograd function": (lambda s, x: Reversal.apply(x + s.rows(x)), "uses apply"),
+    "a test of type": (lambda s, x: torch.is_tensor(x) * x + s.rows(x), "uses is_tensor"),
     "in place": (overwriting, "overwrites its input"),
-    "a counter": (counting, "changes its own attributes"),
-    "a growing table": (growing, "changes its own attributes"),
-    "a product": (lambda s, x: x * s.rows(x), NOT_OURS),
-    "a square": (lambda s, x: x * x + x + s.rows(x), NOT_OURS),
-    "a small bias": (lambda s, x: x + s.rows(x) + 1e-5, NOT_OURS),
-    "a scaled table": (lambda s, x: x + 0.5 * s.rows(x), NOT_OURS),
-    "a shifted table": (lambda s, x: x + s.pe[:, 1 : x.size(1) + 1], NOT_OURS),
-    "the last rows": (lambda s, x: x + s.pe[:, -x.size(1) :], NOT_OURS),
-    "a cropped width": (lambda s, x: x + s.rows(x)[..., : x.size(2)], NOT_OURS),
-    "a wider result": (lambda s, x: x + s.rows(x).double(), NOT_OURS),
-    "wrapping round": (lambda s, x: x + s.pe[:, torch.arange(x.size(1)) % ROWS], NOT_OURS),
-    "special when long": (lambda s, x: x * (1 + (x.size(1) > 30)) + s.rows(x), NOT_OURS),
-    "special for one token": (lambda s, x: x + s.rows(x) * (x.size(1) > 1), NOT_OURS),
-    "special in training": (lambda s, x: x + s.rows(x) * (1 + s.training), "in training mode"),
-    "dropout first": (lambda s, x: s.dropout(x) + s.rows(x), "in training mode"),
-    "dropout of the table": (lambda s, x: x + s.dropout(s.rows(x)), "other than the sum"),
-    "dropout twice": (lambda s, x: s.dropout(s.dropout(x + s.rows(x))), "more than once"),
-    "dropout always": (lambda s, x: functional.dropout(x + s.rows(x), 0.1), "in eval mode too"),
-    "channel dropout": (lambda s, x: functional.dropout1d(x + s.rows(x)), "random numbers"),
+    "keeping x": (keeping, "keeps x"),
+    "a product": (lambda s, x: x * s.rows(x), "applies mul"),
+    "a scaled sum": (lambda s, x: 2 * (x + s.rows(x)), "applies mul"),
+    "a small bias": (lambda s, x: x + s.rows(x) + 1e-5, "applies add"),
+    "dropout first": (lambda s, x: s.dropout(x) + s.rows(x), "applies dropout"),
+    "dropout twice": (lambda s, x: s.dropout(s.dropout(x + s.rows(x))), "applies dropout"),
     "torch's chance": (lambda s, x: x + s.rows(x) * (torch.rand(()) < 2), "random numbers"),
     "NumPy's chance": (lambda s, x: x + s.rows(x) * (np.random.rand() < 2), "random numbers"),
     "Python's chance": (lambda s, x: x + s.rows(x) * (random.random() < 2), "random numbers"),
@@ -270,27 +285,14 @@ FORWARDS = {
 }
 MODULES = {
     "a layer": (lambda: having(norm=nn.LayerNorm(DIM)), "also has norm, a LayerNorm"),
-    "a learned scale": (lambda: having(alpha=nn.Parameter(torch.ones(1))), "alpha is trainable"),
-    "a learned table": (lambda: having(pe=nn.Parameter(table()[None])), "pe is trainable"),
-    "more state": (lambda: having(step=nn.Buffer(torch.zeros(1))), "also holds step"),
-    "two tables": (lambda: having(other=table()), "more than one"),
-    "a padding row": (lambda: with_row(0, 0.0), "row 0, column 1"),
-    "an edited row": (lambda: with_row(100, 0.5), "only the first rows"),
-    "an edited last row": (lambda: with_row(4999, 0.5), "row 4999"),
     "a lock": (lambda: having(lock=threading.Lock()), "cannot be copied"),
     "a wrapped forward": (lambda: having(forward=torch.neg), "its forward replaced"),
-    "its own train": (lambda: type("Own", (BatchFirst,), {"train": ignore})(), "defines train"),
-    "slots": (lambda: type("Own", (BatchFirst,), {"__slots__": ["a"]})(), "defines __slots__"),
+    "no table": (type("TimeEmbedding", (nn.Module,), {}), "no table"),
     "a parametrization": (
         lambda: parametrize.register_parametrization(
             type("PosEncoding", (BatchFirst,), {})(), "pe", nn.Identity()
         ),
         "also has parametrizations",
-    ),
-    "meta": (lambda: type("PosEncoding", (BatchFirst,), {})().to("meta"), "meta device"),
-    "a random table": (
-        lambda: type("PosEncoding", (BatchFirst,), {})(torch.rand(ROWS, DIM)),
-        "no sinusoidal table",
     ),
     "a child's hook": (
         lambda: after(lambda module: module.dropout.register_forward_hook(ignore)),
@@ -323,78 +325,46 @@ def test_a_module_that_has_more_is_left(name):
     assert_left(Model(MODULES[name][0]()), MODULES[name][1])
 
 
-@pytest.mark.parametrize(
-    "kind",
-    [
-        *("forward", "forward_pre", "full_backward", "full_backward_pre"),
-        *("state_dict_pre", "state_dict_post", "load_state_dict_pre", "load_state_dict_post"),
-    ],
-)
-def test_a_module_with_a_hook_is_left(kind):
-    model = Model(BatchFirst())
-    handle = getattr(model.pos, f"register_{kind}_hook")(lambda *_: pytest.fail("the hook ran"))
-    assert_left(model, "it has hooks")
-    handle.remove()
-    assert convert(model).replaced
+@pytest.mark.parametrize("kind", ["forward", "forward_pre", "full_backward"])
+def test_a_hook_on_the_module_sees_only_real_calls(kind):
+    model, seen = Model(BatchFirst()), []
+    getattr(model.pos, f"register_{kind}_hook")(lambda _, given, *__: seen.append(type(given[0])))
+    converted(model)(IDS).sum().backward()
+    assert seen == [torch.Tensor]
 
 
-def through_an_alias(self):
-    pos = self.pos
-    return pos.pe
-
-
-def assigning(self):
-    self.pos.d_model = 3
-
-
-@pytest.mark.parametrize(
-    ("method", "name"),
-    [
-        (lambda self: self.pos.pe, "pe"),
-        (through_an_alias, "pe"),
-        (property(lambda self: [each.pe for each in [self.pos]]), "pe"),
-        (torch.no_grad()(lambda self: self.pos.pe), "pe"),
-        (lambda self: getattr(self.pos, "pe", None), "pe"),
-        (lambda self, x: self.pos.rows(x), "rows"),
-        (lambda self: isinstance(self.pos, BatchFirst), "BatchFirst"),
-        (assigning, "d_model"),
-    ],
-)
-def test_a_module_whose_parent_uses_more_than_a_call_is_left(method, name):
-    parent = type("Parent", (Model,), {"method": method})(BatchFirst())
-    assert_left(parent, f"may rely on {name}")
-
-
-def test_a_module_whose_method_is_held_is_left():
-    model = Model(BatchFirst())
-    model.add = model.pos.forward
-    assert_left(model, "Model.add holds one of its methods")
-
-
-def test_plain_attributes_the_dropout_layer_and_the_inputs_name_are_kept():
-    class Parent(nn.Module):
-        def __init__(self):
-            super().__init__()
-            self.pe, self.other = BatchFirst(), Translation()
-
-        def forward(self, x):
-            x = self.pe(x=x * self.pe.d_model * self.pe.dropout.p)
-            return self.other(token_embedding=x)
-
-    model, x = Parent().eval(), torch.rand(2, 3, DIM)
-    expected, layer = model(x), model.other.drop
-    assert len(convert(model).replaced) == 2 and model.other.dropout is layer
-    assert_close(model(x), expected)
-    assert_close(torch.fx.symbolic_trace(model)(x), expected)
+def test_fused_dropout_can_be_turned_off():
+    models, results = (BatchFirst(), converted(BatchFirst())), []
+    models[1].fused_dropout = False
+    for each in models:
+        torch.manual_seed(0)
+        results.append(each(torch.ones(2, 3, DIM)))
+    assert torch.equal(*results)
 
 
 @pytest.mark.slow
 def test_a_converted_model_compiles_and_exports():
-    model = Model(Translation()).eval()
-    expected = model(IDS)
-    assert convert(model).replaced
-    assert_close(torch.compile(model, fullgraph=True, backend="eager")(IDS), expected)
-    assert_close(torch.export.export(model, (IDS,)).module()(IDS), expected)
+    torch.compiler.reset()
+    model, x = converted(Model(PlainAttribute()).eval()), torch.rand(2, 3, DIM)
+    compiled = torch.compile(model, fullgraph=True, backend="eager")
+    for ids in (IDS, IDS.repeat(1, 9)):
+        assert_close(compiled(ids), model(ids))
+        assert_close(torch.export.export(model, (ids,)).module()(ids), model(ids))
+    model.pos.scale = 2
+    assert_close(compiled(ids), model(ids))
+    for each in (model.pos, converted(BatchFirst().eval())):
+        compiled = torch.compile(each, fullgraph=True, backend="eager")
+        assert_close(compiled(x, positions=POSITIONS), each(x, positions=POSITIONS))
+
+
+@needs_jit
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
+def test_the_older_tracers_and_torchscript():
+    model, x = converted(Model(SequenceFirst()).eval()), torch.rand(2, 3, DIM)
+    for each in (torch.jit.script(model), torch.jit.trace(model, IDS[:2])):
+        assert_close(each(IDS), model(IDS))
+    module = converted(Trained().eval())  # fx cannot slice a buffer, converted or not.
+    assert_close(torch.fx.symbolic_trace(module)(x), module(x))
 
 
 @pytest.mark.parametrize("training", [True, False])
@@ -424,34 +394,35 @@ def test_the_callers_context_changes_nothing(context):
         assert "scale=3.0" in str(convert(model))
 
 
-def test_a_shared_module_stays_shared_and_loads_under_each_name():
-    pos = Translation()
-    model = nn.ModuleDict({"source": Model(pos), "target": Model(pos)})
-    model.plain_list, checkpoint = [pos], copy.deepcopy(model.state_dict())
-    assert [each.module for each in convert(model).replaced] == ["source.pos"]
-    assert model.source.pos is model.target.pos is model.plain_list[0]
-    assert type(model.target.pos) is PositionalEncoding
-    assert not model.load_state_dict(checkpoint).unexpected_keys
-
-
-def test_the_model_may_be_the_encoding_itself():
-    module = BatchFirst()
-    assert str(convert(module)).startswith("the model itself: replaced by")
-    assert type(module) is PositionalEncoding
+def test_a_replica_reads_its_own_table():
+    replica = converted(NoDropout())._replicate_for_data_parallel()
+    replica.pos_table = torch.ones(1, ROWS, DIM)
+    assert replica(torch.zeros(2, 3, DIM)).eq(1).all()
 
 
 def test_a_converted_model_pickles_copies_and_converts_again():
     model, x = Model(Translation()).eval(), torch.rand(3, 2, DIM)
-    checkpoint, report = copy.deepcopy(model.state_dict()), convert(model)
+    report = convert(model)
     assert pickle.loads(pickle.dumps(report)) == report
     with warnings.catch_warnings(action="error"):
-        assert str(convert(model)) == "found no hand-written positional encoding"
+        assert convert(model) == report
     for other in (pickle.loads(pickle.dumps(model)), copy.deepcopy(model)):
-        other.load_state_dict(checkpoint)
-        assert torch.equal(other.pos(token_embedding=x), model.pos(x))
+        assert torch.equal(other.pos(token_embedding=x, offset=2), model.pos(x, 2))
 
 
-def test_one_module_is_replaced_while_another_is_left_and_the_rest_are_not_mentioned():
+@pytest.mark.slow
+@pytest.mark.thorough
+def test_a_pickle_works_in_a_process_that_has_converted_nothing(tmp_path):
+    torch.save(converted(NoDropout()), path := tmp_path / "model.pt")
+    script = f"""
+        import torch
+        module = torch.load({str(path)!r}, weights_only=False)
+        print(round(module(torch.zeros(1, 1, {DIM}), offset=1)[0, 0, 0].item(), 4))
+    """
+    assert run_python(script) == "0.8415"
+
+
+def test_one_module_is_sped_up_while_another_is_left_and_the_rest_are_not_mentioned():
     class PositionwiseFeedForward(nn.Module):
         def __init__(self):
             super().__init__()
@@ -460,7 +431,7 @@ def test_one_module_is_replaced_while_another_is_left_and_the_rest_are_not_menti
 
     model = nn.Sequential(doing(overwriting), BatchFirst(), PositionwiseFeedForward())
     assert str(convert(model)).splitlines() == [
-        "1: replaced by fastpe.nn.PositionalEncoding(dropout=0.25)",
+        "1: sped up, and computes what fastpe.nn.PositionalEncoding(dropout=0.25) does",
         "0: left alone, since it overwrites its input, which its caller may rely on",
     ]
 
