@@ -90,3 +90,9 @@ def attribute(module: object, name: str) -> Any:
     if torch.compiler.is_dynamo_compiling():  # Dynamo would put no guard on `__dict__`.
         return getattr(module, name, None)
     return getattr(module, "__dict__", {}).get(name)
+
+
+def autocast_dtype(x: Tensor) -> torch.dtype | None:
+    """Return the dtype of autocast on a CPU's or a GPU's tensor, or None if that is off."""
+    device = "cpu" if x.is_cpu else "cuda"
+    return torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else None

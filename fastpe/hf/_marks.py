@@ -47,10 +47,9 @@ class _Method(redirect.Wrapper):
         layer_type = args[3] if self.own.__code__.co_argcount == 4 else None
         if (angles := mark.angles.get(layer_type)) is None:
             return self.own(*args, **kwargs)
-        if not kwargs:
-            output = _shortcut.take(mark.memo, angles, layer_type, module, x, positions)
-            if output is not None:
-                return output
+        call = layer_type, module, x, positions
+        if not kwargs and (output := _shortcut.take(mark.memo, angles, *call)) is not None:
+            return output
         return _tables.checked(angles, module, layer_type, positions, self.own(*args, **kwargs))
 
 

@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from .. import reference
 from .._arrays.torch import has_kernels
 from .._torch import redirect
-from .._torch.state import FLOATS, holds_values, in_memory_order
+from .._torch.state import FLOATS, autocast_dtype, in_memory_order, watched
 from ..encodings import RMSNorm, Rotary
 from ..rotation import apply_rotary
 from ._functions import innermost_forward, unwrapped
@@ -83,28 +83,29 @@ def survey(named: dict[str, nn.Module], layers: Collection[nn.Module]) -> Iterat
 
 
 def _probe_call(forward: FunctionType, stand_in: Any, module: nn.Module, x: Tensor) -> Any:
-    found = _probe(forward, stand_in, x)
+    found = has_kernels(x) and x.dtype in FLOATS and _probe(forward, stand_in, x)
     # The dtype may depend on the device's rules for autocast, so the real call has to show it.
     return found and (*found, forward(module, x).dtype)
 
 
 def take(memo: Memo, module: Any, x: Any) -> Tensor | None:
     """Returns the normed x, or None if `forward` has to run."""
-    if not (isinstance(x, Tensor) and holds_values(x) and has_kernels(x) and x.dtype in FLOATS):
+    if type(x) is not Tensor or watched() or x.is_nested:
         return None
-    weight, shape, device = getattr(module, "weight", None), x.shape, "cuda" if x.is_cuda else "cpu"
-    last = shape[-2:] if weight is not None and weight.ndim == 2 else shape[-1:]
-    autocast = torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device)
-    found = memo.get(module, (x.dtype, device, autocast, len(shape), last), _probe_call, module, x)
-    if found is None or x.stride(-1) != 1:
+    weight, shape, of_x, device = getattr(module, "weight", None), x.shape, x.dtype, x.device
+    of_weight = None if weight is None else (type(weight), weight.dtype, weight.shape)
+    last = shape[-2:] if of_weight and len(of_weight[2]) == 2 else shape[-1:]
+    kind = of_x, device, len(shape), last, of_weight, autocast_dtype(x)
+    if not (found := memo.get(module, kind, _probe_call, module, x)):
         return None
     norm, unturned, keeps_order, dtype = found
-    if keeps_order and (len(last) == 2 or norm.across_heads) and not x.is_contiguous():
-        return None  # The heads must stay the last axis of the tokens.
 
-    def run(x: Tensor, _axis: int) -> Tensor:
+    def run(x: Tensor, _axis: int = 0) -> Tensor:
         return apply_rotary(x, unturned, seq_axis=0, norm=norm, norm_weight=weight)
 
-    wide = x if dtype == x.dtype else x.to(torch.promote_types(x.dtype, dtype))
-    result = in_memory_order(wide, 0, run) if keeps_order else run(wide, 0)
-    return result if dtype == wide.dtype else result.to(dtype)
+    if dtype is of_x and x.is_contiguous():
+        return run(x)
+    if x.stride(-1) != 1 or (keeps_order and (len(last) == 2 or norm.across_heads)):
+        return None  # The heads must stay the last axis of the tokens.
+    wide = x.to(torch.promote_types(of_x, dtype))
+    return (in_memory_order(wide, 0, run) if keeps_order else run(wide)).to(dtype)

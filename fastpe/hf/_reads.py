@@ -35,8 +35,8 @@ def _described(module: nn.Module, name: str) -> object:
     if isinstance(value, Tensor):
         if watched() or type(value) not in PLAIN_TYPES:
             return _UNKNOWN
-        if name == "weight":  # The kernel reads its values at each call.
-            return value.dtype, value.shape
+        if name == "weight":  # The kernel reads its values, and its layout is part of the `kind`.
+            return name
         # An edit through `.data` leaves no trace but the values. The host would have to wait for
         # those on a GPU, and a recorded program would not read them again.
         is_readable = value.is_cpu and value.ndim < 2 and not value.requires_grad
@@ -60,10 +60,7 @@ class _Case(NamedTuple):
         for name, described in self.attributes.items():
             if _described(module, name) != described:
                 return False
-        for file, name, value in self.globals:  # noqa: SIM110 (twice as fast as `all`)
-            if getattr(file, name, _MISSING) is not value:
-                return False
-        return True
+        return all(getattr(file, name, _MISSING) is value for file, name, value in self.globals)
 
     def note_globals(self, function: Any, libraries: tuple[str, ...]) -> None:
         """Notes what the function's code reaches, and raises if a probe could not vouch for it."""

@@ -90,10 +90,10 @@ def _planned(
     checked = wrapper.findings.calls.get((packing, len(shapes[0]), len(cos), *options))
     if checked is None or (dtype := checked.dtypes.get((dtypes[0], of_cos))) is None:
         return None
-    # This says whether `(B, H, S, D)` lies in memory as `(B, S, H, D)`, with several tokens.
+    # This says whether `(B, H, S, D)` lies in memory as `(B, S, H, D)`. One head of k fits either.
     transposed = all(
-        len(shape) == 4 and shape[2] > 1 and 0 < strides[k][1] <= strides[k][2]
-        for k, shape in enumerate(shapes)
+        len(n) == 4 and n[2] > 1 and (0 < strides[k][1] <= strides[k][2] or (k > 0 and n[1] == 1))
+        for k, n in enumerate(shapes)
     )
     call = _forms.planned(checked.form, shapes, cos, transposed)
     if call is not None and dtype != dtypes[0]:

@@ -51,6 +51,23 @@ def twins(norm):
     return norm, plain, outcome
 
 
+def test_a_single_head_of_keys_leaves_the_queries_in_their_order():
+    """Attention would otherwise copy its result, and keep that copy for the backward pass."""
+    model, strides = tiny.model("gemma3_text", num_key_value_heads=1), []
+    attention = torch.nn.functional.scaled_dot_product_attention
+
+    class Watch(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, function, _types, args=(), kwargs=None):
+            strides.extend([args[0].stride()] if function is attention else [])
+            return function(*args, **kwargs or {})
+
+    for change in (fastpe.hf.patch, fastpe.hf.unpatch):
+        change(model)
+        with Watch():
+            model(torch.tensor([[1, 2, 3]]))
+    assert len(strides) > 1 and len(set(strides)) == 1
+
+
 def runs_its_own_code(function, *inputs):
     function(*inputs)  # The first call of each kind probes that code.
     with torch.profiler.profile() as profile:
