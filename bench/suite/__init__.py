@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+
 from fastpe._benchmark.contest import Builder
 
 from . import dropout, exported, features, jax, models, norms, rotations, sequences, tokens, vision
@@ -38,6 +40,7 @@ OPERATIONS = {
     "train-add": Builder(sequences.train_add, _BATCH),
     "train-embed": Builder(sequences.train_embed, _BATCH),
     "train-dropout": Builder(dropout.training, (16, 256, 512)),
+    "train-converted": Builder(dropout.converted, (300, 12, 512)),
     "train-transformer": Builder(dropout.training_step, (16, 128, 256)),
     "train-rotary-norm": Builder(norms.training, _QWEN),
     "train-gaussian": Builder(features.train_gaussian, (*_POINTS, 256)),
@@ -45,6 +48,9 @@ OPERATIONS = {
     "llama-prefill": Builder(models.prefill, (1, 256)),
     "llama-decoding": Builder(models.decoding, (1, 256)),
     "llama-tables": Builder(models.tables, (1, 256)),
+    "qwen3-layers": Builder(functools.partial(models.normed_layers, "Qwen3Config"), (1, 512)),
+    "gemma3-layers": Builder(functools.partial(models.normed_layers, "Gemma3TextConfig"), (1, 512)),
+    "olmo2-layers": Builder(functools.partial(models.normed_layers, "Olmo2Config"), (1, 512)),
     "onnx-add": Builder(exported.add, (1, 512, 512), any_rank=True),
     "onnx-add-unbounded": Builder(exported.add_unbounded, (1, 512, 512), any_rank=True),
     "onnx-rotary": Builder(exported.rotary, (1, 8, 512, 64)),

@@ -56,24 +56,44 @@ def training(setting: Setting) -> Contest:
     )
 
 
+def _hand_written(table: Array, forward: Callable[[Array, Array], Array]) -> Array:
+    """Returns a module with that table as `pe`, and with a `dropout` layer."""
+    module = type("Encoding", (pytorch().nn.Module,), {"forward": forward})()
+    module.dropout = pytorch().nn.Dropout(_RATE)
+    module.register_buffer("pe", table)
+    return module
+
+
+def converted(setting: Setting) -> Contest:
+    """Times both passes of a module for x of shape (S, B, D), after `convert` and before it."""
+    torch, x, gradient = pytorch(), random(setting, *setting.shape), random(setting, *setting.shape)
+    table = peers.table(5000, x.shape[-1], x)[:, None]
+    plain = _hand_written(table, lambda self, x: self.dropout(x + self.pe[: x.size(0)]))
+    fastpe.nn.convert(ours := copy.deepcopy(plain))
+    torch.manual_seed(0)
+    unencoded = torch.zeros(x.shape[-2], dtype=torch.bool)
+    return Contest(
+        with_backward(x, gradient, fastpe=lambda: ours(x), unconverted=lambda: plain(x)),
+        4 * x.nbytes,
+        fastpe.reference.add_positional(gradient, mask=unencoded, dropout=_RATE),
+        unchecked=("unconverted",),
+        restart=lambda: torch.manual_seed(0),
+        method="events",
+    )
+
+
 def training_step(setting: Setting) -> Contest:
     """Times a step of Adam on a Transformer of two layers, after `convert` and before it."""
     torch, (*tokens, width), like = pytorch(), setting.shape, random(setting, 1)
     nn, vocabulary = torch.nn, 1000
-
-    class Encoding(nn.Module):  # type: ignore[name-defined, misc]
-        def __init__(self) -> None:
-            super().__init__()
-            self.dropout = nn.Dropout(_RATE)
-            self.register_buffer("pe", peers.table(tokens[-1], width, like.float())[None])
-
-        def forward(self, x: Array) -> Array:
-            return self.dropout(x * width**0.5 + self.pe[:, : x.shape[1]])
-
+    encoding = _hand_written(
+        peers.table(tokens[-1], width, like.float())[None],
+        lambda self, x: self.dropout(x * width**0.5 + self.pe[:, : x.shape[1]]),
+    )
     layer = nn.TransformerEncoderLayer(width, 4, 2 * width, _RATE, batch_first=True)
     plain = nn.Sequential(
         nn.Embedding(vocabulary, width),
-        Encoding(),
+        encoding,
         nn.TransformerEncoder(layer, 2),
         nn.Linear(width, vocabulary),
     ).to(like)

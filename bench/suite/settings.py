@@ -89,6 +89,7 @@ def _cpu() -> list[Setting]:
         for shape in shapes:
             add("dropout", shape, dtype, out=True, targets={"plain add": 1 / 2.5})
             add("train-dropout", shape, dtype, targets={"torch": 5, "torch.compile": 5})
+    add("train-converted", (300, 12, 512), targets={"unconverted": 5})
     add("train-transformer", (16, 128, 256), targets={"unconverted": 1})
     add("train-gaussian", (262144, 3, 256), targets={"torch": 5})
     add("train-nerf", (262144, 3, 10), targets={"torch": 5})
@@ -115,6 +116,10 @@ def _cpu() -> list[Setting]:
     add("flux-tables", (4608,))
     add("llama-tables", (1, 1))
     add("llama-tables", (1, 2048))
+    for shape in ((1, 1), (1, 512)):
+        add("qwen3-layers", shape, targets={"unpatched": 1 / 0.97})
+        add("gemma3-layers", shape, targets={"unpatched": 1})
+        add("olmo2-layers", shape, targets={"unpatched": 1})
     add("timm-model", (4, 16), targets={"unpatched": 1})
     add("flux-block", (1, 256, 24, 128), targets={"unpatched": 1})
     add("wan-block", (1, 512, 12, 128), targets={"unpatched": 1})

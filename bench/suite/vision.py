@@ -16,6 +16,7 @@ from typing import Any
 import fastpe
 from fastpe._benchmark.contest import Contest, Setting, installed, pytorch, values
 from fastpe._call.names import Array
+from fastpe._torch import redirect
 
 from .inputs import random
 
@@ -96,6 +97,7 @@ def wan_rotation(setting: Setting) -> Contest:
     def rotate(_layer: object, x: Array) -> Array:
         # Wan defines its function inside the processor's call, so it is made here in the same way.
         host = type(processor).__call__
+        host = getattr(redirect.wrapper_of(host), "own", host)
         constants = host.__code__.co_consts
         code = next(c for c in constants if getattr(c, "co_name", "") == "apply_rotary_emb")
         return FunctionType(code, host.__globals__)(x, *tables)
