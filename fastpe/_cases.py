@@ -17,6 +17,7 @@ import numpy as np
 
 from ._call.names import Array
 from .encodings import RMSNorm, Rotary
+from .hash_grid import HashGrid
 
 Arguments = dict[str, Any]
 #: Makes an array of real numbers between -1 and 1, in the shape that its arguments give.
@@ -82,6 +83,11 @@ def _projected(reals: Reals, *shape: int) -> Arguments:
     return {"points": reals(*shape[:-1]), "weights": 8 * reals(shape[-1], shape[-2])}
 
 
+def _in_grid(reals: Reals, *shape: int) -> Arguments:
+    grid = HashGrid(shape[-2], table_size=2 ** shape[-1])
+    return {"points": reals(*shape[:-1]), "params": reals(grid.size), "grid": grid}
+
+
 # Five rows leave one over from the CPU's groups of four. The odd widths leave a part of a vector
 # over, and the even ones take a GPU's 16-byte loads.
 _TOKENS = (5, 37)
@@ -98,6 +104,16 @@ _WIDTHS = (16, 15)
 _SEQUENCES = tuple(Call((2, 4, d), {"dropout": p}) for d, p in itertools.product(_WIDTHS, (0, 0.1)))
 _COUNTED = np.arange(4)
 _ROTATIONS = tuple(Call((2, 2, 4, 16), {"positions": each}) for each in (None, _COUNTED))
+_SMALL_GRID = HashGrid(
+    levels=3, table_size=40, base_resolution=2, growth=2, interpolation="smoothstep"
+)
+#: At these points float32 finds each cell exactly, and no difference reaches across a cell's edge.
+_HASHED = {
+    "grid": _SMALL_GRID,
+    "points": (2 * _integers(0, 1024, *_TOKENS, 3) + 1) / 2048,
+    "params": lambda reals: reals(_SMALL_GRID.size),
+}
+_FADED = {"level_weights": lambda reals: reals(4), "variance": lambda reals: reals(4, 3) ** 2}
 _BATCH = (32, 512, 768)
 
 CASES = {
@@ -182,7 +198,28 @@ CASES = {
         "nerf_features",
         lambda reals, *shape: {"points": reals(*shape[:-1]), "levels": shape[-1]},
         (262144, 3, 10),
-        checked=(Call((*_TOKENS, 3, 5)),),
+        checked=(
+            Call((*_TOKENS, 3, 5)),
+            Call(
+                (4, 3, 4), _FADED | {"convention": "nerfstudio", "include_input": True}, products=2
+            ),
+        ),
+        warmed=tuple(Call((4, 3, 4), more) for more in ({}, {"variance": _FADED["variance"]})),
         token_sizes=2,
+    ),
+    "hash": Case(
+        "hash_features",
+        _in_grid,
+        (65536, 3, 19),
+        checked=(Call((*_TOKENS, 3, 3), _HASHED, products=2),),
+        warmed=tuple(Call((4, n, 3), {"points": np.zeros((4, n), "f4")}) for n in (2, 3)),
+        token_sizes=2,
+    ),
+    "harmonics": Case(
+        "spherical_harmonics",
+        lambda reals, *shape: {"directions": reals(*shape[:-1], 3) / 3**0.5, "levels": shape[-1]},
+        (65536, 4),
+        checked=(Call((*_TOKENS, 4)),),
+        warmed=(Call((4, 4)),),
     ),
 }

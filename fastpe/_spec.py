@@ -108,7 +108,7 @@ class Spec:
 
     @property
     def _computed(self) -> bool:
-        """Whether it has columns for a kernel to compute, which a learned table has not."""
+        """Whether its columns are waves for a kernel to compute, unlike a learned table's."""
         return True
 
     @property
@@ -123,8 +123,28 @@ class Spec:
 
     @property
     def _keeps_input(self) -> bool:
-        """Whether the result begins with the points themselves."""
+        """Whether the result also has the points themselves."""
         return False
+
+    @property
+    def _input_last(self) -> bool:
+        """Whether those come after the encoded columns, and not before them."""
+        return False
+
+    @property
+    def _point_kernel(self) -> Any:
+        """The `Variant.encoding` of its own kernel, or None if it takes the general one."""
+        return None
+
+    @property
+    def _features(self) -> int:
+        """The value of `Variant.features`."""
+        return 1
+
+    @property
+    def _for_kernels(self) -> Any:
+        """The value of `Plan.hash_grid`."""
+        return None
 
     @property
     def _coordinates(self) -> int | None:
@@ -218,19 +238,40 @@ class Fourier(Spec):
 
 @dataclass(frozen=True, eq=False)
 class Nerf(Spec):
-    levels: tuple[int, ...]
+    #: The exponents of the frequencies.
+    levels: tuple[float, ...]
     convention: str
+    include_input: bool | None = None
     _of_points = True
 
     def __post_init__(self) -> None:
-        self._settle(levels=self.levels, convention=self.convention)
+        self._settle(
+            levels=self.levels, convention=self.convention, include_input=self.include_input
+        )
 
     def _columns(self, width: int, inputs: int, stepped: bool) -> list[Column]:
         return columns.nerf(self.levels, self.convention, inputs)
 
     @property
     def _keeps_input(self) -> bool:
-        return self.convention in ("nerf-code", "shap-e")
+        if self.include_input is None:
+            return self.convention in ("nerf-code", "shap-e")
+        return self.include_input
+
+    _input_last = property(lambda self: self.convention == "nerfstudio")
+
+
+@dataclass(frozen=True, eq=False)
+class Harmonics(Spec):
+    levels: int
+    _computed = False
+    _of_points = True
+    _point_kernel = "harmonics"
+
+    def __post_init__(self) -> None:
+        self._settle(levels=self.levels)
+
+    _features = property(lambda self: self.levels**2)
 
 
 @dataclass(frozen=True, eq=False)

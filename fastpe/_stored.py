@@ -108,6 +108,7 @@ _ATTRIBUTES: dict[str, dict[str, Any]] = {
     "PositionalEncoding": {"_knows_its_axes": True},
     "RotaryEmbedding": {"align": "start", "norm": None, "_guesses": True},
     "FourierEmbedding": {"_initial": None},
+    "NerfEncoding": {"include_input": None},
 }
 
 

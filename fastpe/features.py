@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
-from ._call import arguments
+from collections.abc import Sequence
+
+from ._call import arguments, tracing
 from ._call.names import ArrayLike, Backend, ColumnLayout, Convention, Like, Numbers, Result
 from ._run.dispatch import dispatcher, public
+from ._spec import Nerf
 
 __all__ = ["fourier_features", "nerf_features"]
 
@@ -55,9 +58,12 @@ def fourier_features(
 
 def nerf_features(
     points: Like[Result] | Numbers,
-    levels: int | range,
+    levels: int | range | Sequence[float] | Like[object],
     *,
     convention: Convention = "paper",
+    include_input: bool | None = None,
+    level_weights: ArrayLike | None = None,
+    variance: ArrayLike | None = None,
     out: ArrayLike | None = None,
     backend: Backend | None = None,
 ) -> Result:
@@ -70,15 +76,20 @@ def nerf_features(
     - "nerf-code" uses `2**k`, and starts with the point itself. For each level it has the sines of
       all coordinates, and then their cosines.
     - "shap-e" uses `2**k`, and starts with the point itself. It has all sines and then all cosines,
-      each by level and then by coordinate.
+      each by level and then by coordinate. "mip-nerf" is the same without the point.
     - "nerfstudio" uses `2**k * 2 * pi`. It has all sines and then all cosines, each by coordinate
       and then by level.
 
     Args:
         points: `(..., in_dim)`. The result has `2 * in_dim` columns for each level, and the points'
             library, dtype and device.
-        levels: the number of frequencies, or a `range` of the exponents k.
-        convention: one of the four names above.
+        levels: the number of frequencies, or a sequence of their exponents k, which may be real.
+        convention: one of the five names above.
+        include_input: whether the result also has the point. None follows the convention. The
+            point comes last for "nerfstudio", and otherwise first.
+        level_weights: a factor on the columns of each level, such as `coarse_to_fine` gives.
+        variance: shaped like `points`. A column of frequency f, in radians, is multiplied by
+            `exp(-f**2 * variance / 2)`, as in mip-NeRF.
         out: an array of the result's shape and dtype to write into.
         backend: "cpu", "cuda", "portable" or "reference". By default, the call runs where its data
             is.
@@ -86,10 +97,26 @@ def nerf_features(
     >>> fastpe.nerf_features([[0.5]], 1, convention="nerf-code").round(4)
     array([[0.5   , 0.4794, 0.8776]])
     """
+    exponents: object = levels
+    if not isinstance(levels, (int, range)) and not tracing.is_proxy(levels):
+        # A replay cannot read a sequence, but it can compare a spec.
+        exponents = arguments.nerf_spec(levels, convention, include_input)
     return dispatcher()(
-        _NERF, points=points, levels=levels, convention=convention, out=out, backend=backend
+        _NERF,
+        points=points,
+        levels=exponents,
+        convention=convention,
+        include_input=include_input,
+        level_weights=level_weights,
+        variance=variance,
+        out=out,
+        backend=backend,
     )
 
 
+def _with_exponents(levels: object, **named: object) -> dict[str, object]:
+    return named | {"levels": levels.levels if isinstance(levels, Nerf) else levels}
+
+
 _FOURIER = public(fourier_features, arguments.fourier)
-_NERF = public(nerf_features, arguments.nerf)
+_NERF = public(nerf_features, arguments.nerf, _with_exponents)

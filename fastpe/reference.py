@@ -23,6 +23,8 @@ from ._call.request import Arrays, Layout, Request
 from ._run import indices, lengths, seeds
 from .additive import Encoding
 from .encodings import RMSNorm, Rotary
+from .fields import coarse_to_fine
+from .hash_grid import HashGrid
 from .positions import packed_positions, padded_coordinates, padded_positions
 from .weights import gaussian_weights, positional_weights, power2_weights
 
@@ -30,17 +32,20 @@ __all__ = [
     "add_positional",
     "apply_rotary",
     "apply_rotary_qk",
+    "coarse_to_fine",
     "concat_positional",
     "embed",
     "encode",
     "fourier_features",
     "gaussian_weights",
+    "hash_features",
     "nerf_features",
     "packed_positions",
     "padded_coordinates",
     "padded_positions",
     "positional_weights",
     "power2_weights",
+    "spherical_harmonics",
 ]
 
 
@@ -189,7 +194,25 @@ def fourier_features(
 
 
 def nerf_features(
-    points: ArrayLike, levels: int | range, *, convention: Convention = "paper"
+    points: ArrayLike,
+    levels: int | range | Sequence[float] | Like[object],
+    *,
+    convention: Convention = "paper",
+    include_input: bool | None = None,
+    level_weights: ArrayLike | None = None,
+    variance: ArrayLike | None = None,
 ) -> np.ndarray:
     """`fastpe.nerf_features` in float64."""
     return _evaluate(arguments.nerf(**locals()))
+
+
+def hash_features(
+    points: ArrayLike, params: ArrayLike, grid: HashGrid, *, level_weights: ArrayLike | None = None
+) -> np.ndarray:
+    """`fastpe.hash_features` in float64, apart from the one rounding that its formula has."""
+    return _evaluate(arguments.hashed(**locals()))
+
+
+def spherical_harmonics(directions: ArrayLike, levels: int) -> np.ndarray:
+    """`fastpe.spherical_harmonics` in float64."""
+    return _evaluate(arguments.harmonics(**locals()))

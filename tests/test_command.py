@@ -53,9 +53,8 @@ def test_json_on_stdout_with_numpy_alone():
 def test_an_installed_package_times_every_operation(monkeypatch, operation, out):
     monkeypatch.setattr(catalog, "load", catalog.built_in)
     shape = (2, 3, 20, 8)[-len(catalog.load().operations[operation].shape) :]
-    setting = Setting(
-        operation, (20, 3, 8) if operation in ("gaussian", "nerf") else shape, out=out
-    )
+    of_points = operation in ("gaussian", "nerf", "hash")
+    setting = Setting(operation, (20, 3, 8) if of_points else shape, out=out)
     result = timing.measure(setting, rounds=1, only=["torch", "NumPy", "copy"])
     assert not result["skipped"] and {"fastpe", "fastpe (NumPy)", "copy"} <= set(
         result["contenders"]

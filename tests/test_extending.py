@@ -21,6 +21,7 @@ ROTATE = arguments.rotate(
     fastpe.Rotary(scaling={"type": "dynamic", "factor": 2, "max_position_embeddings": 4}), x=X
 )
 FEATURES = arguments.fourier(X, None, "halves", True, weights=X[0], phase=X[0, 0])
+HASH = arguments.hashed(X, fastpe.HashGrid())
 OPTIONS = {
     "operation": (ADD, operations.CONCAT),
     "encoding": (ADD, fastpe.Grid((3,))),
@@ -59,6 +60,7 @@ def test_no_option_is_lost_in_an_operator(name):
 @pytest.mark.parametrize("name", Arrays._fields)
 def test_no_input_is_lost_in_an_operator(name):
     owner = {"cos": ROTATE, "sin": ROTATE, "fourier_weights": FEATURES}.get(name, ADD)
+    owner = HASH if name in ("params", "direction") else owner
     request = Request(owner.options, Arrays(**{name: X}))
     assert [field for field, _ in _through_an_operators_arguments(request).arrays.given()] == [name]
 

@@ -14,8 +14,9 @@ from typing import Any
 
 import numpy as np
 
-from .._spec import LEARNED, Fourier, Nerf, Spec
+from .._spec import LEARNED, Fourier, Harmonics, Nerf, Spec
 from ..encodings import Grid, RMSNorm, Rotary, Sinusoidal, _sinusoidal
+from ..hash_grid import HashGrid
 from . import operations, tracing, values
 from .alignment import OF_QUERIES
 from .names import ALIGNS, BACKENDS, CONVENTIONS, Align, Array
@@ -59,8 +60,8 @@ def _split_offset(offset: object) -> tuple[int, Array]:
     """Returns the offset as an int and an array, of which one is 0 or None."""
     if values.is_integer(offset):
         return values.integer("offset", offset), None
-    is_array = isinstance(offset, (list, tuple)) or hasattr(offset, "shape")
-    if offset is not None and (isinstance(offset, np.generic) or not is_array):
+    has_rows = isinstance(offset, (list, tuple)) or hasattr(offset, "shape")
+    if offset is not None and (isinstance(offset, np.generic) or not has_rows):
         raise TypeError(
             f"offset must be an int or an integer array, not {type(offset).__name__} ({offset!r}); "
             "pass real numbers as positions"
@@ -68,7 +69,7 @@ def _split_offset(offset: object) -> tuple[int, Array]:
     return 0, offset
 
 
-def _is_array(number: object) -> bool:
+def is_array(number: object) -> bool:
     # torch.compile cannot ask a symbolic number for an attribute, so numbers are ruled out first.
     return not isinstance(number, (int, float, np.generic)) and hasattr(number, "shape")
 
@@ -114,7 +115,7 @@ def _request(operation: Operation, encoding: Spec, given: dict[str, Any]) -> Req
     for name, value in given.items():
         if name in _ARRAYS:
             arrays[_ARRAYS[name]] = value
-        elif name in ("scale", "amplitude") and _is_array(value):
+        elif name in ("scale", "amplitude") and is_array(value):
             arrays["factor"] = value
         elif name in _OPTIONS:
             field, check = _OPTIONS[name]
@@ -232,15 +233,45 @@ def fourier(
     return _request(operations.FEATURES, spec, given | {"positions": points})
 
 
-def nerf_spec(levels: object, convention: object) -> Nerf:
-    if not isinstance(levels, range):
-        levels = range(values.integer("levels", levels, 1))
-    if len(levels) == 0 or max(abs(levels[0]), abs(levels[-1])) > 127:
+def nerf_spec(levels: Any, convention: object, include_input: object) -> Nerf:
+    """`levels` is a count, or a sequence of exponents. Whole exponents are kept as ints."""
+    if not hasattr(levels, "__len__") or values.is_integer(levels):
+        levels = range(values.fixed("levels", levels, 1))
+    exponents = [values.finite("levels", k) for k in values.entries("levels", levels, "level")]
+    if max(map(abs, exponents)) > 127:
         raise ValueError(f"levels is {levels}, but needs one or more exponents from -127 to 127")
-    return Nerf(tuple(levels), values.choice("convention", convention, CONVENTIONS))
-
-
-def nerf(points: object, levels: object, convention: object, **given: object) -> Request:
-    return _request(
-        operations.FEATURES, nerf_spec(levels, convention), given | {"positions": points}
+    return Nerf(
+        tuple([int(k) if k == int(k) else k for k in exponents]),
+        values.choice("convention", convention, CONVENTIONS),
+        None if include_input is None else values.flag("include_input", include_input),
     )
+
+
+def nerf(
+    points: object, levels: object, convention: object, include_input: object, **given: object
+) -> Request:
+    """Builds the request of NeRF's features. `levels` may be a finished `Nerf`."""
+    spec = levels if isinstance(levels, Nerf) else nerf_spec(levels, convention, include_input)
+    return _request(operations.FEATURES, spec, given | {"positions": points})
+
+
+def harmonics_spec(levels: object) -> Harmonics:
+    if (count := values.fixed("levels", levels, 1)) > 8:
+        raise ValueError(f"levels is {levels}, but at most 8 levels of harmonics are supported")
+    return Harmonics(count)
+
+
+def harmonics(directions: object, levels: object, **given: object) -> Request:
+    spec = harmonics_spec(levels)
+    return _request(operations.HARMONICS, spec, given | {"positions": directions})
+
+
+def checked_grid(grid: object) -> HashGrid:
+    if not isinstance(grid, HashGrid):
+        remedy = ": call HashGrid.from_config on it" * isinstance(grid, dict)
+        raise TypeError(f"grid must be a fastpe.HashGrid, not {type(grid).__name__}{remedy}")
+    return grid
+
+
+def hashed(points: object, grid: object, **given: object) -> Request:
+    return _request(operations.HASH, checked_grid(grid), given | {"positions": points})

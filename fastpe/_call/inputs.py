@@ -71,6 +71,14 @@ class Arrays(NamedTuple):
     norm_weight: Annotated[Array, Input(REALS, bulky=True)] = None
     #: Where one request stands for both q and k, the weight of k's norm.
     key_norm_weight: Annotated[Array, Input(REALS, bulky=True)] = None
+    #: A factor for each level of a hash grid or of NeRF's frequencies.
+    level_weights: Annotated[Array, Input(NUMBERS)] = None
+    #: The variance of each coordinate of the points.
+    variance: Annotated[Array, Input(REALS, bulky=True)] = None
+    #: The flat table of a hash grid.
+    params: Annotated[Array, Input(REALS, bulky=True)] = None
+    #: A vector at each point, along which a hash grid's operation is differentiated.
+    direction: Annotated[Array, Input(REALS, bulky=True)] = None
     #: In the backward pass of a norm, whose source is a gradient, the x of the forward pass.
     norm_input: Annotated[Array, Input(REALS, bulky=True)] = None
 

@@ -10,7 +10,8 @@ import numpy as np
 Align = Literal["start", "end"]
 Backend = Literal["cpu", "cuda", "portable", "reference"]
 ColumnLayout = Literal["interleaved", "halves"]
-Convention = Literal["paper", "nerf-code", "shap-e", "nerfstudio"]
+Convention = Literal["paper", "nerf-code", "shap-e", "nerfstudio", "mip-nerf"]
+Interpolation = Literal["linear", "smoothstep"]
 Preset = Literal[
     "vaswani", "marian", "tensor2tensor", "whisper", "fairseq", "musicgen", "stable-diffusion"
 ]
@@ -19,6 +20,7 @@ ALIGNS: tuple[Align, ...] = get_args(Align)
 BACKENDS: tuple[Backend, ...] = get_args(Backend)
 LAYOUTS: tuple[ColumnLayout, ...] = get_args(ColumnLayout)
 CONVENTIONS: tuple[Convention, ...] = get_args(Convention)
+INTERPOLATIONS: tuple[Interpolation, ...] = get_args(Interpolation)
 FLOATS = ("float16", "bfloat16", "float32", "float64")
 
 #: An array of any library, or a nested list. These have no interface in common, so it is `Any`.

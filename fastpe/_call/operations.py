@@ -11,7 +11,7 @@ import numpy as np
 from fastpe_kernels import plan
 
 from .._spec import NO_ENCODING
-from . import oracle, rotations, shapes, values
+from . import oracle, points, rotations, shapes, values
 from .names import Align, Array
 from .request import Arrays, Derivative, Operation, Options, Pair, Request
 
@@ -133,7 +133,7 @@ FEATURES = Operation(
     _OF_POINTS,
     tokens_from="positions",
     result_like=("positions",),
-    shape_rule=shapes.features,
+    shape_rule=points.features,
     combine=plan.WRITE,
     formula=oracle.features,
     derivative=Derivative.FEATURES,
@@ -146,11 +146,71 @@ PULLBACK = Operation(
     _OF_POINTS,
     tokens_from="positions",
     result_like=("positions",),
-    shape_rule=shapes.gradient_of_points,
+    shape_rule=points.gradient_of_points,
     combine=plan.PULLBACK,
     formula=None,
     derivative=None,
     schema=None,
+)
+HARMONICS = Operation(
+    "harmonics",
+    {"positions": "directions"},
+    tokens_from="positions",
+    result_like=("positions",),
+    shape_rule=points.harmonics,
+    combine=plan.WRITE,
+    formula=oracle.harmonics,
+    derivative=Derivative.HARMONICS,
+    schema=("positions", "encoding", "backend"),
+)
+
+
+def hash_derivative(request: Request, field: str) -> Request:
+    """Returns the request for the derivative of `sum(source * features)` by one of its inputs.
+
+    If the request has a `direction`, the features are first differentiated along that.
+    """
+    if field == "positions":
+        return request.having(operation=HASH_PULLBACK)
+    return request.having(operation=HASH if field == "source" else HASH_SCATTER, **{field: None})
+
+
+def _hash_kernels(request: Request, gradient: Array) -> list[Request]:
+    both = (request.having(source=gradient, direction=u) for u in (None, request.arrays.positions))
+    return [hash_derivative(each, f) for each in both for f in ("source", "params", "positions")]
+
+
+HASH = Operation(
+    "hash",
+    {"positions": "points"},
+    tokens_from="positions",
+    result_like=("params",),
+    shape_rule=points.hash_features,
+    combine=plan.WRITE,
+    formula=oracle.hash_features,
+    derivative=Derivative.HASHING,
+    schema=("positions", "params", "encoding", "level_weights", "direction", "backend"),
+    other_kernels=_hash_kernels,
+)
+#: The source of these two is the gradient of the features. Their results are the gradients of the
+#: points and of `params`.
+HASH_PULLBACK = dataclasses.replace(
+    HASH,
+    name="hash_pullback",
+    result_like=("positions",),
+    shape_rule=points.gradient_in_grid,
+    combine=plan.PULLBACK,
+    formula=None,
+    schema=("positions", "params", "source", "encoding", "level_weights", "direction"),
+    other_kernels=lambda request, gradient: [],
+)
+HASH_SCATTER = dataclasses.replace(
+    HASH_PULLBACK,
+    name="hash_scatter",
+    result_like=("source",),
+    shape_rule=points.gradient_of_params,
+    combine=plan.SCATTER,
+    schema=("positions", "source", "encoding", "level_weights", "direction"),
 )
 
 #: The operations that have a PyTorch operator of their own, by its name.
@@ -159,6 +219,7 @@ OPERATIONS = MappingProxyType(
         each.name: each
         for each in (ADD, DROPOUT, CONCAT, EMBED, ENCODE, ROTATE, NORM_PULLBACK, FEATURES, PULLBACK)
     }
+    | {each.name: each for each in (HARMONICS, HASH, HASH_PULLBACK, HASH_SCATTER)}
 )
 
 

@@ -5,6 +5,7 @@ The formulas share no arithmetic with the kernels or their tables, so that they 
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Sequence
 
@@ -13,8 +14,9 @@ from numpy.typing import ArrayLike
 
 from .._spec import Cells, Fourier, Learned, Nerf
 from ..encodings import Grid, Rotary, Sinusoidal
+from ..hash_grid import HashGrid
 from . import rotations, scalings
-from .request import Problem, Request, Shape
+from .request import Arrays, Problem, Request, Shape
 from .shapes import spread
 from .views import move_channels_last, normalized
 
@@ -135,17 +137,27 @@ def _cos_and_sin(problem: Problem, request: Request, rotary: Rotary) -> list[np.
     return [scalings.amplitude(rotary.scaling) * wave(angles) for wave in (np.cos, np.sin)]
 
 
-def _nerf(points: np.ndarray, nerf: Nerf) -> np.ndarray:
+def _nerf(arrays: Arrays, nerf: Nerf) -> np.ndarray:
     factor, order = {
         "paper": (np.pi, "akt"),
         "nerf-code": (1, "kta"),
         "shap-e": (1, "tka"),
+        "mip-nerf": (1, "tka"),
         "nerfstudio": (2 * np.pi, "tak"),
     }[nerf.convention]
-    angles = points[..., None] * factor * 2.0 ** np.array(nerf.levels)
-    waves = np.einsum(f"...akt->...{order}", np.stack([np.sin(angles), np.cos(angles)], axis=-1))
+    points, frequencies = arrays.positions.astype(np.float64), factor * 2.0 ** np.array(nerf.levels)
+    angles = points[..., None] * frequencies
+    waves = np.stack([np.sin(angles), np.cos(angles)], axis=-1)
+    if arrays.level_weights is not None:
+        waves *= arrays.level_weights.astype(np.float64)[:, None]
+    if arrays.variance is not None:
+        waves *= np.exp(-(frequencies**2) * arrays.variance.astype(np.float64)[..., None] / 2)[
+            ..., None
+        ]
+    waves = np.einsum(f"...akt->...{order}", waves)
     waves = waves.reshape(*points.shape[:-1], 2 * points.shape[-1] * len(nerf.levels))
-    return np.concatenate([points, waves], axis=-1) if nerf._keeps_input else waves
+    both = [waves, points] if nerf.convention == "nerfstudio" else [points, waves]
+    return np.concatenate(both, axis=-1) if nerf._keeps_input else waves
 
 
 def _factor(request: Request, number: float) -> float:
@@ -218,12 +230,56 @@ def rotate(problem: Problem, request: Request) -> np.ndarray:
 def features(problem: Problem, request: Request) -> np.ndarray:
     encoding, arrays = request.options.encoding, request.arrays
     if isinstance(encoding, Nerf):
-        return _nerf(arrays.positions.astype(np.float64), encoding)
+        return _nerf(arrays, encoding)
     assert isinstance(encoding, Fourier)
     angles = arrays.positions.astype(np.float64) @ arrays.fourier_weights.astype(np.float64).T
     angles += 0 if arrays.phase is None else arrays.phase.astype(np.float64)
     waves = _columns(angles, encoding.layout, encoding.cos_first)
     return _factor(request, request.options.amplitude) * waves[..., : problem.encoded]
+
+
+def harmonics(problem: Problem, request: Request) -> np.ndarray:
+    x, y, z = np.moveaxis(request.arrays.positions.astype(np.float64), -1, 0)
+    result = np.empty(problem.shape)
+    for n in range(math.isqrt(problem.encoded)):
+        for m in range(n + 1):
+            norm = (2 * n + 1) / (4 * np.pi) * math.factorial(n - m) / math.factorial(n + m)
+            legendre = np.polynomial.Legendre.basis(n).deriv(m)
+            polar = math.sqrt(norm) * (-1) ** m * (legendre(z) if m < n else legendre.coef[0])
+            around = math.sqrt(2) * (x + 1j * y) ** m if m else 1 + 0j
+            result[..., n * n + n - m] = polar * around.imag
+            result[..., n * n + n + m] = polar * around.real
+    return result
+
+
+def hash_features(problem: Problem, request: Request) -> np.ndarray:
+    grid, arrays = request.options.encoding, request.arrays
+    assert isinstance(grid, HashGrid) and arrays.direction is None
+    points, table = (
+        arrays.positions.reshape(-1, grid.in_dim),
+        arrays.params.reshape(-1, grid.features),
+    )
+    result = np.zeros((len(points), grid.levels, grid.features))
+    for k, level in enumerate(grid._levels):
+        # The formula rounds the place and its fraction to float32, unless the points are float64.
+        place = level.scale * points.astype(np.float64) + 0.5
+        place = place if points.dtype == np.float64 else place.astype(np.float32)
+        t, place = (each.astype(np.float64) for each in (place - np.floor(place), place))
+        t = t * t * (3 - 2 * t) if grid.interpolation == "smoothstep" else t
+        lowest = np.nan_to_num(np.floor(place)).clip(-(2**31), 2**31 - 1).astype(np.int64)
+        for corner in itertools.product((0, 1), repeat=grid.in_dim):
+            v = (lowest + corner).astype(np.uint32)
+            if level.hashed:
+                primes = np.array([1, 2654435761, 805459861, 3674653429][: grid.in_dim], np.uint32)
+                index = np.bitwise_xor.reduce(v * primes, axis=-1)
+            else:
+                strides = np.uint32(level.resolution) ** np.arange(grid.in_dim, dtype=np.uint32)
+                index = (v * strides).sum(-1, dtype=np.uint32)
+            row = table[level.first + index.astype(np.int64) % level.rows].astype(np.float64)
+            result[:, k] += np.where(corner, t, 1 - t).prod(-1)[:, None] * row
+    if arrays.level_weights is not None:
+        result *= arrays.level_weights.astype(np.float64)[:, None]
+    return result.reshape(problem.shape)
 
 
 @np.errstate(invalid="ignore", over="ignore")

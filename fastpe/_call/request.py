@@ -67,6 +67,8 @@ class Derivative(enum.Enum):
     ROTATION = enum.auto()
     NORMED_ROTATION = enum.auto()
     FEATURES = enum.auto()
+    HASHING = enum.auto()
+    HARMONICS = enum.auto()
 
 
 @dataclass(frozen=True, eq=False)
@@ -96,6 +98,8 @@ class Operation:
     #: Given a request and its result's gradient, this returns the request for a kernel that takes
     #: the gradient back towards the source, or None if the call needs no such kernel.
     backward: Callable[[Request, Array], Request | None] = lambda request, gradient: None
+    #: This takes the same, and returns a request for each other kernel that derivatives may run.
+    other_kernels: Callable[[Request, Array], list[Request]] = lambda request, gradient: []
     #: Whether its caller must copy an input whose columns are not adjacent in memory.
     adjacent_columns: bool = False
     #: Whether `out` may be the source.

@@ -19,7 +19,6 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping, Sequence
 
-from .._spec import Nerf
 from ..encodings import Grid
 from . import values, views
 from .inputs import INPUTS, INTEGERS, REALS, Dtypes
@@ -80,14 +79,14 @@ def _check_inputs(options: Options, given: Arrays) -> None:
             )
 
 
-def _check_matrix(name: str, shape: Shape, meaning: str) -> None:
+def check_matrix(name: str, shape: Shape, meaning: str) -> None:
     if len(shape) != 2:
         raise ValueError(f"{name} has shape {shape}, but must be a matrix: {meaning}")
 
 
 def _check_encoding(options: Options, table: Layout | None, width: int) -> None:
     if table is not None:
-        _check_matrix("encoding", table.shape, "one row for each position")
+        check_matrix("encoding", table.shape, "one row for each position")
         if table.shape[1] != width or table.shape[0] == 0:
             raise ValueError(
                 f"encoding has shape {table.shape}, but a table for width {width} needs "
@@ -223,7 +222,7 @@ def sequence(options: Options, given: Arrays) -> Problem:
         axes["offsets"] = _align_offsets(given.offsets.shape, tokens, counted[0], whose)
 
     if tokens_from == "ids":
-        _check_matrix("weight", given.source.shape, "one row for each id")
+        check_matrix("weight", given.source.shape, "one row for each id")
         if given.source.shape[0] == 0:
             raise ValueError(f"weight has shape {given.source.shape}, but needs at least one row")
     channels = 0 if given.source is None else given.source.shape[-1]
@@ -239,51 +238,6 @@ def sequence(options: Options, given: Arrays) -> Problem:
 def rows(options: Options, given: Arrays) -> Problem:
     """The shape rule of an operation on the source's rows that has no use for their positions."""
     return sequence(options._replace(axis=-2), given)
-
-
-def features(options: Options, given: Arrays) -> Problem:
-    """The shape rule of Fourier and NeRF features, whose tokens are points."""
-    shape, encoding = given.positions.shape, options.encoding
-    if not shape or shape[-1] == 0:
-        raise ValueError(f"points has shape {shape}, but needs a last axis of coordinates")
-    tokens, inputs, copied = shape[:-1], shape[-1], 0
-    if isinstance(encoding, Nerf):
-        encoded = 2 * inputs * len(encoding.levels)
-        if encoded > values.MAX_NERF_WIDTH:
-            raise ValueError(
-                f"points has shape {shape}, whose last axis of coordinates would give {encoded} "
-                "columns, but at most 2**20 are supported: is it transposed?"
-            )
-        copied = inputs if encoding._keeps_input and options.order == 0 else 0
-    else:
-        weights = given.fourier_weights.shape
-        _check_matrix("weights", weights, "(frequencies, in_dim)")
-        if weights[1] != inputs:
-            raise ValueError(
-                f"weights has shape {weights}, but points of shape {shape} need "
-                f"(frequencies, {inputs})"
-            )
-        if weights[0] > values.MAX_FOURIER_ROWS:
-            raise ValueError(f"weights has shape {weights}, but at most 2**24 rows are supported")
-        encoded = 2 * weights[0] if options.width is None else options.width
-        if not 1 <= encoded <= 2 * weights[0]:
-            raise ValueError(
-                f"dim is {encoded}, but weights of shape {weights} can fill 1 to "
-                f"{2 * weights[0]} columns: a cosine and a sine for each row"
-            )
-        if given.phase is not None and given.phase.shape not in ((), weights[:1]):
-            raise ValueError(
-                f"phase has shape {given.phase.shape}, but weights of shape {weights} need "
-                f"() or {weights[:1]}"
-            )
-    every = tuple(range(len(tokens)))
-    axes = Arrays(source=None if given.source is None else every, positions=every)
-    result = (*tokens, copied + encoded)
-    return Problem(tokens, (), axes, encoded, copied, result, given.positions.dtype, inputs)
-
-
-def gradient_of_points(options: Options, given: Arrays) -> Problem:
-    return features(options, given)._replace(shape=given.positions.shape)
 
 
 def _channel_axis(options: Options, shape: Shape) -> int:

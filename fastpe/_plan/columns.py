@@ -27,6 +27,7 @@ _NERF_CONVENTIONS = {
     "nerf-code": ("kta", 1 / math.tau),
     "shap-e": ("tka", 1 / math.tau),
     "nerfstudio": ("tak", 1.0),
+    "mip-nerf": ("tka", 1 / math.tau),
 }
 
 
@@ -35,6 +36,7 @@ class Column(NamedTuple):
     quarters: int  # The shift that makes the column a sine or a cosine, in quarter turns.
     coordinate: int = 0
     start: Decimal = Decimal(0)  # A further shift, in turns, from a grid's first position.
+    level: int = 0  # Which of NeRF's levels it belongs to.
 
 
 ZERO = Column(Decimal(0), SINE)
@@ -51,10 +53,10 @@ def arranged(
     return [Column(rate, function, k) for rate, k in pairs for function in functions]
 
 
-def nerf(levels: Sequence[int], convention: str, coordinates: int) -> list[Column]:
+def nerf(levels: Sequence[float], convention: str, coordinates: int) -> list[Column]:
     order, rate = _NERF_CONVENTIONS[convention]
-    values: dict[str, Sequence[int]] = {"a": range(coordinates), "k": levels, "t": (SINE, COSINE)}
+    values = {"a": range(coordinates), "k": range(len(levels)), "t": (SINE, COSINE)}
     picks = (
         dict(zip(order, p, strict=True)) for p in itertools.product(*(values[k] for k in order))
     )
-    return [Column(math.ldexp(rate, pick["k"]), pick["t"], pick["a"]) for pick in picks]
+    return [Column(rate * 2.0 ** levels[p["k"]], p["t"], p["a"], level=p["k"]) for p in picks]

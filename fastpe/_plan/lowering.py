@@ -16,9 +16,11 @@ far each array, and the token's index in the sequence, advances from one token t
 from __future__ import annotations
 
 import math
+from typing import cast
 
 from fastpe_kernels.plan import (
     ITEMSIZE,
+    POINT_KERNELS,
     Addresses,
     Axis,
     Combination,
@@ -42,8 +44,8 @@ from .waves import Recipe, waves
 
 
 def _in_kernel(field: str) -> str:
-    """Returns the kernels' name for an input. They read given cosines like a learned table."""
-    return {"cos": "table", "sin": "sines"}.get(field, field)
+    """Returns the kernels' name for an input. To them, every array of rows is the table."""
+    return {"cos": "table", "params": "table", "sin": "sines"}.get(field, field)
 
 
 def contiguous(shape: tuple[int, ...], dtype: str, device: int | None) -> Layout:
@@ -73,6 +75,8 @@ def _combination(options: Options) -> Combination:
 
 def _kind(options: Options, problem: Problem, given: Arrays, on_gpu: bool) -> EncodingKind:
     """Returns how the kernel gets its encoding. `Variant.encoding` describes each kind."""
+    if kind := options.encoding._point_kernel:
+        return cast(EncodingKind, kind)
     if given.rows is not None:
         return "table" if problem.axes.cos is None else "given"
     if not options.encoding._computed:
@@ -103,6 +107,8 @@ def _axes(
     """Returns the loops over the tokens. `elements` has the strides by which dropout counts."""
     counts = (given.positions is None and variant.encoding != "given") or variant.prefixed
     steps = [{"out": stride} for stride in out.strides[:-1]]
+    if variant.combine.scatters:  # Every token adds to the same result.
+        counts, steps = True, [{} for _ in problem.tokens]
     for step, stride in zip(steps, elements.strides if elements else (), strict=False):
         step["element"] = stride
     if problem.heads is not None and any(variant.norm or ()):
@@ -145,7 +151,7 @@ def _with_norm(
 
 def _table_stride(given: Arrays) -> int:
     """Returns the value of `Variant.table_stride`."""
-    tables = [each for each in (given.rows, given.sin) if each and each.shape[-1] > 1]
+    tables = [each for each in (given.rows, given.sin, given.params) if each and each.shape[-1] > 1]
     for stride in (1, 2):
         if all(each.strides[-1] == stride * ITEMSIZE[each.dtype] for each in tables):
             return stride
@@ -170,7 +176,7 @@ def plan(
     kind, encoding = _kind(options, problem, given, out.device is not None), options.encoding
     table = waves(recipe(options, problem, given, kind)) if encoding._computed else None
     if encoding._of_points and problem.copied > 0 and not options.operation.combine.reduces:
-        # The result begins with the points themselves, which are then the source too.
+        # The result has the points themselves, which are then the source too.
         given = given._replace(source=given.positions)
         addresses = addresses | {"source": addresses["positions"]}
         problem = problem._replace(axes=problem.axes._replace(source=problem.axes.positions))
@@ -179,13 +185,16 @@ def plan(
 
     copied = 0 if target is Target.IN_PLACE and options.norm is None else problem.copied
     dtypes = {_in_kernel(field): each.dtype for field, each in given.given() if field != "source"}
-    reads_coordinates = options.operation.rotates or kind in ("real", "weights")
+    if kind == "hashing" and given.source is not None:
+        dtypes["gradient"] = given.source.dtype
+    reads_coordinates = options.operation.rotates or kind in ("real", "weights", *POINT_KERNELS)
     amplified_on_device = given.factor is not None and encoding._weighted
     variant = Variant(
         _combination(options),
         kind,
         problem.dtype,
         coordinates=int(problem.coordinates or 1) if reads_coordinates else 1,
+        features=encoding._features,
         grid=bool(table and table.blocks),
         prefixed=encoding._prefix > 0,
         amplified=table is not None and (options.full_amplitude != 1 or amplified_on_device),
@@ -205,21 +214,25 @@ def plan(
 
     row = Row(
         width=problem.encoded // 2 if variant.rotates else problem.encoded,
-        encoded_from=problem.first if variant.rotates else copied,
+        encoded_from=problem.first if variant.rotates or encoding._input_last else copied,
         copied=copied,
+        copied_to=problem.encoded if encoding._input_last else 0,
         out_step=step(out, -1),
         source_step=step(given.source, -1),
         source_rows=given.source.shape[0] if given.ids else 0,
         source_row_step=given.source.strides[0] if given.ids else 0,
         table_rows=given.rows.shape[0] if kind == "table" else 0,
         table_row_step=given.rows.strides[0] if kind == "table" else 0,
-        table_step=step(given.rows, -1),
+        table_step=step(given.rows or given.params, -1),
         coordinate_step=step(given.positions, -1) if problem.coordinates else 0,
         sines_row_step=given.sin.strides[0] if given.sin and kind == "table" else 0,
         sines_step=step(given.sin, -1),
         weights_row_step=given.fourier_weights.strides[0] if given.fourier_weights else 0,
         weights_step=step(given.fourier_weights, -1),
         phase_step=step(given.phase, -1),
+        level_weights_step=step(given.level_weights, -1),
+        variance_step=step(given.variance, -1),
+        direction_step=step(given.direction, -1),
         prefix=encoding._prefix,
         scale=bits_of(-1.0 if options.backwards else options.scale, variant.compute),
         amplitude=bits_of(options.full_amplitude, variant.compute),
@@ -237,7 +250,8 @@ def plan(
     axes = _axes(problem, given, out, elements, variant)
     first = {_in_kernel(field): address for field, address in addresses.items()}
     offset = request.offset + encoding._start
-    return Plan(variant, Addresses(offset, **first), row, axes, table, target)
+    addressed = Addresses(offset, **first)
+    return Plan(variant, addressed, row, axes, table, target, hash_grid=encoding._for_kernels)
 
 
 def switched(usual: Plan, other: Plan, flag: int) -> Plan:

@@ -108,6 +108,10 @@ def _build(recipe: Recipe) -> Waves:
     waves = Waves(shifts.view(np.int64) * 2.0**-64, real_rates, rows, twins=twins)
     if recipe.kind in ("weights", "table", "given"):
         return dataclasses.replace(waves, rates=None)
+    if recipe.encoding._of_points:
+        levels = np.array([column.level for column in columns], np.int32)
+        decays = (math.tau * real_rates) ** 2 / (-2 * math.log(2))
+        waves = dataclasses.replace(waves, levels=levels, decays=decays)
     if recipe.kind == "select":
         return waves
     matrix = np.zeros((recipe.inputs, count))

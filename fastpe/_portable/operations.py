@@ -10,7 +10,7 @@ from .._call import shapes, views
 from .._call.names import FLOATS, Array
 from .._call.request import Arrays, Layout, Problem, Request
 from ..encodings import Rotary
-from . import channels, dropout, encoding, norm, phases
+from . import channels, dropout, encoding, fields, hashing, norm, phases
 from .encoding import Tokens, scaled
 from .space import Space, cast, name_of
 
@@ -60,12 +60,19 @@ def _add(tokens: Tokens) -> Array:
     return cast(x, problem.dtype)
 
 
+#: The columns of an encoding, by the name of its own kernel if it has one.
+_COLUMNS = {None: fields.faded, "hashing": hashing.features, "harmonics": fields.harmonics}
+
+
 def _write(tokens: Tokens) -> Array:
     space, problem, request = tokens
-    found = cast(encoding.of(tokens), problem.dtype)
+    spec = request.options.encoding
+    found = cast(_COLUMNS[spec._point_kernel](tokens), problem.dtype)
     found = space.xp.broadcast_to(found, (*problem.tokens, problem.encoded))
     copied = [space.put(request.like())] if problem.copied else []
-    return channels.join_columns(space.xp, [*copied, found])
+    return channels.join_columns(
+        space.xp, [found, *copied] if spec._input_last else [*copied, found]
+    )
 
 
 def _rotate(tokens: Tokens) -> Array:

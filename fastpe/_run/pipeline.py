@@ -50,6 +50,10 @@ def _allocate(tape: Tape, problem: Problem, request: Request) -> dict[str, Trace
     results = {
         "out": request.out or like.library.allocate(tape, problem.shape, problem.dtype, like)
     }
+    # Tokens add into this result. The CPU's kernel clears it itself, a level at a time.
+    scatters = request.options.operation.combine.scatters
+    if scatters and (like.layout.device is not None or 0 in problem.tokens):
+        tape.call(operator.setitem, results["out"], ..., 0)
     for field, layout in problem.extra:
         results[field] = like.library.allocate(tape, layout.shape, layout.dtype, like)
         tape.call(operator.setitem, results[field], ..., 0)
@@ -172,7 +176,8 @@ def run(tape: Tape, asked: Request | Pair) -> TracedObject:
 
     # Allocating comes before any index is read, so that an impossible size fails at once.
     results = [_allocate(tape, *each) for each in checked]
-    work = [(p, r, made) for (p, r), made in zip(checked, results, strict=True) if 0 not in p.shape]
+    work = [(p, r, made) for (p, r), made in zip(checked, results, strict=True)]
+    work = [(p, r, made) for p, r, made in work if 0 not in (*p.tokens, p.encoded + p.copied)]
     for problem, request, _ in work:
         checks.check_indices(tape, problem, request)
     decision = None

@@ -30,7 +30,7 @@ from .._run.pipeline import execute, execute_ready
 from . import batching, derivatives, internals
 from .derivatives.saved import Rule, SavedCall
 from .schemas import call_operator
-from .state import holds_values, needs_gradient, refuse_transformed_export
+from .state import holds_values, needs_gradient, refuse_transformed_export, watched
 
 # The `ctx` of an autograd function. It takes any attribute, so it has no narrower type.
 Context = Any
@@ -107,18 +107,27 @@ def _saved_call(ctx: Context, arrays: tuple[Tensor | None, ...]) -> SavedCall:
     return SavedCall(views.normalized(problem, request), plain, layouts, run)
 
 
+def _in_use(ctx: Context, saved: SavedCall, wanted: list[str]) -> list[str]:
+    """Return those of the wanted gradients that the running backward pass goes on to use.
+
+    `torch.autograd.grad(y, points)` has no use for that of a table, though the table requires one.
+    """
+    if watched():
+        return wanted
+    nodes = dict(zip(dict(saved.layouts.given()), ctx.next_functions, strict=True))
+    return [field for field in wanted if internals.will_run(nodes[field][0])]
+
+
 def _backward(ctx: Context, gradient: Tensor | None) -> tuple[Tensor | None, ...]:
     found = {}
     if gradient is not None:
         saved = _saved_call(ctx, ctx.saved_tensors)
-        vjp = derivatives.rule(saved.request.options).vjp
+        rule, wanted = derivatives.rule(saved.request.options), _wanted_fields(ctx.needs_input_grad)
+        if rule.is_costly and len(wanted) > 1:
+            wanted = _in_use(ctx, saved, wanted)
         with torch.autocast("cuda" if gradient.is_cuda else "cpu", enabled=False):
             axis = saved.problem.channel_axis
-            found = vjp(
-                saved,
-                views.move_channels_last(gradient, axis),
-                _wanted_fields(ctx.needs_input_grad),
-            )
+            found = rule.vjp(saved, views.move_channels_last(gradient, axis), wanted)
         if "source" in found:
             found["source"] = views.move_channels_back(found["source"], axis)
         if "table" in found:

@@ -54,9 +54,10 @@ def mapped(request: Request, dims: Arrays, size: int, run: Callable[[Request], T
     own_rates = options.encoding._follows_length and batched != {"source"}
     # An x with no axis for the heads would take the mapped axis for them.
     headless = options.norm is not None and options.norm.across_heads and problem.heads is None
-    if batched - per_token or own_rates or headless or options.drop_below:
-        # Each example has its own table, weights, frequencies or mean, or counts its elements from
-        # 0 for dropout. So each needs its own launch.
+    sums = options.operation.combine.scatters
+    if batched - per_token or own_rates or headless or sums or options.drop_below:
+        # Each example has its own table, weights, frequencies, mean or sums, or counts its elements
+        # from 0 for dropout. So each needs its own launch.
         results = [
             run(request.having(**{name: getattr(arrays, name)[i] for name in batched}))
             for i in range(size)

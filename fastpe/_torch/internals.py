@@ -91,6 +91,17 @@ def bare_apply(function: type[torch.autograd.Function]) -> Callable[..., Tensor]
     return getattr(super(torch.autograd.Function, function), "apply", function.apply)
 
 
+_will_execute = _private("_C._will_engine_execute_node", lambda _: True)
+
+
+def will_run(node: object) -> bool:
+    """Return whether the running backward pass needs the gradient that goes to an autograd node."""
+    try:
+        return bool(_will_execute(node))
+    except RuntimeError:  # It raises this for a leaf whose gradient `torch.autograd.grad` returns.
+        return True
+
+
 def version(tensor: Tensor) -> int:
     """Return a number that grows whenever the tensor is written in place, or else 0."""
     return 0 if tensor.is_inference() else getattr(tensor, "_version", 0)

@@ -42,7 +42,7 @@ def is_inline(request: Request) -> bool:
     return is_wanted(request)
 
 
-def _space(device: torch.device) -> Space:
+def space(device: torch.device) -> Space:
     def put(array: Tensor | np.ndarray) -> Tensor:
         if isinstance(array, Tensor):
             return array.to(device)
@@ -82,5 +82,5 @@ def evaluate(request: Request, on_host: Callable[[Request], Tensor]) -> Tensor:
     kind = like.device.type
     casts = torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind)
     with torch.autocast(kind, enabled=False) if casts else contextlib.nullcontext():
-        result: Tensor = operations.evaluate(_space(like.device), problem, request)
+        result: Tensor = operations.evaluate(space(like.device), problem, request)
     return result.contiguous()

@@ -32,8 +32,8 @@ UNCAPTURED = "_uncaptured"
 
 
 def _declared(field: str) -> str:
-    """Return the declaration of an input, of the encoding, or of an option that is a number."""
-    if field in INPUTS or field == "encoding":
+    """Return the declaration of an input, of a string, or of an option that is a number."""
+    if field in INPUTS or field in ("encoding", "backend"):
         return f"{'Tensor' if field in INPUTS else 'str'}? {field}=None"
     default = Options._field_defaults[field]
     return f"{type(default).__name__} {field}={default}"

@@ -55,16 +55,19 @@ _OPTIONAL = {
     # Programs that were saved without these two take a guess where they would now refuse.
     "align": ("str?", '"start"'),
     "whole_head": ("bool", False),  # Without a `dim`, cos must not be half as wide as the head.
+    "level_weights": ("Tensor?", None),
+    "variance": ("Tensor?", None),
 }
 #: These fields of `Arrays` are passed in an argument of another name.
 _RENAMED = {"factor": "varying_scale", "key_norm_weight": "key_weight", "norm_input": "normed"}
 #: These borrow the argument of another field, in the operations that list them as `arguments`.
 _BORROWED = {"cos": "table", "sin": "phase", "fourier_weights": "table"}
 _ARGUMENT_OF = _RENAMED | _BORROWED
-# Any other new input gets an argument of its own, at the end.
-_OPTIONAL |= {
-    field: ("Tensor?", None) for field in Arrays._fields if field not in _ARGUMENTS | _ARGUMENT_OF
-}
+# Any other new input gets an argument at the end, unless an operation lists it in its `schema`.
+_PLACED = {*_ARGUMENTS, *_ARGUMENT_OF}.union(
+    *(o.schema or () for o in operations.OPERATIONS.values())
+)
+_OPTIONAL |= {field: ("Tensor?", None) for field in Arrays._fields if field not in _PLACED}
 NAMES = (*_ARGUMENTS, *_OPTIONAL)
 DECLARED = ", ".join(
     [f"{kind} {name}" for name, kind in _ARGUMENTS.items()]

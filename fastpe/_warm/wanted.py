@@ -6,6 +6,7 @@ import contextlib
 import itertools
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 
@@ -29,25 +30,29 @@ from .._run import pipeline
 Watcher = Callable[[Sequence[Plan], int | None], None]
 
 
-def _backward(request: Request, plan: Plan, gap: int) -> Plan | None:
-    """Returns the plan of the call's backward kernel, for a gradient with columns `gap` apart."""
+def _backward(request: Request, plan: Plan, gap: int) -> Iterator[Plan]:
+    """Yields the plans of the call's backward kernels, for a gradient with columns `gap` apart."""
     given = Arrays(*(each and each.layout for each in request.arrays))
     problem, device = shapes.check(request.options, given), request.like().layout.device
     result = lowering.contiguous(problem.shape, problem.dtype, device)
     gradient = result._replace(strides=tuple(gap * stride for stride in result.strides))
+    operation = request.options.operation
     request = Request(request.options, given._replace(source=result), request.offset)
-    back = request.options.operation.backward(request, gradient)
-    if back is None or (gap > 1 and back.options.operation.adjacent_columns):
-        return None
-    # A seed on the host reaches the kernel as a number, and not as an array.
-    layouts = {f: each for f, each in back.arrays.given() if f != "seed" or plan.variant.seed}
-    problem, layouts["out"] = shapes.check(back.options, back.arrays), result
-    found = lowering.plan(back, problem, layouts, dict.fromkeys(layouts, 0), Target.FRESH)
-    if plan.switch is None:
-        return found
-    return found._replace(
-        variant=found.variant._replace(switched=True, amplified=plan.variant.amplified)
-    )
+    for back in (
+        operation.backward(request, gradient),
+        *operation.other_kernels(request, gradient),
+    ):
+        if back is None or (gap > 1 and back.options.operation.adjacent_columns):
+            continue
+        # A seed on the host reaches the kernel as a number, and not as an array.
+        layouts = {f: each for f, each in back.arrays.given() if f != "seed" or plan.variant.seed}
+        problem = shapes.check(back.options, back.arrays)
+        layouts["out"] = lowering.contiguous(problem.shape, problem.dtype, device)
+        found = lowering.plan(back, problem, layouts, dict.fromkeys(layouts, 0), Target.FRESH)
+        if plan.switch is not None:
+            switched = found.variant._replace(switched=True, amplified=plan.variant.amplified)
+            found = found._replace(variant=switched)
+        yield found
 
 
 @contextlib.contextmanager
@@ -62,7 +67,7 @@ def watching(watcher: Watcher, run: bool) -> Iterator[None]:
         watcher(plans, gpu)
         for gap in (1, 2):  # The gradient of the keys often comes transposed.
             found = (_backward(*each, gap) for each in zip(requests, plans, strict=True))
-            if backward := [each for each in found if each is not None]:
+            for backward in zip(*found, strict=False):
                 watcher(backward, gpu)
         return run
 
@@ -121,8 +126,9 @@ class Wanted:
         stand_in = "float16" if dtype == "bfloat16" else dtype
 
         def renamed(plan: Plan) -> Plan:
-            is_ours = plan.variant.dtype == stand_in
-            return plan._replace(variant=plan.variant._replace(dtype=dtype)) if is_ours else plan
+            fields = [name for name, each in plan.variant._asdict().items() if each == stand_in]
+            changes: dict[str, Any] = dict.fromkeys(fields, dtype)
+            return plan._replace(variant=plan.variant._replace(**changes))
 
         def watcher(plans: Sequence[Plan], gpu: int | None) -> None:
             self.add(architectures, list(map(renamed, plans)), gpu)

@@ -5,11 +5,12 @@ try:
 except ModuleNotFoundError as _error:
     if _error.name != "torch":
         raise
-    _words = "fastpe.nn and fastpe.hf need PyTorch: pip install torch"
+    _words = "fastpe.nn, fastpe.hf and fastpe.tcnn need PyTorch: pip install torch"
     raise ModuleNotFoundError(_words, name="torch") from None
 
 from ._convert import convert
 from .features import FourierEmbedding, NerfEncoding, RandomFourierFeatures
+from .fields import HashEncoding, SphericalHarmonics
 from .rotary import RotaryEmbedding
 from .sequences import (
     LearnedPositionalEncoding,
@@ -19,11 +20,13 @@ from .sequences import (
 
 __all__ = [
     "FourierEmbedding",
+    "HashEncoding",
     "LearnedPositionalEncoding",
     "NerfEncoding",
     "PositionalEmbedding",
     "PositionalEncoding",
     "RandomFourierFeatures",
     "RotaryEmbedding",
+    "SphericalHarmonics",
     "convert",
 ]

@@ -1,15 +1,16 @@
 """Modules that map points to Fourier features. Each tells its output width as `out_dim`."""
 
 # Annotations are not postponed here: an fx graph that holds one as a string cannot be pickled.
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Self
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from .. import _stored
 from .._call import arguments, tracing, values
-from .._call.names import Array, ArrayLike, ColumnLayout, Convention
+from .._call.names import Array, ArrayLike, ColumnLayout, Convention, Like
 from .._portable.operations import problem_of
 from .._torch import internals
 from .._torch.tokens import adopt
@@ -22,6 +23,15 @@ __all__ = ["FourierEmbedding", "NerfEncoding", "RandomFourierFeatures"]
 def _widest(device: torch.device) -> torch.dtype:
     """Return the most precise dtype that the device has."""
     return torch.float32 if device.type == "mps" else torch.float64
+
+
+def check_width(name: str, points: Tensor, width: int) -> None:
+    """Refuse points with another number of coordinates, unless a tracer hides their shape."""
+    sizeless = not torch.compiler.is_compiling() and (
+        internals.is_tracing() or tracing.is_proxy(points)
+    )
+    if not sizeless and (points.ndim == 0 or points.shape[-1] != width):
+        raise ValueError(f"{name} has shape {tuple(points.shape)}, but needs (..., {width})")
 
 
 class FourierEmbedding(_stored.Upgraded, nn.Module):
@@ -147,41 +157,54 @@ class RandomFourierFeatures(FourierEmbedding):
         super().__init__(weights, in_dim, dim, trainable=trainable)
 
 
-class NerfEncoding(nn.Module):
+class NerfEncoding(_stored.Upgraded, nn.Module):
     """Maps `(..., in_dim)` points to NeRF's `(..., out_dim)` features. It has no state.
 
     Args:
         in_dim: the number of coordinates of a point.
-        levels: the number of frequencies, or a `range` of their exponents.
-        convention: "paper", "nerf-code", "shap-e" or "nerfstudio", which `fastpe.nerf_features`
-            describes.
+        levels: the number of frequencies, or a sequence of their exponents.
+        convention: one of those that `fastpe.nerf_features` describes.
+        include_input: whether the result also has the point. None follows the convention.
 
     >>> fastpe.nn.NerfEncoding(3, 10, convention="nerf-code").out_dim
     63
     """
 
     def __init__(
-        self, in_dim: int, levels: int | range, *, convention: Convention = "paper"
+        self,
+        in_dim: int,
+        levels: int | range | Sequence[float] | Like[object],
+        *,
+        convention: Convention = "paper",
+        include_input: bool | None = None,
     ) -> None:
         super().__init__()
         self.in_dim = values.integer("in_dim", in_dim, 1)
-        self.levels, self.convention = levels, convention
-        spec = arguments.nerf_spec(levels, convention)
+        spec = arguments.nerf_spec(levels, convention, include_input)
+        self.levels = levels if isinstance(levels, (int, range)) else spec.levels
+        self.convention, self.include_input = convention, include_input
         self.out_dim = self.in_dim * (2 * len(spec.levels) + spec._keeps_input)
 
     def reset_parameters(self) -> None:
         """Do nothing. Code that materialises a meta model calls this on every module."""
 
-    def forward(self, points: Tensor) -> Tensor:
-        """Map points of shape `(..., in_dim)` to features of shape `(..., out_dim)`."""
-        sizeless = not torch.compiler.is_compiling() and (
-            internals.is_tracing() or tracing.is_proxy(points)
+    def forward(
+        self,
+        points: Tensor,
+        level_weights: Tensor | np.ndarray | None = None,
+        variance: Tensor | None = None,
+    ) -> Tensor:
+        """Map points to features. `fastpe.nerf_features` describes the other arguments."""
+        check_width("points", points, self.in_dim)
+        return nerf_features(
+            points,
+            self.levels,
+            convention=self.convention,
+            include_input=self.include_input,
+            level_weights=level_weights,
+            variance=variance,
         )
-        if not sizeless and (points.ndim == 0 or points.shape[-1] != self.in_dim):
-            raise ValueError(
-                f"points has shape {tuple(points.shape)}, but needs (..., {self.in_dim})"
-            )
-        return nerf_features(points, self.levels, convention=self.convention)
 
     def extra_repr(self) -> str:
-        return f"in_dim={self.in_dim}, levels={self.levels}, convention={self.convention!r}"
+        words = f"in_dim={self.in_dim}, levels={self.levels}, convention={self.convention!r}"
+        return words + f", include_input={self.include_input}" * (self.include_input is not None)

@@ -1,4 +1,6 @@
-"""The coefficients that every backend uses: of the sine, the cosine and dropout's generator."""
+"""The coefficients that every backend uses: of polynomials, and of dropout's generator."""
+
+import math
 
 # These give sin(2 pi r) / r in powers of r**2, for |r| <= 1/4. The float32 terms were fitted one at
 # a time to make up for each other's rounding: the error is 1.3e-7, and r = 1/4 gives exactly 1.
@@ -25,6 +27,19 @@ SINE = {
 # These give cos(2 pi r) in float32, in the same powers and over the same range. The error is
 # 1.9e-7, and r = 0 and r = 1/4 give exactly 1 and 0.
 COSINE = (1.0, -19.739179611206055, 64.93489837646484, -85.24356079101562, 56.24346923828125)
+# These give 2**r in powers of r, for |r| <= 1/2. The float32 terms were fitted as the sine's were,
+# and their relative error is 1.6e-7. The float64 terms are Taylor's.
+POWER_OF_TWO = {
+    "float32": (
+        1.0,
+        0.6931470036506653,
+        0.24022246897220612,
+        0.0555071085691452,
+        0.009671291336417198,
+        0.0013269521296024323,
+    ),
+    "float64": tuple(math.log(2) ** k / math.factorial(k) for k in range(14)),
+}
 
 # These define the generator Philox4x32-10. The increments go into the key after each round.
 PHILOX_ROUNDS = 10

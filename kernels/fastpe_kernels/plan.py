@@ -31,7 +31,11 @@ import numpy as np
 #: while a kernel is compiled. `unflatten` finds the words of a record by this annotation.
 Word = Any
 
-EncodingKind = Literal["integer", "real", "weights", "select", "adjacent", "table", "given", "none"]
+EncodingKind = Literal[
+    "integer", "real", "weights", "select", "adjacent", "table", "given", "none",
+    "hashing", "harmonics",
+]  # fmt: skip
+POINT_KERNELS = ("hashing", "harmonics")
 Pairing = Literal["halves", "pairs"]
 _Record = TypeVar("_Record")
 
@@ -59,11 +63,13 @@ class Combination(NamedTuple):
     pairing: Pairing | None = None
     #: Whether a row's columns are summed, to one number for each coordinate of the token.
     reduces: bool = False
+    #: Whether the source's rows are added into a table, which is then the result.
+    scatters: bool = False
 
     @property
     def is_columnwise(self) -> bool:
         """Whether each column of the result depends on that column alone."""
-        return not (self.pairing or self.reduces)
+        return not (self.pairing or self.reduces or self.scatters)
 
     @property
     def may_copy(self) -> bool:
@@ -79,6 +85,8 @@ WRITE = Combination("write", reads_source=False)
 ROTATE = Combination("rotate", pairing="halves")
 #: Computes the gradient of points (a vjp). Its source is the gradient of their features.
 PULLBACK = Combination("pullback", reduces=True)
+#: Computes the gradient of a hash grid's table. Its source is the gradient of the features.
+SCATTER = Combination("scatter", scatters=True)
 
 
 class Twins(NamedTuple):
@@ -115,10 +123,14 @@ class Variant(NamedTuple):
     #: - "table": the row of `Addresses.table` that the token's position indexes.
     #: - "given": the token's own row of `Addresses.table`.
     #: - "none": there is no encoding, as when dropout is applied to a gradient.
+    #: - "hashing": rows of `Addresses.table`, interpolated at the token's point in a hash grid.
+    #: - "harmonics": the spherical harmonics of the token's direction.
     #: For a rotation, the table holds the cosines and `Addresses.sines` holds the sines.
     encoding: EncodingKind
     dtype: str
     coordinates: int = 1
+    #: For a hash grid, the numbers in a row of the table. For harmonics, the number of columns.
+    features: int = 1
     #: Whether the columns form several `Block`s. Each block either has a position of its own, or
     #: pairs its columns within itself.
     grid: bool = False
@@ -147,6 +159,12 @@ class Variant(NamedTuple):
     mask: str | None = None
     offsets: str | None = None
     phase: str | None = None
+    level_weights: str | None = None
+    variance: str | None = None
+    #: If this is set, a hash grid's weights are replaced by their derivatives along a direction.
+    direction: str | None = None
+    #: In a hash grid's backward pass, the dtype of the source, which need not be the result's.
+    gradient: str | None = None
     #: The dtype of a 0-d array on the GPU whose value replaces `Row.scale` in an add, and
     #: `Row.amplitude` otherwise.
     factor: str | None = None
@@ -167,6 +185,11 @@ class Variant(NamedTuple):
     def reads_rows(self) -> bool:
         """Whether the encoding is read from a table, and not computed from waves."""
         return self.encoding in ("table", "given")
+
+    @property
+    def by_points(self) -> bool:
+        """Whether the encoding has a kernel of its own name, which gives each lane a point."""
+        return self.encoding in POINT_KERNELS
 
     @property
     def norms_source(self) -> bool:
@@ -219,6 +242,9 @@ class Addresses(NamedTuple):
     mask: Word = 0
     offsets: Word = 0
     phase: Word = 0
+    level_weights: Word = 0
+    variance: Word = 0
+    direction: Word = 0
     factor: Word = 0
     seed: Word = 0
     #: The 64 bits of dropout's seed.
@@ -250,6 +276,8 @@ class Cursor(NamedTuple):
     index: Word = 0
     table: Word = 0
     sines: Word = 0
+    variance: Word = 0
+    direction: Word = 0
     #: The column at hand, for a kernel whose vectors lie along the tokens.
     column: Word = 0
     #: For dropout, the row-major index in the result of the token's first column.
@@ -262,7 +290,9 @@ class Cursor(NamedTuple):
 
     def of_data(self) -> Cursor:
         """Returns a copy with 0 in every field that the encoding depends on."""
-        return self._replace(positions=0, mask=0, offsets=0, index=0, table=0, sines=0, column=0)
+        return self._replace(
+            positions=0, mask=0, offsets=0, index=0, table=0, sines=0, variance=0, column=0
+        )
 
 
 class Axis(NamedTuple):
@@ -282,9 +312,11 @@ class Row(NamedTuple):
     width: Word = 0
     #: The output column at which the encoded columns start.
     encoded_from: Word = 0
-    #: The number of columns that are copied unchanged. Those before the encoded columns are counted
-    #: first, and then any after them.
+    #: The number of columns that are copied unchanged. A rotation counts those before the encoded
+    #: columns first, and then any after them.
     copied: Word = 0
+    #: Except in a rotation, the output column to which the source's first column is copied.
+    copied_to: Word = 0
     out_step: Word = 0
     source_step: Word = 0
     #: The number of rows in the embedding matrix that `ids` index.
@@ -299,6 +331,9 @@ class Row(NamedTuple):
     weights_row_step: Word = 0
     weights_step: Word = 0
     phase_step: Word = 0
+    level_weights_step: Word = 0
+    variance_step: Word = 0
+    direction_step: Word = 0
     prefix: Word = 0
     #: The factor on the source, or on a rotation's given sines, as `tape.bits_of` gives it.
     scale: Word = 0
@@ -342,6 +377,29 @@ class Block(NamedTuple):
     size_reciprocal: Word = 0
 
 
+class Multipliers(NamedTuple):
+    x: Word = 0
+    y: Word = 0
+    z: Word = 0
+    w: Word = 0
+
+
+class Level(NamedTuple):
+    """One level of a hash grid. `parts/hashing.py` has the formulas."""
+
+    #: The bits of the float64 that multiplies a point's coordinates.
+    scale: Word
+    smooth: Word
+    #: The level's first row in the table, and its number of rows.
+    first: Word
+    rows: Word
+    #: This is `(2**32 - 1) // rows`, which lets a kernel take a remainder without dividing.
+    reciprocal: Word
+    #: Whether a corner's products with the `multipliers` are combined by xor. Otherwise they add.
+    hashed: Word
+    multipliers: Multipliers
+
+
 @dataclass(frozen=True, eq=False)
 class Waves:
     """Column c is `cos(2 pi * (position * rates[c] + shifts[c]))`; a sine is a quarter turn back.
@@ -360,6 +418,10 @@ class Waves:
     twins: Twins | None = None
     #: For each column, an int32 that says which of several integer coordinates is its position.
     axes: np.ndarray | None = None
+    #: For each of NeRF's columns, an int32 that names its entry of `Addresses.level_weights`.
+    levels: np.ndarray | None = None
+    #: For each of NeRF's columns, the d for which a variance v multiplies it by `2**(d * v)`.
+    decays: np.ndarray | None = None
 
     @functools.cached_property
     def cosines(self) -> Waves:
@@ -371,11 +433,12 @@ class Waves:
         first, half = int(self.twins.sine_first), len(self.shifts) // 2
         paired = self.twins.pairing == "pairs"
         kept = slice(first, None, 2) if paired else slice(first * half, (first + 1) * half)
-        rates, rows, axes = (
-            each if each is None else each[..., kept] for each in (self.rates, self.rows, self.axes)
+        rates, rows, axes, levels, decays = (
+            each if each is None else each[..., kept]
+            for each in (self.rates, self.rows, self.axes, self.levels, self.decays)
         )
         blocks = (b._replace(first=b.first // 2, last=b.last // 2) for b in self.blocks)
-        return Waves(self.shifts[kept], rates, rows, tuple(blocks), axes=axes)
+        return Waves(self.shifts[kept], rates, rows, tuple(blocks), None, axes, levels, decays)
 
     def arrays(self, compute: str) -> dict[str, np.ndarray]:
         """Returns the arrays for a kernel that computes in that dtype, named as in `Tables`."""
@@ -384,7 +447,9 @@ class Waves:
             shifts = (shifts >> np.uint64(32)).astype(np.uint32)
         blocks = np.array(self.blocks, np.int64) if self.blocks else None
         named = {"shifts": shifts, "rates": self.rates, "rows": self.rows, "blocks": blocks}
-        named["axes"] = self.axes
+        named |= {"axes": self.axes, "levels": self.levels}
+        if self.decays is not None:  # An infinite one would make NaN of a variance of 0.
+            named["decays"] = self.decays.clip(np.finfo(compute).min).astype(compute)
         return {name: values for name, values in named.items() if values is not None}
 
 
@@ -398,6 +463,10 @@ class Tables(NamedTuple):
     #: The CPU's table of steps, which is made from the rates.
     steps: Word = 0
     axes: Word = 0
+    levels: Word = 0
+    decays: Word = 0
+    #: The address of `Plan.hash_grid`.
+    hash_grid: Word = 0
 
 
 class KernelArguments(Protocol):
@@ -450,6 +519,8 @@ class Plan(NamedTuple):
     #: If not None, the address of this call's own rates, which replace those of `waves.cosines`.
     rates: Word = None
     switch: Switch | None = None
+    #: For a hash grid, the words of each `Level` as a row of int64.
+    hash_grid: np.ndarray | None = None
 
     @property
     def out_bytes(self) -> int:

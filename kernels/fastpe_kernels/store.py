@@ -40,7 +40,7 @@ def directory() -> Path:
 @functools.cache
 def _source_hash(backend: str) -> bytes:
     root = Path(__file__).parent
-    files = [root / "plan.py", root / "coefficients.py"]
+    files = [root / "plan.py", root / "coefficients.py", root / "harmonics.py"]
     for folder in _FOLDERS[backend]:
         files += root.glob(f"{folder}/*.py")
     return hashlib.sha256(b"".join(path.read_bytes() for path in sorted(files))).digest()

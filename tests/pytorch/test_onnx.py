@@ -192,6 +192,21 @@ def test_the_older_exporter_on_every_module(name):
     assert_close(run(*(longer := inputs(9))), module(*longer))
 
 
+@pytest.mark.parametrize("way", WAYS)
+def test_a_hash_grid_wraps_its_indices_as_the_kernels_do(way):
+    grid = fastpe.HashGrid(levels=4, table_size=1000, base_resolution=4, growth=4)
+    params = torch.rand(grid.size)
+
+    def function(points):
+        return fastpe.hash_features(points, params, grid)
+
+    # With so few bits, a place is exact whether or not its product is rounded first.
+    points = torch.randint(-300, 600, (50, 3)) / 256
+    points[:4, 0] = torch.tensor([torch.nan, torch.inf, 2.0**40, -(2.0**40)])
+    run = _runner(_file_by(way, function, [torch.rand(5, 3)], {0: ANY}))
+    assert_close(run(points), function(points), rtol=0, atol=5e-7, equal_nan=True)
+
+
 @needs_jit
 def test_the_older_exporter_follows_the_length():
     run = _by_the_older_exporter(Wrapped(from_sizes), (torch.rand(2, 5, 16),))

@@ -6,10 +6,15 @@ import ml_dtypes
 import numpy as np
 
 import fastpe
-from fastpe import Grid, RMSNorm, Rotary, Sinusoidal
+from fastpe import Grid, HashGrid, RMSNorm, Rotary, Sinusoidal
 
 EPSILON = {"float32": 3e-7, "float64": 2e-15}
 YARN = {"rope_type": "yarn", "factor": 4, "original_max_position_embeddings": 64}
+#: Each has dense levels and hashed ones. The second's table is no power of two.
+GRID = HashGrid(levels=4, table_size=256, base_resolution=3, finest_resolution=30)
+SMOOTH = HashGrid(
+    2, 3, 4, table_size=100, base_resolution=4, growth=2.5, interpolation="smoothstep"
+)
 
 
 class Case(NamedTuple):
@@ -123,6 +128,33 @@ def cases(dtype, width=32, batch=5, length=37, seed=0):
         "nerf": case("nerf_features", points, 4),
         "nerf-with-input": case("nerf_features", points, range(-1, 5), convention="nerf-code"),
         "nerf-wide": case("nerf_features", values(*tokens, 65), 2, convention="shap-e"),
+        "nerf-faded": case(
+            "nerf_features",
+            points,
+            (0, 0.5, 2, 3.25),
+            convention="nerfstudio",
+            include_input=True,
+            level_weights=values(4, dtype="f8"),
+            variance=values(*tokens, 3) ** 8,
+        ),
+        "nerf-wide-faded": case(
+            "nerf_features",
+            values(*tokens, 65),
+            2,
+            level_weights=values(2),
+            variance=values(*tokens, 65) ** 2,
+        ),
+        "hash": case("hash_features", points, values(GRID.size), GRID),
+        "hash-smooth": case(
+            "hash_features",
+            values(*tokens, 2, dtype="f4"),
+            values(SMOOTH.size),
+            SMOOTH,
+            level_weights=values(3),
+        ),
+        "harmonics": case(
+            "spherical_harmonics", (0.57 * points).astype(dtype), 5 if width % 2 else 4
+        ),
     }
 
 
@@ -144,12 +176,21 @@ def assert_meets_contract(got, exact, gain=1.0, reach=100.0):
     assert (error <= allowed).all(), f"the largest error is {error.max():.3g}"
 
 
+def _wide(array):
+    return "float64" if array.dtype == "float64" else "float32"
+
+
 def assert_case(case, got, portable=False):
     if portable and case.name == "fourier_features" and got.dtype != "float64":
         (points, weights), phase = case.args, case.kwargs.get("phase", 0)
         terms = (abs(points.astype("f8")) @ abs(weights.astype("f8")).T + abs(phase)).max(initial=0)
         slack = (points.shape[-1] + 3) * 6e-8 * terms  # the bound of docs/accuracy.md
         return assert_meets_contract(got, case.exact(), 1 + slack / EPSILON["float32"])
+    if portable and case.name == "hash_features" and case.args[0].dtype != "float64":
+        # The bound of docs/accuracy.md: a place below 32 is rounded twice, at a slope of up to 3.
+        return assert_meets_contract(got, case.exact(), 2 + 3 * 2.0**-19 / EPSILON[_wide(got)])
+    if case.name == "hash_features" or "variance" in case.kwargs:  # That page's bound for these.
+        return assert_meets_contract(got, case.exact(), 5 / 3)
     if "dropout" in case.kwargs:  # The gain and its product are rounded too, with a sum of up to 2.
         return assert_meets_contract(got, case.exact(), 1.8 / (1 - case.kwargs["dropout"]))
     if "norm" in case.kwargs:  # The bound of docs/accuracy.md, for a pair of the largest values.

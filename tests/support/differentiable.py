@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import fastpe
-from fastpe import Grid, RMSNorm, Rotary, Sinusoidal
+from fastpe import Grid, HashGrid, RMSNorm, Rotary, Sinusoidal
 
 from .cases import YARN
 from .marks import thorough_when
@@ -30,6 +30,7 @@ def calls(device="cpu", dtype=torch.float64):
     of_axes = Rotary(frequencies=[1, -0.3, 0], axes=[1, 0, 1], blocks=[4, 2], first=1)
     last = Rotary(layout="interleaved", dim=4, first=-4, amplitude=0.5)
     half, flat, square = Sinusoidal(amplitude=0.5, start=3), Grid((1, 2), prefix=1), Grid((2, 3))
+    hashed = HashGrid(2, 2, table_size=8, base_resolution=2, growth=2, interpolation="smoothstep")
     f = fastpe
     return {
         "add": (lambda x: f.add_positional(x, offset=3), [x]),
@@ -140,6 +141,22 @@ def calls(device="cpu", dtype=torch.float64):
             lambda p, w, a: f.fourier_features(p, w, amplitude=a),
             [points, values(3, 2), values()],
         ),
+        "nerf-faded": (
+            lambda p, w, v: f.nerf_features(
+                p,
+                (-2, -0.5),
+                convention="nerfstudio",
+                include_input=True,
+                level_weights=w,
+                variance=v,
+            ),
+            [points, values(2), values(2, 3, 2).abs()],
+        ),
+        "hash": (
+            lambda t, p, w: f.hash_features(p, t, hashed, level_weights=w),
+            [values(hashed.size), points, values(2)],
+        ),
+        "harmonics": (lambda d: f.spherical_harmonics(d, 4), [values(2, 2, 3) / 2]),
     }
 
 

@@ -58,6 +58,7 @@ static float from_f16(u64 h) {
              : exponent ? ldexpf(1024 + mantissa, exponent - 25) : ldexpf(mantissa, -24);
   return h & 0x8000 ? -size : size;
 }
+static inline float flushed(float f) { return fabsf(f) < 0x1p-126f ? copysignf(0, f) : f; }
 static u64 field(u64 length) { return length >= 64 ? ~(u64)0 : ((u64)1 << length) - 1; }
 static __attribute__((noinline)) int bad(State *s, u64 at, u64 size, int write) {
   s->address = at;
@@ -162,6 +163,14 @@ def _access(name, kind, operands):
     return " ".join(lines)
 
 
+def _atomic_add(kind, place, value):
+    """A card's float32 atomics flush subnormals to zero, in the operands and in the sum."""
+    cell, flushed = f"*(u{_bits(kind)} *)at", "flushed" if kind == "f32" else ""
+    total = f"{flushed}({flushed}({kind}({cell})) + {flushed}({_get(value, kind)}))"
+    checked = f"u64 at = {_raw(place.strip('[]'))}; if (bad(s, at, {_bits(kind) // 8}, 1)) return;"
+    return f"{checked} {cell} = of_{kind}({total});"
+
+
 def _convert(opcode, to, source, target, *operands):
     value, mantissa = _get(operands[0], "u16" if source == "f16" else source), {"f": 10, "b": 7}
     if re.fullmatch(r"cvt\.rn\.b?f16(x2)?\.f32", opcode):
@@ -171,7 +180,7 @@ def _convert(opcode, to, source, target, *operands):
         return _set(target, to, f"from_f16({value})")
     if opcode in ("cvt.rni.f64.f64", "cvt.rni.f32.f32"):
         return _set(target, to, f"rint({value})")
-    if opcode == "cvt.rni.s32.f32":
+    if opcode in ("cvt.rni.s32.f32", "cvt.rni.s32.f64"):
         saturated = f"fmax(INT32_MIN, fmin(INT32_MAX, rint({value})))"
         return _set(target, to, f"isnan({value}) ? 0 : {saturated}")
     if re.fullmatch(r"cvt\.(f64\.f32|rn\.f32\.f64|rn\.f(32|64)\.[su]\d+|[su]\d+\.[su]\d+)", opcode):
@@ -237,6 +246,8 @@ def _compute(name, kind, target, *operands):
         forms |= {"min": f"{a} < {b} ? {a} : {b}", "max": f"{a} > {b} ? {a} : {b}"}
     if kind == "u64":
         forms["mul.hi"] = f"(unsigned __int128){a} * {b} >> 64"
+    if kind == "u32":
+        forms["mul.hi"] = f"{a} * {b} >> 32"
     return name in forms and _set(target, kind, forms[name])
 
 
@@ -268,6 +279,8 @@ def _statement(opcode, operands):
         return _set(operands[0], kind.replace("f", "u"), f"param[{word}] >> 8 * {displacement}")
     if re.fullmatch(r"(ld|st)\.global(\.v[24])?", name):
         return _access(name, kind, operands)
+    if name == "red.global.add" and kind[0] == "f":
+        return _atomic_add(kind, *operands)
     if name.startswith("cvt."):
         return _convert(opcode, name.rpartition(".")[2], kind, *operands)
     return _move(kind, *operands) if name == "mov" else _compute(name, kind, *operands)

@@ -4,7 +4,7 @@ import pytest
 
 #: One call of each operation, from `cases`. They run in every corner under `make test` too.
 CORE = ("add", "add-table", "concat", "embed", "encode", "fourier")
-CORE += ("rotate", "rotate-pairs", "rotate-both")
+CORE += ("rotate", "rotate-pairs", "rotate-both", "hash", "harmonics")
 #: Training takes these calls, and on a GPU it does so in bfloat16.
 TRAINED = ("add-dropout", "embed-dropout", "rotate-norm", "rotate-norm-across")
 

@@ -5,6 +5,8 @@ import torch
 import fastpe
 import fastpe.nn
 
+from .cases import GRID
+
 
 class Wrapped(torch.nn.Module):
     def __init__(self, function):
@@ -47,6 +49,9 @@ def single_modules():
     def sequence(length):
         return (torch.rand(2, length, 8),)
 
+    def points(length):
+        return (torch.rand(2, length, 3),)
+
     return {
         "PositionalEncoding": (nn.PositionalEncoding(scale=2), sequence),
         "LearnedPositionalEncoding": (nn.LearnedPositionalEncoding(50, 8), sequence),
@@ -60,7 +65,9 @@ def single_modules():
         ),
         "FourierEmbedding": (nn.FourierEmbedding(fastpe.positional_weights, 8, 6), sequence),
         "RandomFourierFeatures": (nn.RandomFourierFeatures(8, 6, 0.1, 0, trainable=True), sequence),
-        "NerfEncoding": (nn.NerfEncoding(8, 2), sequence),
+        "NerfEncoding": (nn.NerfEncoding(8, (0, 0.5), include_input=True), sequence),
+        "HashEncoding": (nn.HashEncoding(GRID), points),
+        "SphericalHarmonics": (nn.SphericalHarmonics(4), points),
     }
 
 

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from ..._call.request import Arrays, Derivative, Options
-from . import features, norm, rotation, sequences
+from . import features, harmonics, hashing, norm, rotation, sequences
 from .dropout import dropped
 from .saved import Rule, SavedCall
 
@@ -17,6 +17,8 @@ _RULES = {
     Derivative.ROTATION: rotation.RULE,
     Derivative.NORMED_ROTATION: norm.RULE,
     Derivative.FEATURES: features.RULE,
+    Derivative.HASHING: hashing.RULE,
+    Derivative.HARMONICS: harmonics.RULE,
 }
 
 

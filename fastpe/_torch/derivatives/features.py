@@ -1,7 +1,8 @@
-"""The derivatives of Fourier features, with respect to the points, the weights and the phase."""
+"""The derivatives of Fourier and NeRF features, with respect to each of their inputs."""
 
 from __future__ import annotations
 
+import math
 from collections.abc import Collection, Iterator
 
 import torch
@@ -13,7 +14,7 @@ from ..._plan.projection import fuses
 from .. import tokens
 from .saved import Rule, SavedCall, is_final, wide
 
-_INPUTS = ("positions", "fourier_weights", "phase", "factor")
+_INPUTS = ("positions", "fourier_weights", "phase", "factor", "level_weights", "variance")
 
 
 def _slope(saved: SavedCall) -> Tensor:
@@ -22,22 +23,61 @@ def _slope(saved: SavedCall) -> Tensor:
     return saved.run(saved.request.having(positions=points.to(wide(points.dtype)), order=order + 1))
 
 
-def _unscaled(saved: SavedCall) -> Tensor:
-    """Return the features at amplitude 1, which are their derivative by the amplitude."""
+def _parts(saved: SavedCall, columns: Tensor) -> tuple[Tensor, Tensor]:
+    """Split a result's columns into the encoded ones and the points themselves."""
+    problem = saved.problem
+    if saved.request.options.encoding._input_last:
+        return columns.narrow(-1, 0, problem.encoded), columns.narrow(
+            -1, problem.encoded, problem.copied
+        )
+    return columns.narrow(-1, problem.copied, problem.encoded), columns.narrow(
+        -1, 0, problem.copied
+    )
+
+
+def _encoded(saved: SavedCall, **changes: object) -> Tensor:
+    """Return the encoded columns in at least float32, with changes to the request.
+
+    They are linear in the amplitude and the level weights, so leaving one out gives a derivative.
+    """
     points = saved.request.arrays.positions
-    return saved.run(saved.request.having(positions=points.to(wide(points.dtype)), factor=None))
+    request = saved.request.having(positions=points.to(wide(points.dtype)), **changes)
+    return _parts(saved, saved.run(request))[0]
+
+
+def _by_level(saved: SavedCall, like: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Return each NeRF column's level, its coordinate, and its `-frequency**2 / 2`."""
+    found = tokens.of(saved.problem, saved.request, like.device).waves("select")
+    assert found.levels is not None and found.rows is not None and found.decays is not None
+    dtype = wide(like.dtype)
+    slopes = (found.decays * math.log(2)).clip(torch.finfo(dtype).min)
+    levels, axes, factors = (
+        tokens.constant(each, like.device)
+        for each in (found.levels.astype("i8"), found.rows.astype("i8"), slopes)
+    )
+    return levels, axes, factors.to(dtype)
 
 
 def _vjp(saved: SavedCall, gradient: Tensor, wanted: Collection[str]) -> dict[str, Tensor]:
     request, problem, found = saved.request, saved.problem, {}
     points, weights = request.arrays.positions, request.arrays.fourier_weights
-    encoded = gradient.narrow(-1, problem.copied, problem.encoded)
+    encoded, copied = _parts(saved, gradient)
     # The fused kernel for the points' gradient has no derivative of its own, so it is used only if
     # this gradient will not be differentiated again.
     if "positions" in wanted and fuses(points.shape[-1], points.is_cuda) and is_final():
         found["positions"] = saved.run(request.having(operation=PULLBACK, source=encoded))
     if "factor" in wanted:
-        found["factor"] = (encoded * _unscaled(saved)).sum()
+        found["factor"] = (encoded * _encoded(saved, factor=None)).sum()
+    if "level_weights" in wanted:
+        columns = (
+            (encoded * _encoded(saved, level_weights=None)).reshape(-1, problem.encoded).sum(0)
+        )
+        zeros = columns.new_zeros(saved.layouts.level_weights.shape)
+        found["level_weights"] = zeros.index_add(0, _by_level(saved, gradient)[0], columns)
+    if "variance" in wanted:
+        _, axes, factors = _by_level(saved, gradient)
+        columns = encoded * _encoded(saved) * factors
+        found["variance"] = columns.new_zeros(points.shape).index_add(-1, axes, columns)
     if missing := set(wanted) - set(found):
         angles = encoded * _slope(saved)
         waves = tokens.waves(problem, request, gradient.device)
@@ -51,7 +91,7 @@ def _vjp(saved: SavedCall, gradient: Tensor, wanted: Collection[str]) -> dict[st
             each = flat.new_zeros(weights.shape[0]).index_add(0, rows, flat.sum(0))
             found["phase"] = each.sum_to_size(saved.layouts.phase.shape)
     if "positions" in wanted and problem.copied:
-        found["positions"] = found["positions"] + gradient[..., : problem.copied]
+        found["positions"] = found["positions"] + copied
     return found
 
 
@@ -67,11 +107,18 @@ def _jvp(saved: SavedCall, tangents: Arrays, zero: Tensor) -> Iterator[Tensor]:
         angles = (
             angles + tangents.phase.to(dtype).expand(saved.layouts.fourier_weights.shape[0])[rows]
         )
-    yield torch.nn.functional.pad(_slope(saved) * angles, (problem.copied, 0))
+    total = _slope(saved) * angles
     if tangents.factor is not None:
-        yield _unscaled(saved) * tangents.factor
-    if problem.copied:
-        yield torch.nn.functional.pad(tangents.positions, (0, problem.encoded))
+        total = total + _encoded(saved, factor=None) * tangents.factor
+    if tangents.level_weights is not None:
+        total = total + _encoded(saved, level_weights=tangents.level_weights)
+    if tangents.variance is not None:
+        _, axes, factors = _by_level(saved, zero)
+        total = total + _encoded(saved) * factors * tangents.variance[..., axes]
+    order = -1 if saved.request.options.encoding._input_last else 1
+    yield torch.nn.functional.pad(total, (problem.copied, 0)[::order])
+    if problem.copied and tangents.positions is not None:
+        yield torch.nn.functional.pad(tangents.positions, (0, problem.encoded)[::order])
 
 
 RULE = Rule(_vjp, _jvp, dict.fromkeys(_INPUTS, _INPUTS))

@@ -46,6 +46,8 @@ class Rule:
     jvp: Callable[[SavedCall, Arrays, Tensor], Iterator[Tensor]]
     #: This maps each input to the inputs that must be saved to compute its gradient.
     keeps: Mapping[str, tuple[str, ...]]
+    #: Whether a gradient costs so much that it is worth asking if this backward pass will use it.
+    is_costly: bool = False
 
 
 def wide(dtype: torch.dtype) -> torch.dtype:

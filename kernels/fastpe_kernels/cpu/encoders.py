@@ -7,7 +7,7 @@ anchor 64 plus step 6, and for a column whose angle grows by w at each position:
     cos(70 w) = cos(64 w) * cos(6 w) - sin(64 w) * sin(6 w)
 
 The anchor's cosine and sine are computed once for 32 positions, and the step's come from a table.
-`Anchored` and `Paired` work that way. `Expanded` and `Direct` serve the other encodings.
+`Anchored` and `Paired` work that way. The other classes serve the other encodings.
 """
 
 from __future__ import annotations
@@ -93,6 +93,18 @@ class Expanded(Direct):
             for index in range(1 + self.variant.coordinates)
         )
         return Columns(shifts, tuple(rates))
+
+
+class Weighted(Direct):
+    """Copies each column's level weight to scratch memory once per thread, so as not to gather."""
+
+    def prepare(self, a: Job, scratch: Value, column: Value) -> None:
+        found = Encoder(self.machine, self.variant, 1).columns(a, column)
+        self.machine.store(scratch + column * self.size, found.gains)
+
+    def columns(self, a: Job, memory: Memory, column: Value, lanes: int) -> Columns:
+        gains = self.machine.load(memory.rows + column * self.size, self.variant.compute, lanes)
+        return super().columns(a, memory, column, lanes)._replace(gains=gains)
 
 
 class Anchored(Direct):
@@ -200,4 +212,6 @@ class Paired(Anchored):
 def choose(machine: Machine, variant: Variant, paired: bool) -> Direct:
     if variant.anchored:
         return (Paired if paired else Anchored)(machine, variant)
+    if variant.level_weights:
+        return Weighted(machine, variant)
     return (Expanded if variant.encoding == "weights" else Direct)(machine, variant)

@@ -34,6 +34,8 @@ def _resized(plan: Plan) -> Iterator[Plan]:
 
 def forms(plan: Plan) -> set[Form]:
     """Returns all but the `HELPERS` that a plan with four axes can need, at any size."""
+    if plan.variant.by_points:
+        return {(f"cpu.{plan.variant.encoding}", plan.variant)}
     found: set[Form] = set()
     # A rotation's heads and a gradient often come transposed, with gaps between their tokens.
     may_hop = plan.variant.rotates or plan.variant.encoding == "none"

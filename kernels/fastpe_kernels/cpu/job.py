@@ -114,33 +114,33 @@ class Schedule(NamedTuple):
     chunks: Word
     items: Word
     #: The number of tokens in a tile, and the number of tiles along the axis.
-    tile: Word
-    tiles: Word
+    tile: Word = 0
+    tiles: Word = 0
     #: The number of rows in a group, and the number of groups along the axis.
-    group: Word
-    groups: Word
+    group: Word = 0
+    groups: Word = 0
     #: If the inner loop runs along the shared axis, the rows that it takes in each step. It is 0 if
     #: that loop runs along the tokens.
-    across: Word
+    across: Word = 0
     #: The bytes in each streaming store, which bypasses the caches: 16 or a whole vector. It is 0
     #: for ordinary stores.
-    streams: Word
+    streams: Word = 0
     #: How many bytes ahead to prefetch the source, or 0 to prefetch nothing.
-    prefetch_bytes: Word
+    prefetch_bytes: Word = 0
     #: How many bytes ahead to prefetch the result as well, or 0.
-    out_prefetch_bytes: Word
+    out_prefetch_bytes: Word = 0
     #: 1 if the loop for channels-first data takes one batch row at a time, and is not unrolled.
-    row_by_row: Word
+    row_by_row: Word = 0
     #: 1 if the columns that the kernel combines are adjacent, so that it can use vectors.
-    dense: Word
+    dense: Word = 0
     #: The number of blocks of columns, which is 1 unless `Variant.grid` is set.
-    blocks: Word
+    blocks: Word = 0
     #: The bytes in one row of the step table or of scratch memory.
-    pitch: Word
+    pitch: Word = 0
     #: The bytes of scratch memory for one token.
-    slot: Word
+    slot: Word = 0
     #: The bytes of scratch memory that one thread needs in all.
-    scratch: Word
+    scratch: Word = 0
     #: The bytes of scratch memory for one row's draws, if there is dropout.
     draws: Word = 0
     #: Where in scratch memory a norm's numbers for the rows of an item start.

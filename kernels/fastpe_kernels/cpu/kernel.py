@@ -20,13 +20,10 @@ from ..dsl.machine import Part
 from ..dsl.values import Value
 from ..parts import tokens
 from ..plan import Cursor, Variant
-from . import encoders, lengthwise, norm, pullback, row, tiles, vectors
-from .job import PROGRESS, STEPS, Job, LoopConfig
+from . import chunks, encoders, lengthwise, norm, pullback, row, tiles, vectors
+from .job import STEPS, Job, LoopConfig
 from .routines import routine
 from .totals import Totals
-
-#: Scratch memory up to this size goes on the stack, because it is not worth a malloc.
-_STACK_BYTES = 24 << 10
 
 
 def _by_rows(cpu: vectors.Cpu, variant: Variant, config: LoopConfig) -> Part:
@@ -81,7 +78,8 @@ _WALKS = {
 
 def build(variant: Variant, config: LoopConfig) -> Part:
     kind, slots = variant.encoding, config.slots
-    anchored, expanded = variant.anchored and config.tiled != "by_channel", kind == "weights"
+    anchored = variant.anchored and config.tiled != "by_channel"
+    expanded = kind == "weights" or variant.level_weights is not None
     narrow_rows = variant.reads_rows and {variant.table, variant.sines} <= {"bfloat16", None}
     narrow_encoding = kind in ("integer", "none") or narrow_rows
     cpu = vectors.Cpu(short_nans=narrow_encoding and variant.norm_weight in ("bfloat16", None))
@@ -104,60 +102,29 @@ def build(variant: Variant, config: LoopConfig) -> Part:
             tokens.advance(at, a.own.step, own), a.shared_outer.step, shared_outer
         )
 
-    read = cpu.part(lambda job: cpu.record(job, Job))
     prepare = cpu.part(encoder.prepare)
-    allocate, release = cpu.part(vectors.allocate), cpu.part(vectors.release)
-    on_stack, count_up = (
-        cpu.part(lambda: vectors.stack(_STACK_BYTES // 8)),
-        cpu.part(vectors.count_up),
-    )
-    float_mode, set_float_mode = cpu.part(vectors.float_mode), cpu.part(vectors.set_float_mode)
-    ask = cpu.part(lambda function: vectors.invoke(function, result="int32"))
 
-    def work(job: int) -> None:
-        a = read(job)
-        schedule = a.schedule
-        # Each of torch's threads starts on the chunk with its own number. Torch gives it the same
-        # share of a tensor, so its cache may already hold that data.
-        team_size = ask(a.team.get_num_threads) if a.team.get_num_threads else 0
-        chunk = ask(a.team.get_thread_num) if team_size else count_up(job + PROGRESS.claimed)
-        if chunk >= schedule.chunks:
-            return
-        small = schedule.scratch + 64 <= _STACK_BYTES
-        memory = on_stack() if small else allocate(schedule.scratch + 64)
-        if memory == 0:
-            return  # The chunk stays unfinished, and the caller then raises MemoryError.
-        scratch, own_mode = (memory + 63) & -64, float_mode() if a.team.parallel else 0
-        if a.team.parallel:
-            set_float_mode(a.team.float_mode)
+    @routine
+    def begin(a: Job, scratch: int) -> None:
         for slot in range(slots if anchored else 1):
-            for column in range(schedule.blocks if anchored else a.row.width if expanded else 0):
-                prepare(a, scratch + slot * schedule.slot, column)
+            for column in range(a.schedule.blocks if anchored else a.row.width if expanded else 0):
+                prepare(a, scratch + slot * a.schedule.slot, column)
         if has_partials:
             clear_totals(a, scratch)
-        while chunk < schedule.chunks:
-            item = schedule.items * chunk // schedule.chunks
-            if has_partials:
-                a = with_partial(read(job), chunk)
-            while item < schedule.items * (chunk + 1) // schedule.chunks:
-                rest, tile = divmod(item, schedule.tiles)
-                rest, group = divmod(rest, schedule.groups)
-                own_outer, shared_outer = divmod(rest, a.shared_outer.size)
-                at = corner(a, own_outer, tile * schedule.tile, shared_outer)
-                count = min(schedule.tile, a.own.size - tile * schedule.tile)
-                end = min((group + 1) * schedule.group, a.shared.size)
-                walk(a, at, count, group * schedule.group, end, scratch)
-                item += 1
-            if has_partials:
-                end_chunk(a, scratch)
-            # This is a locked instruction, so it also completes any pending streaming stores.
-            count_up(job + PROGRESS.finished)
-            if schedule.chunks <= team_size:
-                break
-            chunk = team_size + count_up(job + PROGRESS.claimed)
-        if a.team.parallel:
-            set_float_mode(own_mode)
-        if not small:
-            release(memory)
 
-    return work
+    @routine
+    def run(job: Job, chunk: int, item: int, last: int, scratch: int) -> None:
+        a, schedule = with_partial(job, chunk) if has_partials else job, job.schedule
+        while item < last:
+            rest, tile = divmod(item, schedule.tiles)
+            rest, group = divmod(rest, schedule.groups)
+            own_outer, shared_outer = divmod(rest, a.shared_outer.size)
+            at = corner(a, own_outer, tile * schedule.tile, shared_outer)
+            count = min(schedule.tile, a.own.size - tile * schedule.tile)
+            end = min((group + 1) * schedule.group, a.shared.size)
+            walk(a, at, count, group * schedule.group, end, scratch)
+            item += 1
+        if has_partials:
+            end_chunk(a, scratch)
+
+    return chunks.worker(cpu, run, begin)

@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from ..launch import Launch
-from ..plan import Plan, Target
+from ..plan import Plan, Tables, Target
 from ..replay.tape import Tape, greatest, least
-from . import builtin, compiler, memory, policies, schedule, tables, target, threads
-from .job import Job, Progress, ThreadTeam, Tiling
+from . import builtin, compiler, memory, points, policies, schedule, tables, target, threads
+from .job import Job, Progress, ThreadTeam, Tiles, Tiling
 from .policies import StorePolicy
 
 #: Results smaller than this are written by the calling thread, which keeps the GIL.
@@ -85,7 +85,20 @@ def shaped(plan: Plan, tiled: Tiling) -> Plan:
     return plan.twinned()
 
 
+def _job_of_points(tape: Tape, plan: Plan, tensors: bool) -> Job:
+    count, team = _thread_team(tape, points.bytes_touched(plan), tensors)
+    # If OpenMP starts more threads than get work, add no chunks: the spare ones must find none.
+    walk = points.schedule(plan, count, is_shared_out=bool(team.parallel and count == team.size))
+    tape.keep(plan.hash_grid)
+    found = Tables(hash_grid=0 if plan.hash_grid is None else plan.hash_grid.ctypes.data)
+    kernel = compiler.address(f"cpu.{plan.variant.encoding}", plan.variant)
+    axes = sorted(plan.axes, key=lambda axis: axis.size > 1)
+    return Job(plan.addresses, Progress(), plan.row, found, walk, kernel, team, Tiles(), *axes)
+
+
 def _job(tape: Tape, plan: Plan, tensors: bool) -> Job:
+    if plan.variant.by_points:
+        return _job_of_points(tape, plan, tensors)
     tiled = schedule.tiled(plan)
     plan = shaped(plan, tiled)
     size, policy = plan.out_bytes, _store_policy(plan, tiled)

@@ -208,12 +208,14 @@ def transposed(cpu: Cpu, variant: Variant, config: LoopConfig) -> Part:
                 ),
             )
         for channel in range(a.row.copied + encoded(a)):
-            encoding = by_column + (channel - a.row.copied) * t.second_pitch
+            column = channel - a.row.copied
+            encoding = by_column + column * t.second_pitch
+            to = channel + a.row.copied_to if column < 0 else column + a.row.encoded_from
             for copy in range(first, end):
                 at = place(a, corner, 0, copy)
-                source, out = at.source + channel * t.source_step, at.out + channel * t.out_step
+                source, out = at.source + channel * t.source_step, at.out + to * t.out_step
                 if copies:
-                    if channel < a.row.copied:
+                    if column < 0:
                         for k in range(0, count - wide + 1, wide):
                             copy_wide(source + k * size, out + k * size)
                         for k in range(count - count % wide, count):

@@ -78,10 +78,13 @@ class RowSteps:
     def passed_through(self, a: Job, run: Value) -> tuple[Value, Value]:
         """Return the start and the end of a run of columns that are copied unchanged.
 
-        Run 0 lies before the encoded columns, and run 1 lies after them.
+        In a rotation, run 0 lies before the encoded columns, and run 1 lies after them. Otherwise
+        run 0 has them all.
         """
         encoded = a.row.width * self.variant.span
         before = run.equals(0)
+        if not self.variant.rotates:
+            return run * 0, where(before, a.row.copied, 0)
         first = where(before, 0, a.row.encoded_from + encoded)
         return first, where(before, a.row.encoded_from, a.row.copied + encoded)
 

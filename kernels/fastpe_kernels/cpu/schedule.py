@@ -261,7 +261,8 @@ def schedule(plan: Plan, config: LoopConfig, policy: StorePolicy, threads: int) 
     variant, (own_outer, own, shared_outer, shared) = plan.variant, plan.axes
     blocks, row_bytes = _blocks(plan), pitch(plan)
     rows = {"integer": 1 if config.paired else 2, "weights": 1 + variant.coordinates}
-    slot = rows.get(variant.encoding, 0) * row_bytes + (blocks * variant.coordinates // 8 + 1) * 64
+    kept = rows.get(variant.encoding, 1 if variant.level_weights else 0)
+    slot = kept * row_bytes + (blocks * variant.coordinates // 8 + 1) * 64
 
     group = config.unroll if config.shares else 1
     longest = greatest(UNROLL * STEPS, TILE_BYTES // row_bytes)

@@ -33,6 +33,11 @@ def _pointer(address: Value, to: ir.Type) -> ir.Value:
     return builder().inttoptr(address.raw, to.as_pointer())
 
 
+def lowest_bit(word: Value) -> Value:
+    """Return the index of the lowest bit that is set. There must be one."""
+    return Value(call("llvm.cttz.i64", _WORD, word.raw, constant(1, "bool").raw))
+
+
 def _any(lanes: Value) -> Value:
     if lanes.lanes == 1:
         return lanes
@@ -180,6 +185,10 @@ class Cpu(Machine):
     def nearest_integer(self, value: Value) -> Value:
         return llvm_call("rint", value)
 
+    def to_int32(self, value: Value) -> Value:
+        whole = self.nearest_integer(where(value > -(2**31), value, -(2**31)))
+        return where(whole < 2**31, whole.to("int32"), 2**31 - 1)
+
     def from_float16(self, bits: Value) -> Value:
         if converts_float16():
             return bits.view("float16").to("float32")
@@ -286,6 +295,11 @@ def prefetch_rows(rows: list[Value], offset: Value, size: int) -> None:
     for row in rows:
         for line in range(0, size, 64):
             prefetch(row + hidden + line)
+
+
+def clear(address: Value, size: Value) -> None:
+    start, zero = builder().inttoptr(address.raw, _POINTER), constant(0, "int32").raw
+    call("memset", _POINTER, start, zero, size.raw)
 
 
 def allocate(size: Value) -> Value:

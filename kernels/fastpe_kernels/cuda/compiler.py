@@ -95,11 +95,12 @@ def _compile(variant: Variant, config: KernelConfig, architecture: int) -> bytes
             from cuda.core import Program, ProgramOptions
             from numba import cuda
 
-            from . import kernel, lengthwise, norm, permuted, primitives, pullback
+            from . import kernel, lengthwise, norm, permuted, points, primitives, pullback
 
             gpu = primitives.Gpu(architecture, aligned=config.align != 1)
             module = pullback if variant.combine.reduces else norm if variant.norm else kernel
             module = permuted if config.transposed else lengthwise if config.tokens else module
+            module = points if variant.by_points else module
             function = module.build(variant, config, gpu)
             signature = (numba.typeof(unflatten(Both if config.joined else Arguments, np.int64)),)
             ptx, _ = cuda.compile_ptx(function, signature, cc=divmod(architecture, 10))

@@ -266,3 +266,15 @@ def lengthwise_launch_config(plan: Plan, config: KernelConfig) -> LaunchConfig:
     threads = _with_digits(line.size // config.tokens * along_row, 0, BUSY_ROWS, shared, others)
     shape = Dimensions(-(-threads.total // BLOCK_THREADS), 1, 1, BLOCK_THREADS, 1)
     return LaunchConfig(config, [threads._replace(line=line.step)], shape)
+
+
+def points_launch_config(plan: Plan, align: int) -> LaunchConfig:
+    """Returns the launch configuration for `points.py`, in which a thread has one point.
+
+    A hash grid's level is the grid's y, unless each thread sums over all the levels.
+    """
+    variant, (loop, *others) = plan.variant, plan.axes
+    threads = _with_digits(1, 1, 1, loop, others)
+    levels = 1 if variant.combine.reduces else plan.row.width // variant.features
+    shape = Dimensions(-(-threads.total // BLOCK_THREADS), levels, 1, BLOCK_THREADS, 1)
+    return LaunchConfig(KernelConfig(align, reuses=False), [threads], shape)

@@ -41,12 +41,17 @@ def _alignment(plan: Plan) -> int:
         "sines": row.sines_step,
         "fourier_weights": row.weights_step,
         "norm_weight": row.norm_weight_step,
+        "level_weights": row.level_weights_step,
+        "variance": row.variance_step,
+        "direction": row.direction_step,
     }
-    dtypes = {"out": variant.dtype, "source": variant.dtype} | variant._asdict()
+    dtypes = {"out": variant.dtype, "source": variant.gradient or variant.dtype} | variant._asdict()
     for name in Addresses._fields:
         dtype = dtypes.get(name)
         if dtype and not _multiples([*starts[name], within.get(name, 0)], ITEMSIZE[dtype]):
             return 1
+    if variant.by_points:  # These move only the rows of a hash grid's table as vectors.
+        return 16 if variant.table_stride == 1 and addresses.table % 16 == 0 else 0
 
     columns = [row.copied, *plan.boundaries]
     bulk = starts["source"] + [count * variant.itemsize for count in columns]
@@ -145,15 +150,18 @@ def _choose_arithmetic(plan: Plan, architecture: int) -> Plan:
         and variant.positions in ("float32", "float16", "bfloat16")
         and variant.compute == "float32"
         and variant.combine.is_columnwise
+        and not variant.by_points
     )
     return plan._replace(variant=plan.variant._replace(split=split))
 
 
 def _upload_waves(plan: Plan, device: int) -> tuple[Tables, Alternative, constants.Constant | None]:
     """Puts the plan's waves on the device, and returns their addresses and the owning constant."""
-    if plan.waves is None:
+    arrays, switch = plan.waves.arrays(plan.variant.compute) if plan.waves else {}, plan.switch
+    if plan.hash_grid is not None:
+        arrays["hash_grid"] = plan.hash_grid
+    if not arrays:
         return Tables(), Alternative(), None
-    arrays, switch = plan.waves.arrays(plan.variant.compute), plan.switch
     content, starts = b"", {}
     for name, values in (arrays | ({"switch": switch.rates} if switch else {})).items():
         starts[name] = len(content)
@@ -173,7 +181,9 @@ def prepare(plans: Sequence[Plan], device: int, stream: object) -> Launch:
         *(_upload_waves(each, device) for each in plans), strict=True
     )
     aligns = set(map(_alignment, plans))
-    if _scatters_draws(plans[0]):
+    if plans[0].variant.by_points:
+        chosen = grid.points_launch_config(plans[0], *aligns)
+    elif _scatters_draws(plans[0]):
         chosen = grid.launch_config(plans, int(aligns == {1}), properties)
     elif aligns == {0} and not plans[0].dense and (along := _along_tokens(plans[0])):
         chosen = grid.lengthwise_launch_config(plans[0], along)
@@ -202,6 +212,9 @@ def forms(plan: Plan, architecture: int, joined: bool) -> set[tuple[Variant, Ker
 
     `joined` says whether the plan may also share its launch with a second one.
     """
+    if plan.variant.by_points:
+        aligns = (0, 1, 16) if plan.variant.table else (1, 16)
+        return {(plan.variant, KernelConfig(align, reuses=False)) for align in aligns}
     # Rows of an odd width never divide into vectors. A rotation's `Row.width` counts pairs.
     vectors = plan.variant.rotates or plan.row.width % 2 == 0
     configs = [*grid.all_configs(plan.variant, vectors, joined), *_all_along_tokens(plan)]

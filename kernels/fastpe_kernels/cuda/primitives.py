@@ -82,7 +82,8 @@ class Gpu(Machine):
         return vector([_ptx(text, "int32", *each) for each in lanes]).view("float32")
 
     def to_int32(self, value: Value) -> Value:
-        return vector([_ptx("cvt.rni.s32.f32 $0, $1;", "int32", v) for v in value.each()])
+        text = f"cvt.rni.s32.f{value.width} $0, $1;"
+        return vector([_ptx(text, "int32", v) for v in value.each()])
 
     def from_float16(self, bits: Value) -> Value:
         return vector([_ptx("cvt.f32.f16 $0, $1;", "float32", half) for half in bits.each()])
@@ -113,6 +114,13 @@ class Gpu(Machine):
 def multiply_add(a: Value, b: Value, word: Value) -> Value:
     """Returns `a * b + word` for two int32 and an int64, in one instruction. NVVM uses five."""
     return _ptx("mad.wide.s32 $0, $1, $2, $3;", "int64", a, b, word)
+
+
+def atomic_add(address: Value, value: Value) -> None:
+    """Adds a float to one in global memory, which other threads may be adding to as well."""
+    signature = ir.FunctionType(ir.VoidType(), [address.raw.type, value.raw.type])
+    text, constraints = f"red.global.add.f{value.width} [$0], $1;", f"l,{_REGISTERS[value.dtype]}"
+    builder().asm(signature, text, constraints, [address.raw, value.raw], True)
 
 
 def exchange(value: Value, distance: Value) -> Value:

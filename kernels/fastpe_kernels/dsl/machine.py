@@ -67,9 +67,9 @@ class Machine(ABC):
         """Negate the float32 `values` in the lanes where the int32 `flips` are negative."""
         return (values.view("int32") ^ flips & -(2**31)).view("float32")
 
+    @abstractmethod
     def to_int32(self, value: Value) -> Value:
-        """Round a float32 to the nearest int32, saturating. Only `Variant.split` needs this."""
-        raise NotImplementedError
+        """Round a float to the nearest int32, saturating. NaN gives some int32."""
 
     @abstractmethod
     def from_float16(self, bits: Value) -> Value: ...

@@ -145,7 +145,7 @@ class Value:
         target = constant(0, dtype)
         widens = target.width > self.width
         if self.real:
-            cast = "fpext" if widens else "fptrunc"
+            cast = ("fpext" if widens else "fptrunc") if target.real else "fptosi"
         elif target.real:
             cast = "sitofp" if signed else "uitofp"
         else:

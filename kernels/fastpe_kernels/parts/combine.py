@@ -200,6 +200,7 @@ class Combine:
         if self.variant.norms_source:
             self.write(a, rows, column, self._normed(rows, *fetched))
         else:
+            column = column if self.variant.rotates else column + a.row.copied_to
             self.machine.store(self._out(a, rows, column), *fetched)
 
     def accumulate_vjp(

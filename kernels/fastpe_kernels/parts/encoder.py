@@ -11,12 +11,13 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ..dsl.machine import Machine
 from ..dsl.values import Value, constant, fma, unzipped, vector, where
 from ..plan import ITEMSIZE, KernelArguments, Variant, Word
 from . import phases
+from .exponential import power_of_two
 from .tokens import Token, number
 from .trigonometry import cosine, fixed_cosine, float64_waves, leading_bits, quarter_turn, sine
 
@@ -37,6 +38,11 @@ class Columns(NamedTuple):
     places: Word = None
     #: Which of several integer coordinates each column takes.
     axes: Word = None
+    #: Each column's level weight.
+    gains: Word = None
+    #: With a variance, each column's `Waves.decays`, and the coordinate whose variance it takes.
+    decays: Word = None
+    decay_axes: Word = None
 
 
 class Encoder:
@@ -50,6 +56,7 @@ class Encoder:
         if self.variant.encoding == "none":
             return Columns()
         found, variant = self._columns(a, column), self.variant
+        found = found._replace(**self._fading(a, column))
         if variant.reads_rows or variant.encoding == "integer" or variant.compute == "float64":
             return found
         # A cosine with no twin is computed as the sine of a phase that is a quarter turn ahead.
@@ -57,7 +64,36 @@ class Encoder:
         if not variant.split:
             return found._replace(shifts=found.shifts + (phases.BIAS + ahead))
         start = phases.start_sum(self.machine, found.shifts + ahead)
-        return Columns(start, tuple(map(phases.split, found.rates)))
+        return found._replace(shifts=start, rates=tuple(map(phases.split, found.rates)))
+
+    def _fading(self, a: KernelArguments, column: Value) -> dict[str, Any]:
+        """Loads the fields of `Columns` that level weights and a variance need."""
+        machine, variant, lanes, tables = self.machine, self.variant, self.lanes, a.tables
+        found, compute = {}, variant.compute
+        if variant.level_weights:
+            levels = machine.load(tables.levels + column * 4, "int32", lanes).to("int64")
+            places = levels * a.row.level_weights_step + a.addresses.level_weights
+            found["gains"] = self._gather(places, variant.level_weights, compute)
+        if variant.variance:
+            decays = tables.decays + column * ITEMSIZE[compute]
+            found["decays"] = machine.load(decays, compute, lanes)
+            found["decay_axes"] = machine.load(tables.rows + column * 4, "int32", lanes)
+        return found
+
+    def _faded(
+        self, a: KernelArguments, columns: Columns, token: Token, waves: list[Value]
+    ) -> list[Value]:
+        """Multiplies a token's waves by their level weights, and by their variances' decay."""
+        variant, factor = self.variant, columns.gains
+        if variant.variance:
+            if variant.encoding == "real":
+                variance = by_axis(columns.decay_axes, token.variance)
+            else:
+                places = columns.decay_axes.to("int64") * a.row.variance_step + token.variance
+                variance = self._gather(places, variant.variance, variant.compute)
+            decay = power_of_two(columns.decays * variance)
+            factor = decay if factor is None else decay * factor
+        return waves if factor is None else [wave * factor for wave in waves]
 
     def _columns(self, a: KernelArguments, column: Value) -> Columns:
         machine, variant, lanes, tables = self.machine, self.variant, self.lanes, a.tables
@@ -95,8 +131,8 @@ class Encoder:
             return None
         return self.machine.load(a.tables.axes + column * 4, "int32", self.lanes)
 
-    def _gather(self, addresses: Value, dtype: str) -> Value:
-        return vector([self.machine.read(at, dtype, "float64") for at in addresses.each()])
+    def _gather(self, addresses: Value, dtype: str, to: str = "float64") -> Value:
+        return vector([self.machine.read(at, dtype, to) for at in addresses.each()])
 
     def _turns(self, addresses: Value, dtype: str) -> Value:
         """Reads an angle in radians from each lane's address, and returns them in turns."""
@@ -192,7 +228,10 @@ class Encoder:
             return [self._rows(a, columns.places, token) for token in tokens]
         order = -1 if variant.twins and variant.twins.sine_first else 1
         return [
-            [masked(token, amplify(a, variant, wave)) for wave in waves[::order]]
+            [
+                masked(token, amplify(a, variant, wave))
+                for wave in self._faded(a, columns, token, waves[::order])
+            ]
             for token, waves in zip(tokens, self._waves(columns, tokens), strict=True)
         ]
 

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from ..dsl.machine import Machine
-from ..dsl.values import Value, ValueLike, constant, where
+from ..dsl.values import Value, ValueLike, constant, vector, where
 from ..plan import Addresses, Block, Cursor, KernelArguments, Variant, Word
 
 
@@ -23,9 +24,8 @@ def needed(at: Cursor, variant: Variant) -> Cursor:
 
     A loop might otherwise carry those fields along.
     """
-    unused = [
-        name for name in ("ids", "positions", "mask", "offsets") if not getattr(variant, name)
-    ]
+    arrays = ("ids", "positions", "mask", "offsets", "variance", "direction")
+    unused = [name for name in arrays if not getattr(variant, name)]
     unused += ["column"] + ["table", "sines"] * (variant.encoding != "given")
     unused += ["source"] * (not variant.combine.reads_source and not variant.copies)
     unused += ["element"] * (not variant.drops)
@@ -47,6 +47,28 @@ def number(word: Value, variant: Variant) -> Value:
     return (word if variant.compute == "float64" else word.to("int32")).view(variant.compute)
 
 
+def by_lanes(
+    machine: Machine, rows: Sequence[Value], step: Value, count: int, dtype: str, to: str
+) -> list[Value]:
+    """Reads the first `count` columns of some rows, each as a vector with a lane for each row."""
+    columns = ([machine.fetch(row + k * step, dtype) for row in rows] for k in range(count))
+    return [machine.widen(vector(each), dtype, to) for each in columns]
+
+
+def points_in(variant: Variant, a: KernelArguments, field: str) -> tuple[str, Value]:
+    """Returns the dtype of "positions" or "direction", and the step between their coordinates."""
+    step = a.row.coordinate_step if field == "positions" else a.row.direction_step
+    return getattr(variant, field), step
+
+
+def read_point(
+    machine: Machine, variant: Variant, a: KernelArguments, at: Cursor, field: str, to: str
+) -> list[Value]:
+    """Reads the coordinates of one point from "positions" or "direction"."""
+    dtype, step = points_in(variant, a, field)
+    return by_lanes(machine, [getattr(at, field)], step, variant.coordinates, dtype, to)
+
+
 class Token(NamedTuple):
     """What an encoding reads once per token."""
 
@@ -62,6 +84,8 @@ class Token(NamedTuple):
     #: None if that cannot happen in this variant.
     encoded: Value | None = None
     otherwise: Word = None
+    #: The variance of each coordinate, or the address of their row if the columns pick from it.
+    variance: Word = None
 
 
 class TokenReader:
@@ -135,9 +159,13 @@ class TokenReader:
         if encoding == "given":
             return Token(row=at.table, second_row=at.sines, block=block)
         if encoding in ("select", "adjacent"):
-            return Token(row=at.positions, encoded=live, otherwise=zero)
+            return Token(row=at.positions, encoded=live, otherwise=zero, variance=at.variance)
         if encoding != "table":
-            return Token(coordinates=self._coordinates(a, at), encoded=live, otherwise=zero)
+            token = Token(coordinates=self._coordinates(a, at), encoded=live, otherwise=zero)
+            if not variant.variance:
+                return token
+            row = [at.variance], a.row.variance_step, variant.coordinates, variant.variance
+            return token._replace(variance=tuple(by_lanes(self.machine, *row, variant.compute)))
         position = self._position(a, at, None)
         inside = position.below(a.row.table_rows)
         index, nan = where(inside, position, 0), constant(float("nan"), variant.compute)

@@ -6,32 +6,34 @@ the range of one odd polynomial, with no quadrant to select and no sign to resto
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 from ..coefficients import COSINE, SINE
 from ..dsl.machine import Machine
 from ..dsl.values import Value, copy_sign, fma
 from .phases import Near
 
 
-def _polynomial(terms: tuple[float, ...], square: Value) -> Value:
+def polynomial(terms: Sequence[float], x: Value) -> Value:
     *lower, second, top = terms
-    total = fma(square, top, second)
+    total = fma(x, top, second)
     for term in reversed(lower):
-        total = fma(square, total, term)
+        total = fma(x, total, term)
     return total
 
 
 def _sine(turns: Value) -> Value:
     """Returns the sine of a phase that lies within a quarter turn of 0."""
-    return turns * _polynomial(SINE[turns.dtype], turns * turns)
+    return turns * polynomial(SINE[turns.dtype], turns * turns)
 
 
 def sine(machine: Machine, near: Near) -> Value:
     turns = near.turns
-    return machine.flip_signs(turns, near.flips) * _polynomial(SINE["float32"], turns * turns)
+    return machine.flip_signs(turns, near.flips) * polynomial(SINE["float32"], turns * turns)
 
 
 def cosine(machine: Machine, near: Near) -> Value:
-    return machine.flip_signs(_polynomial(COSINE, near.turns * near.turns), near.flips)
+    return machine.flip_signs(polynomial(COSINE, near.turns * near.turns), near.flips)
 
 
 def leading_bits(phase: Value, dtype: str) -> Value:
