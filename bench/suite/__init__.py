@@ -6,12 +6,24 @@ import functools
 
 from fastpe._benchmark.contest import Builder
 
-from . import dropout, exported, features, jax, models, norms, rotations, sequences, tokens, vision
+from . import (
+    dropout,
+    exported,
+    features,
+    fields,
+    jax,
+    models,
+    norms,
+    rotations,
+    sequences,
+    tokens,
+    vision,
+)
 from .settings import SUITES as SUITES
 from .settings import SWEEPS as SWEEPS
 
 _BATCH, _LONGER, _TOKEN, _POINTS = (32, 512, 768), (32, 1024, 768), (1, 1, 512), (262144, 3)
-_HEADS, _QWEN = (1, 32, 4096, 128), (1, 512, 16, 128)
+_HEADS, _QWEN, _FIELD = (1, 32, 4096, 128), (1, 512, 16, 128), (65536, 3, 19)
 
 OPERATIONS = {
     "add": Builder(sequences.add, _BATCH, any_rank=True),
@@ -37,6 +49,13 @@ OPERATIONS = {
     "rotary-norm": Builder(norms.forward, _QWEN),
     "gaussian": Builder(features.gaussian, (*_POINTS, 256)),
     "nerf": Builder(features.nerf, (*_POINTS, 10)),
+    "nerf-faded": Builder(features.nerf_faded, (65536, 3, 10)),
+    "harmonics": Builder(fields.harmonics, (65536, 4)),
+    "hash": Builder(fields.forward, _FIELD),
+    "train-hash": Builder(fields.training, _FIELD),
+    "train-hash-rays": Builder(functools.partial(fields.training, along_rays=True), _FIELD),
+    "train-field": Builder(fields.step, _FIELD),
+    "train-field-eikonal": Builder(functools.partial(fields.step, eikonal=True), _FIELD),
     "train-add": Builder(sequences.train_add, _BATCH),
     "train-embed": Builder(sequences.train_embed, _BATCH),
     "train-dropout": Builder(dropout.training, (16, 256, 512)),

@@ -96,6 +96,20 @@ def nerf(setting: Setting) -> Contest:
     return _forward(setting, _nerf_inputs(setting))
 
 
+def nerf_faded(setting: Setting) -> Contest:
+    """Times NeRF's features with a variance and level weights, beside the same call without."""
+    (count, in_dim, levels), nerf = setting.shape, fastpe.nerf_features
+    points, weights = random(setting, count, in_dim), random(setting, levels)
+    variance = 1e-3 * random(setting, count, in_dim) ** 2
+    calls = {
+        "fastpe": lambda: nerf(points, levels, level_weights=weights, variance=variance),
+        "plain nerf": lambda: nerf(points, levels),
+    }
+    how = {"level_weights": weights, "variance": variance[_LAST]}
+    exact = fastpe.reference.nerf_features(points[_LAST], levels, **how)
+    return Contest(calls, calls["fastpe"]().nbytes, exact, _LAST, ("plain nerf",))
+
+
 def train_gaussian(setting: Setting) -> Contest:
     return _training(setting, gaussian_inputs(setting))
 

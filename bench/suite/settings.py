@@ -91,6 +91,16 @@ def _cpu() -> list[Setting]:
             add("train-dropout", shape, dtype, targets={"torch": 5, "torch.compile": 5})
     add("train-converted", (300, 12, 512), targets={"unconverted": 5})
     add("train-transformer", (16, 128, 256), targets={"unconverted": 1})
+    field = (65536, 3, 19)
+    for operation, share in (("hash", 0.15), ("field", 0.33), ("field-eikonal", 0.3)):
+        peers = ("index_select", "torch", *["torch.compile"] * ("eikonal" not in operation))
+        add(f"train-{operation}", field, targets=dict.fromkeys(peers, 1 / share))
+    add("hash", field)
+    add("train-hash-rays", field)
+    for shape in ((1024, 3, 19), (10**6, 3, 19), (65536, 2, 19), (65536, 3, 14), (65536, 3, 22)):
+        add("train-hash", shape)
+    add("harmonics", (65536, 4), targets={"torch": 4, "torch.compile": 4})
+    add("nerf-faded", (65536, 3, 10), targets={"plain nerf": 1 / 1.5})
     add("train-gaussian", (262144, 3, 256), targets={"torch": 5})
     add("train-nerf", (262144, 3, 10), targets={"torch": 5})
     for operation in ("llama-prefill", "llama-decoding"):
@@ -172,6 +182,8 @@ def _cuda() -> list[Setting]:
         ("dropout", (128, 1024, 1024), "float32", True, (("copy", 1 / 1.15),)),
         ("dropout", (128, 1024, 1024), "bfloat16", True, (("copy", 1 / 1.3),)),
         ("train-dropout", (64, 1024, 1024), "bfloat16", False, tie),
+        ("train-hash", (262144, 3, 19), "float32", False, (("torch.compile", 1 / 0.3),)),
+        ("harmonics", (4194304, 4), "float32", False, tie),
         ("nerf", (4194304, 3, 10), "float32", True, (("fill", 0.85),)),
         ("rotary", (4, 32, 8192, 128), "bfloat16", False, tie),
         ("rotary-axes", (4, 32, 8192, 128), "bfloat16", True, (("plain rotary", 1 / 1.15),)),
