@@ -16,7 +16,7 @@ from fastpe._run.pipeline import execute
 from fastpe_kernels.cpu import threads
 
 from .support.cases import GRID, assert_meets_contract, assert_same_bits
-from .support.marks import thorough_for, thorough_unless, thorough_when
+from .support.marks import thorough_unless, thorough_when
 from .support.places import NumPy
 
 #: These come from tiny-cuda-nn's kernels, as the file's "about" says.
@@ -136,12 +136,11 @@ def test_a_gradient_kernel_takes_any_strides(place, tokens):
     assert all(tokens) or not derivative(place, "params", GRID, **given).any()
 
 
-@pytest.mark.parametrize("in_dim", [2, 3, 4])
-@thorough_for(2, 4)
-def test_the_same_bits_at_any_number_of_threads(monkeypatch, in_dim):
-    """With 9 threads for 4 levels, three of them share each level's rows."""
-    grid = dataclasses.replace(GRID, in_dim=in_dim)
-    given, results = inputs(grid, 160_001), []
+@pytest.mark.parametrize(("table_size", "partial_rows"), [(256, 1), (256, 4), (2**19, 1)])
+def test_the_same_bits_at_any_number_of_threads(monkeypatch, table_size, partial_rows):
+    """With more threads than levels, several of them share a large level's rows."""
+    grid, results = dataclasses.replace(GRID, table_size=table_size, finest_resolution=300), []
+    given = inputs(grid, 160_001) | {"partial_rows": partial_rows}
     monkeypatch.setattr(threads, "_FRESH_SECONDS", 0)
     for count in (1, 2, 3, 9):
         monkeypatch.setattr(threads, "_chosen", count)
@@ -149,7 +148,7 @@ def test_the_same_bits_at_any_number_of_threads(monkeypatch, in_dim):
     for found in results[1:]:
         for got, expected in zip(found, results[0], strict=True):
             assert_same_bits(got, expected)
-    assert results[0][1].sum() == pytest.approx(given["source"].sum(dtype="f8"), abs=0.05)
+    assert results[0][1].sum(dtype="f8") == pytest.approx(given["source"].sum(dtype="f8"), abs=0.05)
 
 
 def test_a_length_from_a_machine_that_rounded_otherwise():

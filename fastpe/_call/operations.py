@@ -210,7 +210,7 @@ HASH_SCATTER = dataclasses.replace(
     result_like=("source",),
     shape_rule=points.gradient_of_params,
     combine=plan.SCATTER,
-    schema=("positions", "source", "encoding", "level_weights", "direction"),
+    schema=("positions", "source", "encoding", "level_weights", "direction", "partial_rows"),
 )
 
 #: The operations that have a PyTorch operator of their own, by its name.

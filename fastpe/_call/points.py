@@ -100,8 +100,12 @@ def gradient_in_grid(options: Options, given: Arrays) -> Problem:
 
 
 def gradient_of_params(options: Options, given: Arrays) -> Problem:
-    """Its sums are at least float32. The points are counted, so that a launch knows the first."""
+    """The result is `partial_rows` tables in at least float32, which add up to the gradient.
+
+    The points are counted, so that a launch knows whether it has the first.
+    """
     problem, grid = hash_features(options, given), options.encoding
     assert isinstance(grid, HashGrid)
     dtype = "float64" if problem.dtype == "float64" else "float32"
-    return problem._replace(counted=problem.axes.positions, shape=(grid.size,), dtype=dtype)
+    shape = (values.integer("partial_rows", options.partial_rows, 1) * grid.size,)
+    return problem._replace(counted=problem.axes.positions, shape=shape, dtype=dtype)

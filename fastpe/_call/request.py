@@ -146,7 +146,7 @@ class Options(NamedTuple):
     drop_below: int = 0
     #: What scales the source before a rotation.
     norm: RMSNorm | None = None
-    #: In a norm's backward pass, how many rows of partial sums make up the weight's gradient.
+    #: How many rows of partial sums make up the gradient of a norm's weight or a hash grid's table.
     partial_rows: int = 1
     #: In a `Pair`, which of k's positions q has. With None, the two must be equally long.
     align: Align | None = "start"

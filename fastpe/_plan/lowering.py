@@ -247,6 +247,9 @@ def plan(
         )
     if options.norm is not None:
         row = _with_norm(row, options, problem, given.norm_weight, variant.compute)
+    if variant.combine.scatters:
+        size = out.shape[0] * variant.itemsize // options.partial_rows
+        row = row._replace(partials=options.partial_rows, partial_bytes=size)
     axes = _axes(problem, given, out, elements, variant)
     first = {_in_kernel(field): address for field, address in addresses.items()}
     offset = request.offset + encoding._start

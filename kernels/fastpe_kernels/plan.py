@@ -352,7 +352,8 @@ class Row(NamedTuple):
     weight_offset: Word = 0
     norm_weight_step: Word = 0
     norm_weight_head_step: Word = 0
-    #: The number of rows in `Addresses.partials`, and the bytes in each.
+    #: The number of rows of partial sums, and the bytes in each. They are in `Addresses.partials`
+    #: for a norm, and are the result of a scatter.
     partials: Word = 0
     partial_bytes: Word = 0
 

@@ -67,6 +67,14 @@ def test_a_gradient_that_nobody_asked_for_is_not_computed(index):
     assert len(launches(lambda: total(inputs).backward())) == 3
 
 
+def test_a_table_that_is_summed_in_several_copies():
+    points, params = field(count=5001)
+    ours, theirs = (
+        fastpe.hash_features(points, params, GRID, backend=b) for b in (None, "portable")
+    )
+    assert_close(grad(ours.sum(), params), grad(theirs.sum(), params), rtol=1e-5, atol=1e-4)
+
+
 def test_third_derivatives():
     function, inputs = calls()["hash"]
 

@@ -24,7 +24,7 @@ from ..._call import operations
 from ..._call.request import Arrays, Request
 from ..._portable.hashing import Corners
 from .. import portable
-from .saved import Rule, SavedCall, wide
+from .saved import Rule, SavedCall, is_final, wide
 
 _INPUTS = ("positions", "params", "source", "level_weights", "direction")
 _BY = {"hash": "source", "hash_scatter": "params", "hash_pullback": "positions"}
@@ -69,7 +69,14 @@ def _derivative(
     request = operations.hash_derivative(request.having(direction=None), field)
     if len(directions) > 1 or (field == "params" and _needs_order(request.like())):
         return _ordinary(request, directions, field)
-    return saved.run(request.having(direction=directions[0] if directions else None))
+    request = request.having(direction=directions[0] if directions else None)
+    if field == "params" and request.like().is_cpu and is_final():
+        # A table that is small beside the points is summed in several copies, for more threads.
+        size = request.options.encoding.size  # type: ignore[attr-defined]
+        for count in (8, 4, 2):
+            if request.like().numel() >= 4 * count * size:
+                return saved.run(request.having(partial_rows=count)).view(count, size).sum(0)
+    return saved.run(request)
 
 
 def _of_level_weights(saved: SavedCall, request: Request, directions: Sequence[Tensor]) -> Tensor:

@@ -16,12 +16,12 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from ..dsl.machine import Part
-from ..dsl.values import Value, constant, fma, vector, where
+from ..dsl.values import Value, branch, constant, fma, vector, where
 from ..parts.hashing import Cell, Lookup
 from ..plan import ITEMSIZE, Cursor, Variant, Word
 from . import chunks, points, vectors
 from .job import Job
-from .points import AHEAD, RING
+from .points import AHEAD, RING, SHARED_BYTES
 from .routines import routine
 from .runs import later, read_points, run_from, tile_of
 from .target import vector_bytes
@@ -56,8 +56,8 @@ class _Steps:
         self.lookup = Lookup(self.cpu, variant, vectors=variant.table_stride == 1)
         self.lanes, self.corners = vector_bytes() // 4, range(2**variant.coordinates)
         self.size = ITEMSIZE[variant.compute]
-        #: The bits of a point's mask, which has one for each corner.
-        self.mask_bits = max(len(self.corners), 8)
+        #: For the table's gradient, the ring holds the rows' addresses in place of their numbers.
+        self.row_type = "int64" if variant.combine.scatters else "int32"
 
     def begin(self, a: Job, index: Value, first_row: Value, rows: Value, scratch: Value) -> _Pass:
         """Start a pass. If it will touch most of a level, it also fetches the next one in order."""
@@ -69,25 +69,23 @@ class _Steps:
         address = self.lookup.address(a, upcoming.first)
         return _Pass(index, scratch, first_row, rows, address, where(is_worth, step, 0))
 
-    def _row_at(self, on: _Pass, corner: Value | int, k: Value) -> Value:
-        return on.scratch + ((k & RING - 1) + corner * RING) * 4
+    def _entry(self, corner: int, k: Value) -> Value:
+        return (k & RING - 1) + corner * RING
 
-    def weight_at(self, on: _Pass, corner: Value | int, k: Value) -> Value:
-        return on.scratch + self.places.weights + ((k & RING - 1) + corner * RING) * self.size
+    def weight_at(self, on: _Pass, corner: int, k: Value) -> Value:
+        return on.scratch + self.places.weights + self._entry(corner, k) * self.size
 
-    def mask_at(self, on: _Pass, k: Value) -> Value:
-        return on.scratch + self.places.masks + (k & RING - 1) * (self.mask_bits // 8)
+    def _row_at(self, on: _Pass, corner: int, k: Value) -> Value:
+        return on.scratch + self._entry(corner, k) * ITEMSIZE[self.row_type]
 
-    def row(self, on: _Pass, corner: Value | int, k: Value) -> Value:
-        return self.cpu.load(self._row_at(on, corner, k), "int32")
+    def row(self, on: _Pass, corner: int, k: Value) -> Value:
+        return self.cpu.load(self._row_at(on, corner, k), self.row_type)
 
-    def weight(self, on: _Pass, corner: Value | int, k: Value, lanes: int = 1) -> Value:
+    def weight(self, on: _Pass, corner: int, k: Value, lanes: int = 1) -> Value:
         return self.cpu.load(self.weight_at(on, corner, k), self.variant.compute, lanes)
 
-    def inside(self, run: _Run, k: Value) -> Value:
-        """Return which lanes of the vector from k on have a point."""
-        lanes = vector([constant(lane, "int64") for lane in range(self.lanes)])
-        return lanes + k < run.length
+    def lane_numbers(self) -> Value:
+        return vector([constant(lane, "int64") for lane in range(self.lanes)])
 
     def cell(self, a: Job, on: _Pass, run: _Run, k: Value) -> Cell:
         def read(field: str, to: str) -> list[Value]:
@@ -96,27 +94,60 @@ class _Steps:
 
         return self.lookup.cell(a, on.level, read)
 
+    def _targets(self, a: Job, on: _Pass, cell: Cell, rows: list[Value], k: Value) -> list[Value]:
+        """Return the addresses that the corners add to.
+
+        A term goes to a spare row if it is another thread's, or if its point is not finite. That is
+        cheaper than a branch for each corner.
+        """
+        first, count = on.first_row.to("int32"), on.rows.to("int32")
+        addresses, size = (
+            [self.lookup.address(a, row) for row in rows],
+            self.variant.features * self.size,
+        )
+
+        def diverted(corner: int) -> Value:
+            spare = (self.lane_numbers() + self._entry(corner, k)) * size + (
+                on.scratch + self.places.spare
+            )
+            return where(
+                (rows[corner] - first).below(count) & cell.finite, addresses[corner], spare
+            )
+
+        whole = self.lookup.level(a, on.level).rows
+        is_rare = self.cpu.any_bits((~cell.finite).to("int32"), -1) | (on.rows < whole)
+        return branch(is_rare, lambda: list(map(diverted, self.corners)), lambda: addresses)
+
     def locate(self, a: Job, on: _Pass, run: _Run, k: Value) -> None:
         """Put the corners of a vector of points into the ring."""
         cell, combine = self.cell(a, on, run, k), self.variant.combine
         rows = self.lookup.rows(self.lookup.level(a, on.level), cell)
-        for corner, row in enumerate(rows):
+        for corner, row in enumerate(
+            self._targets(a, on, cell, rows, k) if combine.scatters else rows
+        ):
             self.cpu.store(self._row_at(on, corner, k), row)
         for corner, weight in enumerate(() if combine.reduces else self.lookup.weights(cell)):
             self.cpu.store(self.weight_at(on, corner, k), weight)
-        if combine.scatters:
-            first, count, mask = on.first_row.to("int32"), on.rows.to("int32"), constant(0, "int32")
-            for corner, row in enumerate(rows):
-                mask |= where((row - first).below(count), constant(1 << corner, "int32"), 0)
-            mask = where(cell.finite & self.inside(run, k), mask, 0)
-            self.cpu.store(self.mask_at(on, k), mask.to(f"int{self.mask_bits}"))
 
     def prefetch(self, a: Job, on: _Pass, run: _Run, k: Value) -> None:
         """Prefetch a later point's rows. Neighbours along the first axis mostly share a line."""
+        scatters = self.variant.combine.scatters
         for corner in self.corners[::2]:
-            vectors.prefetch(self.lookup.address(a, self.row(on, corner, k + AHEAD)))
-        for line in () if self.variant.combine.scatters else (0, 64):
+            row = self.row(on, corner, k + AHEAD)
+            vectors.prefetch(row if scatters else self.lookup.address(a, row))
+        for line in () if scatters else (0, 64):
             vectors.prefetch(on.upcoming + (run.done + k) * on.upcoming_step + line)
+
+    def point_by_point(self, step: Part) -> Part:
+        """Return a routine that calls `step(a, on, run, k)` for each point of a vector."""
+        lanes = self.lanes
+
+        @routine
+        def each(a: Job, on: _Pass, run: _Run, first: int) -> None:
+            for k in range(first, min(first + lanes, run.length)):
+                step(a, on, run, k)
+
+        return each
 
     def walker(self, use: Part) -> Part:
         """Return a routine that calls `use(a, on, run, k)` for each vector of some points."""
@@ -153,7 +184,7 @@ def _by_tiles(steps: _Steps, use: Part) -> Part:
 
 
 def _features(steps: _Steps) -> Part:
-    lookup, lanes = steps.lookup, steps.lanes
+    lookup = steps.lookup
 
     @steps.cpu.part
     def interpolate(a: Job, on: _Pass, run: _Run, k: Value) -> None:
@@ -162,12 +193,7 @@ def _features(steps: _Steps) -> Part:
         found = lookup.interpolated(a, rows, [steps.weight(on, each, k) for each in steps.corners])
         lookup.write(a, later(a, run.at, k), on.level * found.lanes, found.each())
 
-    @routine
-    def use(a: Job, on: _Pass, run: _Run, first: int) -> None:
-        for k in range(first, min(first + lanes, run.length)):
-            interpolate(a, on, run, k)
-
-    return _by_tiles(steps, use)
+    return _by_tiles(steps, steps.point_by_point(interpolate))
 
 
 def _gradient_of_points(steps: _Steps) -> Part:
@@ -193,86 +219,70 @@ def _gradient_of_points(steps: _Steps) -> Part:
         for address, term in zip(totals(a, on, run, k), terms, strict=True):
             before = cpu.load(address, variant.compute, lanes)
             after = where(on.level.equals(0), 0, before) + term
-            cpu.store(address, where(steps.inside(run, k), after, before))
+            cpu.store(address, where(steps.lane_numbers() + k < run.length, after, before))
 
     @cpu.part
     def finish(a: Job, on: _Pass, run: _Run, k: Value) -> None:
         found = [cpu.load(address, variant.compute) for address in totals(a, on, run, k)]
         lookup.write(a, later(a, run.at, k), constant(0, "int64"), found)
 
+    multiply_each, finish_each = steps.point_by_point(multiply), steps.point_by_point(finish)
+
     @routine
-    def use(a: Job, on: _Pass, run: _Run, first: int) -> None:
-        end = min(first + lanes, run.length)
-        for k in range(first, end):
-            multiply(a, on, run, k)
-        add(a, on, run, first)
+    def use(a: Job, on: _Pass, run: _Run, k: int) -> None:
+        multiply_each(a, on, run, k)
+        add(a, on, run, k)
         if (on.level + 1) * features == a.row.width:
-            for k in range(first, end):
-                finish(a, on, run, k)
+            finish_each(a, on, run, k)
 
     return _by_tiles(steps, use)
 
 
 def _gradient_of_table(steps: _Steps) -> Part:
-    cpu, lookup, lanes, bits = steps.cpu, steps.lookup, steps.lanes, steps.mask_bits
+    cpu, lookup = steps.cpu, steps.lookup
     begin, level_of = cpu.part(steps.begin), cpu.part(lookup.level)
-    mask_of = cpu.part(lambda on, k: cpu.load(steps.mask_at(on, k), f"int{bits}"))
-    masks_from = cpu.part(lambda on, k: cpu.load(steps.mask_at(on, k), "int64"))
-    lowest_bit = cpu.part(vectors.lowest_bit)
+
+    row_bytes = steps.variant.features * steps.size
+
+    @cpu.part
+    def into_partial(a: Job, tile: Value) -> Job:
+        out = a.addresses.out + tile * a.row.partial_bytes
+        return a._replace(addresses=a.addresses._replace(out=out))
 
     @cpu.part
     def clear(a: Job, on: _Pass) -> None:
         first = lookup.address(a, on.first_row)
         vectors.clear(first, lookup.address(a, on.first_row + on.rows) - first)
 
-    def add(a: Job, on: _Pass, k: Value, corner: Value | int, gradient: Value) -> None:
-        address = lookup.address(a, steps.row(on, corner, k))
-        total = cpu.load(address, gradient.dtype, gradient.lanes)
-        cpu.store(address, fma(gradient, steps.weight(on, corner, k), total))
-
     @cpu.part
-    def add_point(a: Job, on: _Pass, run: _Run, k: Value) -> None:
+    def add(a: Job, on: _Pass, run: _Run, k: Value) -> None:
         steps.prefetch(a, on, run, k)
         gradient = lookup.gradient(a, later(a, run.at, k), on.level)
         for corner in steps.corners:
-            add(a, on, k, corner, gradient)
+            address = steps.row(on, corner, k)
+            total = cpu.load(address, gradient.dtype, gradient.lanes)
+            cpu.store(address, fma(gradient, steps.weight(on, corner, k), total))
 
-    @cpu.part
-    def add_corner(a: Job, on: _Pass, run: _Run, first: Value, bit: Value) -> None:
-        k = first + (bit >> bits.bit_length() - 1)
-        add(a, on, k, bit & bits - 1, lookup.gradient(a, later(a, run.at, k), on.level))
-
-    @routine
-    def use(a: Job, on: _Pass, run: _Run, first: int) -> None:
-        if a.schedule.groups == 1:
-            for k in range(first, first + lanes):
-                if mask_of(on, k):
-                    add_point(a, on, run, k)
-            return
-        # Other threads have the rest of this level's rows. A word holds several points' masks, so
-        # this visits only the corners that are ours, and in the same order as above.
-        for k in range(first, first + lanes, 64 // bits):
-            masks = masks_from(on, k)
-            while masks:
-                add_corner(a, on, run, k, lowest_bit(masks))
-                masks &= masks - 1
-
-    walk = steps.walker(use)
+    walk = steps.walker(steps.point_by_point(add))
 
     @routine
     def run(a: Job, _chunk: int, first: int, last: int, scratch: int) -> None:
-        groups = a.schedule.groups
         for item in range(first, last):
             # The finest levels take longest, so they go first and the others fill the gaps.
-            index, group = divmod(a.schedule.items - 1 - item, groups)
-            level = level_of(a, index)
+            rest, group = divmod(a.schedule.items - 1 - item, a.schedule.groups)
+            index, tile = divmod(rest, a.row.partials)
+            level, job = level_of(a, index), into_partial(a, tile)
+            groups = a.schedule.groups if level.rows * row_bytes >= SHARED_BYTES else 1
+            if group >= groups:
+                continue
             start, end = level.rows * group // groups, level.rows * (group + 1) // groups
             on = begin(a, index, level.first + start, end - start, scratch)
             # Clearing the rows here brings them into the cache. With more axes than a job has, only
             # the launch that has the first point may do it.
             if a.addresses.index == 0:
-                clear(a, on)
-            walk(a, on, 0, a.schedule.tile)
+                clear(job, on)
+            start, end = tile_of(a, tile)
+            walk(job, on, start, end)
 
     return run
 

@@ -1,7 +1,10 @@
 """Divides the work of `hashing.py` and `harmonics.py`, whose vectors lie along the points.
 
-The points are numbered through all four axes of the job. An item is usually a tile of them. For the
-gradient of a hash grid's table, it is all the points and a *group* of the rows of one level.
+The points are numbered through all four axes of the job. An item is usually a tile of them.
+
+For the gradient of a hash grid's table, an item has one level. Spare threads get work in two ways.
+If the table is small beside the points, each tile adds to a table of its own, and the caller sums
+those. If it is large, threads divide a level's rows into *groups*.
 """
 
 from __future__ import annotations
@@ -19,6 +22,9 @@ AHEAD, RING = 16, 32
 #: It takes a tile of this many points through one level after another. A level's table is then read
 #: often while it is in the cache, and the tile's results still stay there from level to level.
 TILE = 1 << 15
+#: Threads that share a level each find all its corners, and divide only the work on memory. That
+#: gains nothing for a level of fewer bytes than this.
+SHARED_BYTES = 4 << 20
 
 
 class Scratch(NamedTuple):
@@ -26,16 +32,18 @@ class Scratch(NamedTuple):
 
     #: Each corner's ring of weights, or of its products with the gradient.
     weights: int
-    #: A ring with a bit for each corner that the point has to add to.
-    masks: int
-    #: Each coordinate's gradient so far, for all the points of the tile.
+    #: For the table's gradient, a row for each entry of the ring, which takes any unwanted term.
+    spare: int
+    #: For the points' gradient, its sums so far, for all the points of the tile.
     totals: int
 
 
 def scratch(variant: Variant) -> Scratch:
-    entries = RING << variant.coordinates
-    masks = entries * (4 + ITEMSIZE[variant.compute])
-    return Scratch(4 * entries, masks, masks + 2 * RING)
+    entries, size = RING << variant.coordinates, ITEMSIZE[variant.compute]
+    spare = entries * (8 + size)
+    return Scratch(
+        8 * entries, spare, spare + entries * variant.features * size * variant.combine.scatters
+    )
 
 
 def bytes_touched(plan: Plan) -> int:
@@ -52,11 +60,11 @@ def schedule(plan: Plan, threads: int, is_shared_out: bool) -> Schedule:
     variant, count = plan.variant, math.prod(axis.size for axis in plan.axes)
     size = 0 if plan.hash_grid is None else scratch(variant).totals
     if variant.combine.scatters:
-        # Only one thread adds to a row, and it goes through the points in their order. So the sums
+        # Only one thread adds to a row, and it goes through its points in their order. So the sums
         # need no atomics, and have the same bits however many threads there are.
-        levels = plan.row.width // variant.features
-        groups = -(-threads // levels)
-        items, tile = levels * groups, count
+        passes = plan.row.partials * (plan.row.width // variant.features)
+        groups, tile = -(-threads // passes), -(-count // plan.row.partials)
+        items = passes * groups
     else:
         tile = -(-count // (threads * -(-count // (threads * TILE))))
         items, groups = -(-count // tile), 1

@@ -33,11 +33,6 @@ def _pointer(address: Value, to: ir.Type) -> ir.Value:
     return builder().inttoptr(address.raw, to.as_pointer())
 
 
-def lowest_bit(word: Value) -> Value:
-    """Return the index of the lowest bit that is set. There must be one."""
-    return Value(call("llvm.cttz.i64", _WORD, word.raw, constant(1, "bool").raw))
-
-
 def _any(lanes: Value) -> Value:
     if lanes.lanes == 1:
         return lanes
