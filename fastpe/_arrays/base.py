@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 
@@ -108,6 +109,9 @@ class Library(ABC):
 
     def allocate(self, tape: Tape, shape: Shape, dtype: str, like: ArrayProxy) -> TracedObject:
         return tape.call(self.empty, shape, dtype, like)
+
+    def clear(self, tape: Tape, array: TracedObject) -> None:
+        tape.call(operator.setitem, array, ..., 0)
 
     def current_stream(self, tape: Tape, like: ArrayProxy) -> TracedObject:
         return tape.call(self.stream, like)

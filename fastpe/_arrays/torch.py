@@ -147,6 +147,9 @@ class _Torch(Library):
         strides = tuple(math.prod(sizes[k + 1 :]) for k in range(len(shape)))
         return tape.call(empty, shape, strides, getattr(torch, dtype))
 
+    def clear(self, tape: Tape, array: TracedObject) -> None:
+        tape.call(Tensor.zero_, array)
+
     def current_stream(self, tape: Tape, like: ArrayProxy) -> TracedObject:
         return tape.call(internals.current_stream, like.layout.device)
 

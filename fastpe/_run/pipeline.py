@@ -11,7 +11,6 @@ happen in Python at every call has to go through `tape.call`, `tape.ask` or `tap
 from __future__ import annotations
 
 import logging
-import operator
 from collections.abc import Callable
 
 import numpy as np
@@ -53,10 +52,10 @@ def _allocate(tape: Tape, problem: Problem, request: Request) -> dict[str, Trace
     # Tokens add into this result. The CPU's kernel clears it itself, a level at a time.
     scatters = request.options.operation.combine.scatters
     if scatters and (like.layout.device is not None or 0 in problem.tokens):
-        tape.call(operator.setitem, results["out"], ..., 0)
+        like.library.clear(tape, results["out"])
     for field, layout in problem.extra:
         results[field] = like.library.allocate(tape, layout.shape, layout.dtype, like)
-        tape.call(operator.setitem, results[field], ..., 0)
+        like.library.clear(tape, results[field])
     return results
 
 
@@ -113,7 +112,8 @@ def _plan(
     addresses: dict[str, int] = {}
     for field, each in request.given():
         if field == "seed" and each.layout.device is None:
-            addresses["key"] = tape.ask(seeds.key, each)
+            is_unsigned = each.layout.dtype == "uint64"  # Other types need no Python to be read.
+            addresses["key"] = tape.ask(seeds.key if is_unsigned else type(each.value).item, each)
         elif each.layout.device == device:
             layouts[field], addresses[field] = each.layout, each.address
         else:
@@ -202,7 +202,7 @@ def run(tape: Tape, asked: Request | Pair) -> TracedObject:
     return tape.together(*arrays) if len(arrays) > 1 else arrays[0]
 
 
-def _from_fields(offset: int, out: object, *fields: Array) -> Request:
+def from_fields(offset: int, out: object, *fields: Array) -> Request:
     """Rebuilds a request that was passed field by field, because native code reads no tuples."""
     count = len(Options._fields)
     return Request(Options(*fields[:count]), Arrays(*fields[count:]), offset, out)
@@ -214,19 +214,11 @@ def _fields(request: Request) -> tuple[object, ...]:
 
 def _pair_from_fields(*fields: Array) -> Pair:
     half = len(fields) // 2
-    return Pair(_from_fields(*fields[:half]), _from_fields(*fields[half:]))
+    return Pair(from_fields(*fields[:half]), from_fields(*fields[half:]))
 
 
-_SINGLE = replay.Entry(_from_fields, lambda miss: miss.record(run))
+_SINGLE = replay.Entry(from_fields, lambda miss: miss.record(run))
 _PAIR = replay.Entry(_pair_from_fields, lambda miss: miss.record(run))
-
-
-def execute_ready(options: Options, offset: int, *arrays: Array) -> Array:
-    """Does what `execute` does, for arrays that the kernels can use with no conversion.
-
-    `arrays` are the first few fields of `Arrays`, in order.
-    """
-    return replay.call(_SINGLE, offset, None, *options, *arrays)
 
 
 def _readable(request: Request) -> Request:

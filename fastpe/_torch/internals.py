@@ -61,6 +61,7 @@ WATCHERS = (transforms_active, is_tracing, modes)
 forward_level: Callable[[], int] = functools.partial(getattr, forward_ad, "_current_level", 0)
 forward_mode = _private("autograd.forward_ad._set_fwd_grad_enabled", "forward-mode differentiation")
 below_autograd = _private("_C._AutoDispatchBelowAutograd", "a compiled or traced call")
+any_autocast = _private("_C._is_any_autocast_enabled", _assume_active)
 #: This returns a tensor's value in the graph that `torch.jit.trace` is making.
 traced_value = _private("_C._get_value_trace", "torch.jit.trace of a size")
 

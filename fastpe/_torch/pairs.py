@@ -6,28 +6,24 @@ would take two. So one function returns both results, and rotates both gradients
 
 from __future__ import annotations
 
-import itertools
+import functools
+from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from .._call import operations
 from .._call.names import Array
-from .._call.request import Arrays, Pair, Request
-from .._portable.operations import layouts, problem_of
-from .._run.pipeline import execute
-from . import autograd, derivatives, internals
-from .autograd import Context, Settings
-from .derivatives.saved import SavedCall
+from .._call.request import Arrays, Layout, Options, Pair, Request
+from . import autograd, internals
+from .autograd import Call, Context, Described
+from .derivatives.saved import backward
 from .schemas import call_pair_operator
-from .state import holds_values, needs_gradient
+from .state import needs_gradient, traced
 
-_VARYING = ("source", "norm_weight", "key_norm_weight")
-
-
-def constants(arrays: Arrays) -> list[Array]:
-    """Return the inputs for which the autograd function gives no gradient."""
-    return [each for field, each in arrays.given() if field not in _VARYING]
+#: These name the source and the norm's weight of q, and those of k.
+_OWN = ("source", "norm_weight"), ("keys", "key_norm_weight")
 
 
 def can_join(pair: Pair) -> bool:
@@ -43,75 +39,74 @@ def can_join(pair: Pair) -> bool:
         or internals.forward_level() >= 0
     ):
         return False
-    return not any(
-        isinstance(a, Tensor) and needs_gradient(a) for a in constants(pair.queries.arrays)
-    )
+    others = (each for field, each in pair.queries.arrays.given() if field not in _OWN[0])
+    return not any(isinstance(each, Tensor) and needs_gradient(each) for each in others)
 
 
-def _wanted(ctx: Context) -> list[list[str]]:
-    """Return the fields of q's request, and of k's, whose gradients autograd asks for."""
-    _, of_keys, *needs = ctx.needs_input_grad
-    of = Arrays(*needs)
-    both = (of.source, of.norm_weight), (of_keys, of.key_norm_weight)
-    return [list(itertools.compress(_VARYING, each)) for each in both]
+def _apart(options: Options, inputs: Described, wanted: tuple[str, ...]) -> list[Call]:
+    """Split a call whose first input is k into the calls of q and of k, from an offset of 0."""
+    keys, *arrays = (each and Layout(*each) for each in inputs)  # type: ignore[arg-type]
+    pair, calls = operations.paired(Request(options, Arrays(*arrays)), keys), []
+    for request, names in zip(pair, _OWN, strict=True):
+        own = tuple(field for field, name in zip(_OWN[0], names, strict=True) if name in wanted)
+        calls.append(
+            (request.options, request.offset, tuple(a and a[:2] for a in request.arrays), own)
+        )
+    return calls
 
 
-def _with_norm(request: Request, gradient: Tensor | None, wanted: list[str]) -> dict[str, Tensor]:
-    if gradient is None or not wanted:
-        return {}
-    saved = SavedCall(
-        request.having(backend=None), problem_of(request), layouts(request.arrays), autograd.run
-    )
-    with torch.autocast("cuda" if gradient.is_cuda else "cpu", enabled=False):
-        return derivatives.rule(request.options).vjp(saved, gradient, wanted)
+_remembered = functools.lru_cache(maxsize=4096)(_apart)
+
+
+def _rotated_back(request: Request, of_queries: Tensor, of_keys: Tensor) -> Pair:
+    return operations.paired(backward(request.having(backend=None), of_queries), of_keys)
 
 
 class _Both(torch.autograd.Function):
     @staticmethod
-    def forward(
-        ctx: Context, settings: Settings, keys: Tensor, *arrays: Tensor | None
-    ) -> tuple[Tensor, ...]:
-        pair = operations.paired(request := settings.request(arrays), keys)
-        ctx.settings = settings, *[Settings(each.options, each.offset) for each in pair]
-        ctx.set_materialize_grads(False)
-        # A plain rotation's gradient does not depend on q and k, but that of a norm does.
-        sources = (None, None) if request.options.norm is None else (keys, arrays[0])
-        ctx.save_for_backward(*sources, *arrays[1:])
-        if all(each is None or holds_values(each) for each in (keys, *arrays)):
-            results = execute(pair)
-        else:
-            with internals.below_autograd():
-                results = call_pair_operator(request, keys)
-        of_queries, of_keys = map(bool, _wanted(ctx))
-        if not (of_queries and of_keys):
-            # The results are (q, k), so this index picks the one whose inputs need no gradient.
-            ctx.mark_non_differentiable(results[of_queries])
+    def forward(ctx: Context, done: tuple[Any, ...], *_: Tensor) -> tuple[Tensor, ...]:
+        results: tuple[Tensor, ...] = autograd.Replayed.forward(ctx, done)
+        for result, (source, weight) in zip(results, _OWN, strict=True):
+            if source not in ctx.fields and weight not in ctx.fields:
+                ctx.mark_non_differentiable(result)
         return results
 
     @staticmethod
-    def backward(ctx: Context, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
-        # Activation checkpointing lets the saved tensors be read only once.
-        keys, queries, *saved = ctx.saved_tensors
-        joined, *apart = ctx.settings
-        if keys is not None:
-            pair = operations.paired(joined.request((queries, *saved)), keys)
-            of_q, of_k = map(_with_norm, pair, gradients, _wanted(ctx))
-            found = Arrays(**of_q, key_norm_weight=of_k.get("norm_weight"))
-            return None, of_k.get("source"), *found[: 1 + len(saved)]
-        requests = (each.request((None, *saved)).having(backend=None) for each in apart)
-        undone = [
-            r.options.operation.backward(r, g) for r, g in zip(requests, gradients, strict=True)
-        ]
-        of_queries, of_keys = gradients
-        if of_queries is None or of_keys is None:
-            of_queries, of_keys = (
-                None if each.arrays.source is None else autograd.run(each) for each in undone
-            )
-        else:
-            of_queries, of_keys = call_pair_operator(*Pair(*undone).joined())
-        return None, of_keys, of_queries, *[None] * len(saved)
+    def backward(ctx: Context, *given: Tensor | None) -> tuple[Tensor | None, ...]:
+        options, offset, inputs, wanted = ctx.call
+        saved = dict(zip(ctx.kept, ctx.saved_tensors, strict=True))
+        if options.norm is None and len(wanted) == 2 and given[0] is not None is not given[1]:
+            return None, *autograd.replayed(_rotated_back, options, offset, Arrays(**saved), *given)
+        found: dict[str, Tensor | None] = {}
+        owns = [[saved.pop(name, None) for name in names] for names in _OWN]
+        calls = (_apart if traced() else _remembered)(options, inputs, wanted)
+        for (own, more, layouts, fields), (x, weight), names, gradient in zip(
+            calls, owns, _OWN, given, strict=True
+        ):
+            if gradient is not None and fields:
+                arrays = Arrays(x, norm_weight=weight, **saved)
+                each = autograd.gradients((own, offset + more, layouts, fields), arrays, gradient)
+                found |= zip(names, map(each.get, _OWN[0]), strict=True)
+        return None, *map(found.get, wanted)
 
 
-#: This is called as `apply(settings, keys, *arrays)` with the queries' arrays, for a pair that
-#: `can_join` accepts.
 apply = internals.bare_apply(_Both)
+
+
+def tied(pair: Pair, varies: Callable[[Array], bool], results: Array) -> tuple[Any, ...]:
+    """Return the arguments with which `apply` ties a pair's finished results to its inputs."""
+    (options, arrays, offset, _), keys = pair.joined()
+    given = dict(arrays.given()) | {"keys": keys}
+    wanted = tuple(name for name in (*_OWN[0], *_OWN[1]) if name in given and varies(given[name]))
+    # A plain rotation's gradient does not depend on q and k, but that of a norm does.
+    unused = ("source", "keys") if options.norm is None else ()
+    kept = {name: each for name, each in given.items() if name not in unused}
+    call = options, offset, autograd.described([keys, *arrays]), wanted
+    return autograd.tied(call, given, kept, results)
+
+
+def differentiably(pair: Pair) -> Array:
+    """Rotate a pair that `can_join` accepts by its operator, and tie the results to the inputs."""
+    with internals.below_autograd():
+        results = call_pair_operator(*pair.joined())
+    return apply(*tied(pair, needs_gradient, results))

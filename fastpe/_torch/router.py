@@ -24,15 +24,15 @@ from .._call.names import Array
 from .._call.request import Pair, Request, each_of, map_requests
 from .._run import pipeline
 from .._run.replay import Miss
-from . import autograd, guards, internals, onnx, pairs, plain, portable, schemas, tokens
+from . import autograd, internals, onnx, pairs, plain, portable, recording, schemas, tokens
 from .state import holds_values, is_exporting_onnx, is_plain, needs_gradient
 
 
 def from_function(miss: Miss, asked: Request | Pair) -> Array:
     """Run, and if possible record, a call of a public function."""
     if not portable.is_wanted(each_of(asked)[0]):
-        if guards.can_record(miss, asked):
-            return miss.record(guards.run_guarded)
+        if recording.can_record(miss, asked):
+            return miss.record(recording.run_guarded)
         if all(holds_values(each) and not needs_gradient(each) for each in plain.tensors(asked)):
             return pipeline.execute(asked)
     return converted(run, asked)
@@ -90,8 +90,8 @@ def at_autograd(miss: Miss) -> Tensor | tuple[Tensor, ...]:
             onnx.evaluate(asked, onnx.node) if is_traced else map_requests(tokens.empty, asked)
         )
         return result
-    if not portable.is_wanted(each_of(asked)[0]) and guards.can_record(miss, asked):
-        return miss.record(guards.run_guarded)
+    if not portable.is_wanted(each_of(asked)[0]) and recording.can_record(miss, asked):
+        return miss.record(recording.run_guarded)
     return _unrecorded_pair(asked) if isinstance(asked, Pair) else _unrecorded(asked)
 
 
@@ -109,9 +109,7 @@ def _unrecorded_pair(pair: Pair) -> Tensor | tuple[Tensor, ...]:
         return tuple(map(_unrecorded, pair))
     queries, keys = pair.joined()
     if any(each is not None and needs_gradient(each) for each in (keys, *queries.arrays)):
-        return pairs.apply(
-            autograd.Settings(queries.options, queries.offset), keys, *queries.arrays
-        )
+        return pairs.differentiably(pair)
     with internals.below_autograd():
         return schemas.call_pair_operator(queries, keys)
 

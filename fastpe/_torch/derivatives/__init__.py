@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import functools
+
 import torch
 from torch import Tensor
 
-from ..._call.request import Arrays, Derivative, Options
+from ..._call.request import Arrays, Derivative, Operation
 from . import features, harmonics, hashing, norm, rotation, sequences
 from .dropout import dropped
 from .saved import Rule, SavedCall
@@ -22,8 +24,9 @@ _RULES = {
 }
 
 
-def rule(options: Options) -> Rule:
-    derivative = options.operation.derivative
+@functools.cache
+def rule(operation: Operation) -> Rule:
+    derivative = operation.derivative
     assert derivative is not None, "it is only ever the last derivative"
     return _RULES[derivative]
 
@@ -32,11 +35,11 @@ def jvp(saved: SavedCall, tangents: Arrays) -> Tensor:
     """Return the result's tangent, which is the sum of the terms that the rule yields."""
     some = next(each for each in tangents if each is not None)
     zero = some.new_zeros((), dtype=getattr(torch, saved.problem.dtype))
-    terms = rule(saved.request.options).jvp(saved, tangents, zero)
+    terms = rule(saved.options.operation).jvp(saved, tangents, zero)
     # Starting from `zero` makes the sum a new tensor. If it were an input's own tangent, a later
     # in-place operation on the result would change that too.
     total: Tensor = sum(terms, zero)
     total = total.expand(saved.problem.shape)
-    if saved.request.options.drop_below:
+    if saved.options.drop_below:
         total = dropped(saved, total)
     return total.to(zero.dtype).contiguous()

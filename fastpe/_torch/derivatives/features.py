@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import math
 from collections.abc import Collection, Iterator
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from ..._call.operations import PULLBACK
-from ..._call.request import Arrays
+from ..._call.request import Arrays, Request
 from ..._plan.projection import fuses
 from .. import tokens
 from .saved import Rule, SavedCall, is_final, wide
@@ -19,14 +20,16 @@ _INPUTS = ("positions", "fourier_weights", "phase", "factor", "level_weights", "
 
 def _slope(saved: SavedCall) -> Tensor:
     """Return the derivative of each column with respect to its own angle."""
-    points, order = saved.request.arrays.positions, saved.request.options.order
+    points, order = saved.arrays.positions, saved.options.order
     return saved.run(saved.request.having(positions=points.to(wide(points.dtype)), order=order + 1))
 
 
-def _parts(saved: SavedCall, columns: Tensor) -> tuple[Tensor, Tensor]:
-    """Split a result's columns into the encoded ones and the points themselves."""
+def _parts(saved: SavedCall, columns: Tensor) -> tuple[Tensor, Any]:
+    """Split a result's columns into the encoded ones, and the points themselves or None."""
     problem = saved.problem
-    if saved.request.options.encoding._input_last:
+    if not problem.copied:
+        return columns, None
+    if saved.options.encoding._input_last:
         return columns.narrow(-1, 0, problem.encoded), columns.narrow(
             -1, problem.encoded, problem.copied
         )
@@ -40,7 +43,7 @@ def _encoded(saved: SavedCall, **changes: object) -> Tensor:
 
     They are linear in the amplitude and the level weights, so leaving one out gives a derivative.
     """
-    points = saved.request.arrays.positions
+    points = saved.arrays.positions
     request = saved.request.having(positions=points.to(wide(points.dtype)), **changes)
     return _parts(saved, saved.run(request))[0]
 
@@ -58,14 +61,18 @@ def _by_level(saved: SavedCall, like: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     return levels, axes, factors.to(dtype)
 
 
+def _pullback(request: Request, gradient: Tensor) -> Request:
+    return request.having(operation=PULLBACK, source=gradient)
+
+
 def _vjp(saved: SavedCall, gradient: Tensor, wanted: Collection[str]) -> dict[str, Tensor]:
-    request, problem, found = saved.request, saved.problem, {}
-    points, weights = request.arrays.positions, request.arrays.fourier_weights
+    problem, points, weights = saved.problem, saved.arrays.positions, saved.arrays.fourier_weights
     encoded, copied = _parts(saved, gradient)
+    found = {}
     # The fused kernel for the points' gradient has no derivative of its own, so it is used only if
     # this gradient will not be differentiated again.
     if "positions" in wanted and fuses(points.shape[-1], points.is_cuda) and is_final():
-        found["positions"] = saved.run(request.having(operation=PULLBACK, source=encoded))
+        found["positions"] = saved.derived(_pullback, encoded)
     if "factor" in wanted:
         found["factor"] = (encoded * _encoded(saved, factor=None)).sum()
     if "level_weights" in wanted:
@@ -80,7 +87,7 @@ def _vjp(saved: SavedCall, gradient: Tensor, wanted: Collection[str]) -> dict[st
         found["variance"] = columns.new_zeros(points.shape).index_add(-1, axes, columns)
     if missing := set(wanted) - set(found):
         angles = encoded * _slope(saved)
-        waves = tokens.waves(problem, request, gradient.device)
+        waves = tokens.waves(problem, saved.request, gradient.device)
         flat, rows = angles.reshape(-1, problem.encoded), waves.rows
         if "positions" in missing:
             found["positions"] = waves.vjp(angles, points.shape[-1])
@@ -98,7 +105,7 @@ def _vjp(saved: SavedCall, gradient: Tensor, wanted: Collection[str]) -> dict[st
 def _jvp(saved: SavedCall, tangents: Arrays, zero: Tensor) -> Iterator[Tensor]:
     problem, dtype = saved.problem, wide(zero.dtype)
     waves = tokens.waves(problem, saved.request, zero.device)
-    points, angles, rows = saved.request.arrays.positions.to(dtype), zero.to(dtype), waves.rows
+    points, angles, rows = saved.arrays.positions.to(dtype), zero.to(dtype), waves.rows
     if tangents.positions is not None:
         angles = angles + waves.angles(tangents.positions.to(dtype))
     if tangents.fourier_weights is not None:
@@ -115,7 +122,7 @@ def _jvp(saved: SavedCall, tangents: Arrays, zero: Tensor) -> Iterator[Tensor]:
     if tangents.variance is not None:
         _, axes, factors = _by_level(saved, zero)
         total = total + _encoded(saved) * factors * tangents.variance[..., axes]
-    order = -1 if saved.request.options.encoding._input_last else 1
+    order = -1 if saved.options.encoding._input_last else 1
     yield torch.nn.functional.pad(total, (problem.copied, 0)[::order])
     if problem.copied and tangents.positions is not None:
         yield torch.nn.functional.pad(tangents.positions, (0, problem.encoded)[::order])

@@ -21,7 +21,7 @@ from .saved import Rule, SavedCall, wide
 
 def _slopes(saved: SavedCall) -> Iterator[tuple[int, int, Any]]:
     """Yield a column, an axis, and the derivative of one by the other, unless that is always 0."""
-    given, levels = saved.request.arrays.positions, math.isqrt(saved.problem.encoded)
+    given, levels = saved.arrays.positions, math.isqrt(saved.problem.encoded)
     (x, y, z), how = given.to(wide(given.dtype)).unbind(-1), harmonics.Arithmetic()
     of_z, of_xy = harmonics.along(how, z, levels), harmonics.around(how, x, y, levels)
     for column, (n, m) in enumerate(harmonics.indices(levels)):

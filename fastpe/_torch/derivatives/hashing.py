@@ -21,6 +21,7 @@ from torch import Tensor
 
 from ..._arrays.dtypes import short_name
 from ..._call import operations
+from ..._call.names import Array
 from ..._call.request import Arrays, Request
 from ..._portable.hashing import Corners
 from .. import portable
@@ -33,7 +34,7 @@ _BY = {"hash": "source", "hash_scatter": "params", "hash_pullback": "positions"}
 def _ordinary(request: Request, directions: Sequence[Tensor], field: str) -> Tensor:
     """Return what `_derivative` does, in PyTorch's operations, which take a level at a time."""
     arrays, grid, pieces = request.arrays, request.options.encoding, []
-    like = arrays.params if arrays.source is None else arrays.source
+    like = arrays.params if field == "source" else arrays.source
     space, dtype, width = portable.space(like.device), wide(like.dtype), grid._features
     for k in range(len(grid._for_kernels)):
         corners = Corners(space, request, short_name(dtype), slice(k, k + 1))
@@ -62,53 +63,63 @@ def _needs_order(like: Tensor) -> bool:
     return like.is_cuda and torch.are_deterministic_algorithms_enabled()
 
 
+def _kernel(request: Request, field: str, count: int, *arrays: Tensor | None) -> Request:
+    changes = dict(zip(_INPUTS, arrays, strict=True))
+    return operations.hash_derivative(request.having(partial_rows=count, **changes), field)
+
+
 def _derivative(
-    saved: SavedCall, request: Request, directions: Sequence[Tensor], field: str
+    saved: SavedCall, given: dict[str, Array], directions: Sequence[Tensor], field: str
 ) -> Tensor:
     """Differentiate `sum(source * features)` along each of the directions, and then by a field."""
-    request = operations.hash_derivative(request.having(direction=None), field)
-    if len(directions) > 1 or (field == "params" and _needs_order(request.like())):
-        return _ordinary(request, directions, field)
-    request = request.having(direction=directions[0] if directions else None)
-    if field == "params" and request.like().is_cpu and is_final():
+    source, count = given["source"], 1
+    if len(directions) > 1 or (field == "params" and _needs_order(source)):
+        return _ordinary(saved.request.having(**given), directions, field)
+    if field == "params" and source.is_cpu and is_final():
         # A table that is small beside the points is summed in several copies, for more threads.
-        size = request.options.encoding.size  # type: ignore[attr-defined]
-        for count in (8, 4, 2):
-            if request.like().numel() >= 4 * count * size:
-                return saved.run(request.having(partial_rows=count)).view(count, size).sum(0)
-    return saved.run(request)
+        size = saved.options.encoding.size  # type: ignore[attr-defined]
+        count = next((n for n in (8, 4, 2) if source.numel() >= 4 * n * size), 1)
+    arrays = given | {"direction": directions[0] if directions else None}
+    found: Tensor = saved.derived(_kernel, field, count, *map(arrays.get, _INPUTS))
+    return found if count == 1 else found.view(count, -1).sum(0)
 
 
-def _of_level_weights(saved: SavedCall, request: Request, directions: Sequence[Tensor]) -> Tensor:
-    source, dtype = request.arrays.source, wide(request.arrays.source.dtype)
-    features = _derivative(saved, request.having(level_weights=None), directions, "source")
-    is_finite = request.arrays.positions.isfinite().all(-1, keepdim=True)
-    terms = source.to(dtype) * torch.where(is_finite, features, 0)
-    levels, width = saved.layouts.level_weights.shape[0], request.options.encoding._features
+def _of_level_weights(saved: SavedCall, given: dict[str, Array], along: Sequence[Tensor]) -> Tensor:
+    features = _derivative(saved, given | {"level_weights": None}, along, "source")
+    is_finite, source = given["positions"].isfinite().all(-1, keepdim=True), given["source"]
+    terms = source.to(wide(source.dtype)) * torch.where(is_finite, features, 0)
+    levels, width = saved.layouts.level_weights.shape[0], saved.options.encoding._features
     return terms.reshape(-1, levels, width).sum((0, 2))
 
 
+def _inputs(saved: SavedCall) -> tuple[dict[str, Array], str]:
+    """Return the call's inputs by their fields, and the field by which it differentiates."""
+    return {name: getattr(saved.arrays, name) for name in _INPUTS}, _BY[
+        saved.options.operation.name
+    ]
+
+
 def _vjp(saved: SavedCall, gradient: Tensor, wanted: Collection[str]) -> dict[str, Tensor]:
-    request, by = saved.request, _BY[saved.request.options.operation.name]
-    own = [] if saved.layouts.direction is None else [request.arrays.direction]
+    (given, by), found = _inputs(saved), {}
+    own = [] if saved.layouts.direction is None else [given["direction"]]
     new = [gradient] if by == "positions" else []
-    request, found = request if new else request.having(**{by: gradient}), {}
+    given |= {} if new else {by: gradient}
     for field in wanted:
         if field == "level_weights":
-            found[field] = _of_level_weights(saved, request, own + new)
+            found[field] = _of_level_weights(saved, given, own + new)
         elif field == "direction":
-            found[field] = _derivative(saved, request, new, "positions")
+            found[field] = _derivative(saved, given, new, "positions")
         else:
-            found[field] = _derivative(saved, request, own + new, field)
+            found[field] = _derivative(saved, given, own + new, field)
     return found
 
 
 def _jvp(saved: SavedCall, tangents: Arrays, _zero: Tensor) -> Iterator[Tensor]:
     """The operations are linear in all their inputs but the points."""
-    request, by = saved.request, _BY[saved.request.options.operation.name]
+    given, by = _inputs(saved)
     for field, tangent in tangents.given():
-        changed = request if field == "positions" else request.having(**{field: tangent})
-        own = [] if changed.arrays.direction is None else [changed.arrays.direction]
+        changed = given if field == "positions" else given | {field: tangent}
+        own = [] if changed["direction"] is None else [changed["direction"]]
         yield _derivative(saved, changed, own + [tangent] * (field == "positions"), by)
 
 

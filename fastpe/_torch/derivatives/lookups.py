@@ -6,24 +6,29 @@ bounds here, nor add to the gradient of a row that it never used.
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 
 from ..._call.request import Layout
 
+_sum_rows: Callable[..., Tensor] = torch.ops.aten.embedding_dense_backward.default
 
-def sum_rows(values: Tensor, rows: Tensor, like: Layout, skipped: int | None = None) -> Tensor:
+
+def sum_rows(
+    values: Tensor, rows: Tensor, like: Layout, skipped: int | None = None, checked: bool = False
+) -> Tensor:
     """Return the gradient of a matrix of layout `like`, given `values`, that of `matrix[rows]`.
 
-    A row outside the matrix, which gave NaN, adds nothing. The row `skipped` gets no gradient.
+    The row `skipped` gets no gradient. Unless the forward pass has `checked` that no row lies
+    outside the matrix, such rows add to a spare one after its last.
     """
-    count, width = like.shape
-    values, rows = values.reshape(-1, width), rows.reshape(-1).long()
-    if not values.is_cpu:
-        values = torch.where(((rows >= 0) & (rows < count))[:, None], values, 0)
-    rows = rows.clamp(0, count - 1)
-    skipped = -1 if skipped is None else skipped
-    return torch.ops.aten.embedding_dense_backward(values, rows, count, skipped, False)
+    count, skipped = like.shape[0], -1 if skipped is None else skipped
+    rows = rows if rows.dtype == torch.int64 else rows.long()
+    if checked:
+        return _sum_rows(values, rows, count, skipped, False)
+    return _sum_rows(values, rows.clamp(-1, count) % (count + 1), count + 1, skipped, False)[:count]
 
 
 def rows(matrix: Tensor, ids: Tensor) -> Tensor:

@@ -18,28 +18,35 @@ from fastpe_kernels.plan import SUMMED_ROWS
 from ..._arrays.dtypes import short_name
 from ..._call import rotations
 from ..._call.operations import ROTATE
-from ..._call.request import Arrays
+from ..._call.request import Arrays, Request
 from ..._portable import norm
 from . import positions, rotation
-from .saved import Rule, SavedCall, is_final, wide
+from .saved import Rule, SavedCall, backward, is_final, wide, with_adjacent_columns
 
 #: The weight's gradient is summed in partial rows, each by one CPU thread or by a few GPU threads.
 #: This many keep them all busy.
 _ENOUGH_ON_CPU, _ENOUGH_ON_GPU = 64, 16384
 
 
+def _fused(request: Request, gradient: Tensor, x: Tensor, count: int) -> Request:
+    return backward(request.having(source=x), gradient).having(partial_rows=count)
+
+
 def _fused_vjp(saved: SavedCall, gradient: Tensor) -> dict[str, Tensor]:
-    request = saved.request
-    x, weight = request.arrays.source, request.arrays.norm_weight
-    heads = rotations.heads_apart(request.options, saved.problem, weight)
+    x, weight = saved.arrays.source, saved.arrays.norm_weight
+    heads = rotations.heads_apart(saved.options, saved.problem, weight)
     terms = math.prod(saved.problem.tokens) // heads
+    least, greatest = (min, max) if type(terms) is int else (torch.sym_min, torch.sym_max)
     if x.is_cpu:
-        count = torch.sym_min(terms // 32 + 1, _ENOUGH_ON_CPU)
+        count = least(terms // 32 + 1, _ENOUGH_ON_CPU)
     else:  # A GPU keeps its sums in float32 throughout, so more terms need more rows.
-        count = torch.sym_max(torch.sym_min((terms + 7) // 8, _ENOUGH_ON_GPU), terms // SUMMED_ROWS)
-    of_x, partials = saved.backward(gradient, partial_rows=count)
+        count = greatest(least((terms + 7) // 8, _ENOUGH_ON_GPU), terms // SUMMED_ROWS)
+    gradient, x = with_adjacent_columns(gradient), with_adjacent_columns(x)
+    of_x, partials = saved.derived(_fused, gradient, x, count)
     if weight is None:
         return {"source": of_x}
+    if type(count) is int and count * heads == 1:
+        return {"source": of_x, "norm_weight": partials.view_as(weight)}
     return {"source": of_x, "norm_weight": partials.view(-1, *weight.shape).sum(0)}
 
 
@@ -55,9 +62,8 @@ class _Norm:
         self.unit = x * self.inverse
         #: The plain rotation, of the normed x.
         self.rotation = saved._replace(
-            request=request.having(
-                operation=ROTATE, source=self.weighted(self.unit), norm=None, norm_weight=None
-            ),
+            options=saved.options._replace(operation=ROTATE, norm=None),
+            arrays=saved.arrays._replace(source=self.weighted(self.unit), norm_weight=None),
             problem=problem._replace(dtype=short_name(self.dtype)),
         )
 
@@ -73,7 +79,7 @@ class _Norm:
 
 def _vjp(saved: SavedCall, gradient: Tensor, wanted: Collection[str]) -> dict[str, Tensor]:
     if is_final() and set(wanted) <= {"source", "norm_weight"} and 0 not in saved.problem.shape:
-        return {name: each for name, each in _fused_vjp(saved, gradient).items() if name in wanted}
+        return _fused_vjp(saved, gradient)
     at = _Norm(saved)
     found = rotation.RULE.vjp(at.rotation, gradient.to(at.dtype), {*wanted, "source"})
     back = found.pop("source")

@@ -28,7 +28,7 @@ def vjp(saved: SavedCall, gradient: Tensor, slope: Tensor, rates: Tensor) -> Ten
     `slope` is the derivative of each column of the result with respect to its own angle.
     """
     each = (gradient.sum_to_size(slope.shape) * slope) @ rates.T.to(slope.dtype)
-    given = spread(saved.problem, "positions", saved.request.arrays.positions)
+    given = spread(saved.problem, "positions", saved.arrays.positions)
     each = each if saved.problem.coordinates else each.squeeze(-1)
     return each.sum_to_size(given.shape).reshape(saved.layouts.positions.shape)
 

@@ -13,11 +13,11 @@ from ..._portable import channels
 from ...encodings import Rotary
 from .. import tokens
 from . import lookups, positions
-from .saved import Rule, SavedCall, wide
+from .saved import Rule, SavedCall, backward, wide
 
 
 def _rotary(saved: SavedCall) -> Rotary:
-    rotary = saved.request.options.encoding
+    rotary = saved.options.encoding
     assert isinstance(rotary, Rotary)
     return rotary
 
@@ -32,7 +32,7 @@ def _slopes(saved: SavedCall) -> Tensor:
 
     The first channels of all pairs come before the second channels.
     """
-    x = saved.request.arrays.source
+    x = saved.arrays.source
     first, second = _pairs(saved, saved.run(saved.request.having(source=x.to(wide(x.dtype)))))
     return torch.cat([-second, first], dim=-1)
 
@@ -40,7 +40,7 @@ def _slopes(saved: SavedCall) -> Tensor:
 def _factors(saved: SavedCall) -> tuple[float, float]:
     """Return the factors by which the rotation multiplies the caller's cos and sin."""
     amplitude = _rotary(saved).amplitude
-    return amplitude, -amplitude if saved.request.options.backwards else amplitude
+    return amplitude, -amplitude if saved.options.backwards else amplitude
 
 
 def _to_rows(saved: SavedCall, first: Tensor, second: Tensor) -> Tensor:
@@ -62,18 +62,18 @@ def _to_rows(saved: SavedCall, first: Tensor, second: Tensor) -> Tensor:
 
 def _for_sines(saved: SavedCall, first: Tensor, second: Tensor) -> tuple[Tensor, Tensor]:
     """Exchange the channels of a pair if the rotation is the transpose, as it does their sines."""
-    return (second, first) if saved.request.options.backwards else (first, second)
+    return (second, first) if saved.options.backwards else (first, second)
 
 
 def _vjp(saved: SavedCall, gradient: Tensor, wanted: Collection[str]) -> dict[str, Tensor]:
-    request, found = saved.request, {}
+    found = {}
     if "source" in wanted:
-        found["source"] = saved.backward(gradient)
+        found["source"] = saved.derived(backward, gradient)
     if "positions" in wanted:
         rates, paired = positions.rates(saved, gradient.device), _pairs(saved, gradient)
         found["positions"] = positions.vjp(saved, torch.cat(paired, dim=-1), _slopes(saved), rates)
     if "cos" in wanted or "sin" in wanted:
-        (a, b), (by_a, by_b) = _pairs(saved, request.arrays.source), _pairs(saved, gradient)
+        (a, b), (by_a, by_b) = _pairs(saved, saved.arrays.source), _pairs(saved, gradient)
         on_cos, on_sin = _factors(saved)
         if "cos" in wanted:
             found["cos"] = _to_rows(saved, by_a * a, by_b * b) * on_cos
@@ -95,7 +95,7 @@ def _jvp(saved: SavedCall, tangents: Arrays, zero: Tensor) -> Iterator[Tensor]:
         yield joined(*(_slopes(saved) * angles).chunk(2, dim=-1))
     for field, factor in zip(("cos", "sin"), _factors(saved), strict=True):
         if (tangent := getattr(tangents, field)) is not None:
-            a, b = _pairs(saved, saved.request.arrays.source)
+            a, b = _pairs(saved, saved.arrays.source)
             if saved.problem.axes.cos is None:
                 rows = tokens.positions(saved.problem, saved.request, tangent.device)
                 tangent = lookups.rows(tangent, rows)

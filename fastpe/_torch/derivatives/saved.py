@@ -9,29 +9,50 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..._call.request import Arrays, Problem, Request
+from ..._call.names import Array
+from ..._call.request import Arrays, Options, Pair, Problem, Request
 from .. import internals
+
+#: This makes the request of a derivative's kernel from the forward request and further arguments.
+Derivation = Callable[..., Request | Pair]
 
 
 class SavedCall(NamedTuple):
-    """A forward call with its channels last. Inputs that were not saved are None in `request`."""
+    """A forward call with its channels last."""
 
-    request: Request
+    options: Options
+    offset: int
+    #: The inputs that were not saved are None.
+    arrays: Arrays
     problem: Problem
     #: This has the shape and dtype of every input, whether it was saved or not.
     layouts: Arrays
     #: This runs another request in a way that can itself be differentiated.
     run: Callable[[Request], Tensor]
+    #: `replay(derivation, options, offset, arrays, *more)` does the same for a derived request.
+    replay: Callable[..., Array]
 
-    def backward(self, gradient: Tensor, **changes: object) -> Tensor:
-        """Run the operation's `backward` kernel on a gradient, with changes to that request."""
-        request = self.request.options.operation.backward(self.request, gradient)
-        assert request is not None
-        if request.options.operation.adjacent_columns:
-            for field in ("source", "norm_input"):
-                if (rows := getattr(request.arrays, field)) is not None and rows.stride(-1) != 1:
-                    changes[field] = rows.contiguous()
-        return self.run(request.having(**changes))
+    @property
+    def request(self) -> Request:
+        return Request(self.options, self.arrays, self.offset)
+
+    def derived(self, derivation: Derivation, *more: object) -> Array:
+        """Run `derivation(self.request, *more)`, which is built only once for each kind of call.
+
+        The derivation runs on a tape, so it may pass arrays and numbers on, but not read them.
+        """
+        return self.replay(derivation, self.options, self.offset, self.arrays, *more)
+
+
+def backward(request: Request, gradient: Array) -> Request:
+    """The derivation of an operation's `backward` kernel."""
+    found = request.options.operation.backward(request, gradient)
+    assert found is not None
+    return found
+
+
+def with_adjacent_columns(rows: Tensor) -> Tensor:
+    return rows if rows.stride(-1) == 1 else rows.contiguous()
 
 
 @dataclass(frozen=True, eq=False)

@@ -11,6 +11,8 @@ from collections.abc import Callable, Collection, Iterator
 import torch
 from torch import Tensor
 
+from fastpe_kernels.cpu.memory import HUGE_PAGE
+
 from ..._arrays.dtypes import short_name
 from ..._arrays.torch import fresh
 from ..._call.operations import ENCODE
@@ -26,7 +28,7 @@ _Linear = Callable[[SavedCall, Tensor], Tensor]
 
 def _scale(saved: SavedCall, tensor: Tensor) -> Tensor:
     """Multiply a gradient or a tangent by the call's scale."""
-    scale, factor = saved.request.options.scale, saved.request.arrays.factor
+    scale, factor = saved.options.scale, saved.arrays.factor
     # A GPU would round a 0-d factor to the dtype of a 16-bit tensor, so the tensor is widened
     # first.
     if factor is not None:
@@ -34,28 +36,29 @@ def _scale(saved: SavedCall, tensor: Tensor) -> Tensor:
     if scale == 1:
         return tensor
     # `fresh` allocates in huge pages, with which the product takes a quarter of the time.
-    if is_final() and holds_values(tensor):
+    is_large = type(count := tensor.numel()) is int and count >= HUGE_PAGE // 2
+    if is_large and is_final() and holds_values(tensor):
         return torch.mul(tensor, scale, out=fresh(tensor.shape, tensor.dtype, tensor))
     return tensor * scale
 
 
 def _unscaled(saved: SavedCall) -> Tensor:
     """Return the rows that the scale multiplies, which are the result's derivative by the scale."""
-    source, ids = saved.request.arrays.source, saved.request.arrays.ids
+    source, ids = saved.arrays.source, saved.arrays.ids
     return (source if ids is None else lookups.rows(source, ids)).to(wide(source.dtype))
 
 
 def _look_up(saved: SavedCall, tangent: Tensor) -> Tensor:
     """Return the jvp of the embedding lookup, in which the row `padding_idx` is a constant."""
-    ids, skipped = saved.request.arrays.ids, saved.request.options.padding_idx
+    ids, skipped = saved.arrays.ids, saved.options.padding_idx
     rows = _scale(saved, lookups.rows(tangent, ids))
     return rows if skipped is None else torch.where((ids != skipped)[..., None], rows, 0)
 
 
 def _scatter(saved: SavedCall, gradient: Tensor) -> Tensor:
     """Return the vjp of the embedding lookup, which is the gradient of the embedding matrix."""
-    ids, skipped = saved.request.arrays.ids, saved.request.options.padding_idx
-    return lookups.sum_rows(_scale(saved, gradient), ids, saved.layouts.source, skipped)
+    ids, skipped = saved.arrays.ids, saved.options.padding_idx
+    return lookups.sum_rows(gradient, ids, saved.layouts.source, skipped, ids.is_cpu)
 
 
 def _slope(saved: SavedCall, like: Tensor) -> Tensor:
@@ -82,17 +85,30 @@ def _masked(saved: SavedCall, values: Tensor) -> Tensor:
     return values if live is None else torch.where(live, values, 0)
 
 
-def _encoding_vjp(saved: SavedCall, gradient: Tensor, wanted: Collection[str]) -> dict[str, Tensor]:
-    if "table" not in wanted and "positions" not in wanted:
-        return {}
-    problem, device = saved.problem, gradient.device
-    encoded = gradient.narrow(-1, problem.copied, problem.encoded).to(wide(gradient.dtype))
-    if "positions" in wanted:  # Only real positions have a gradient, and they index no table.
-        slope, rates = _slope(saved, gradient), positions.rates(saved, device)
-        return {"positions": positions.vjp(saved, encoded, slope, rates)}
-    rows = tokens.positions(problem, saved.request, device)
-    each_row = _masked(saved, encoded).sum_to_size(*rows.shape, problem.encoded)
-    return {"table": lookups.sum_rows(each_row, rows, saved.layouts.table)}
+def _of_table(saved: SavedCall, gradient: Tensor) -> Tensor:
+    problem, given = saved.problem, saved.layouts
+    encoded = gradient.narrow(-1, problem.copied, problem.encoded) if problem.copied else gradient
+    dtype = torch.float64 if problem.dtype == "float64" else torch.float32
+    if given.positions is given.offsets is given.mask is None and 0 not in problem.shape:
+        # The tokens take consecutive rows, so the gradient is their sum with zeros around it.
+        (axis,), first, count = problem.counted, saved.offset, len(problem.tokens)
+        rows = (
+            encoded.sum((*range(axis), *range(axis + 1, count)), dtype=dtype)
+            if count > 1
+            else encoded
+        )
+        return torch.constant_pad_nd(
+            rows, (0, 0, first, given.table.shape[0] - first - problem.tokens[axis])
+        )
+    where = tokens.positions(problem, saved.request, gradient.device)
+    each_row = _masked(saved, encoded.to(dtype)).sum_to_size(*where.shape, problem.encoded)
+    return lookups.sum_rows(each_row, where, given.table)
+
+
+def _of_positions(saved: SavedCall, gradient: Tensor) -> Tensor:
+    encoded = gradient.narrow(-1, saved.problem.copied, saved.problem.encoded)
+    slope, rates = _slope(saved, gradient), positions.rates(saved, gradient.device)
+    return positions.vjp(saved, encoded.to(wide(gradient.dtype)), slope, rates)
 
 
 def _encoding_jvp(saved: SavedCall, tangents: Arrays, zero: Tensor) -> Tensor | None:
@@ -105,23 +121,33 @@ def _encoding_jvp(saved: SavedCall, tangents: Arrays, zero: Tensor) -> Tensor | 
     return _slope(saved, zero) * (moved @ positions.rates(saved, zero.device).to(moved.dtype))
 
 
-def _rule(source_vjp: _Linear, source_jvp: _Linear, source_keeps: tuple[str, ...] = ()) -> Rule:
+def _rule(
+    source_vjp: _Linear | None, source_jvp: _Linear, source_keeps: tuple[str, ...] = ()
+) -> Rule:
     """Return the rule of an operation, given the vjp and the jvp of its source.
 
-    `source_keeps` names any further inputs that those two read.
+    The vjp gets a gradient that is scaled already, and None passes that on. `source_keeps` names
+    any further inputs that the two read.
     """
 
     def vjp(saved: SavedCall, gradient: Tensor, wanted: Collection[str]) -> dict[str, Tensor]:
-        options = saved.request.options
-        if options.drop_below and list(wanted) == ["source"]:  # The scale can go in the same pass.
-            gradient = dropped(saved, gradient, options.scale)
-            saved = saved._replace(request=saved.request.having(scale=1.0))
+        options, found = saved.options, {}
+        is_scaled = options.scale != 1 or saved.arrays.factor is not None
+        if options.drop_below and wanted == ("source",) and saved.arrays.factor is None:
+            # The scale can go in the same pass.
+            gradient, is_scaled = dropped(saved, gradient, options.scale), False
         elif options.drop_below:
             gradient = dropped(saved, gradient)
-        found = {"source": source_vjp(saved, gradient)} if "source" in wanted else {}
+        if "source" in wanted:
+            scaled = _scale(saved, gradient) if is_scaled else gradient
+            found["source"] = scaled if source_vjp is None else source_vjp(saved, scaled)
         if "factor" in wanted:
             found["factor"] = (gradient * _unscaled(saved)).sum()
-        return found | _encoding_vjp(saved, gradient, wanted)
+        if "table" in wanted:
+            found["table"] = _of_table(saved, gradient)
+        if "positions" in wanted:  # Only real positions have a gradient, and they index no table.
+            found["positions"] = _of_positions(saved, gradient)
+        return found
 
     def jvp(saved: SavedCall, tangents: Arrays, zero: Tensor) -> Iterator[Tensor]:
         if tangents.source is not None:
@@ -140,7 +166,7 @@ def _rule(source_vjp: _Linear, source_jvp: _Linear, source_keeps: tuple[str, ...
     return Rule(vjp, jvp, {field: (*names, "seed") for field, names in keeps.items()})
 
 
-SUM = _rule(_scale, _scale)
+SUM = _rule(None, _scale)
 CONCATENATION = _rule(
     lambda saved, gradient: gradient[..., : saved.problem.copied],
     lambda saved, tangent: torch.nn.functional.pad(tangent, (0, saved.problem.encoded)),
