@@ -202,6 +202,11 @@ class Variant(NamedTuple):
         return self.encoding == "integer" and not self.transient_rates
 
     @property
+    def keeps_anchors(self) -> bool:
+        """Whether the CPU keeps anchors between calls, since the positions may jump about."""
+        return self.anchored and self.coordinates == 1 and bool(self.positions or self.offsets)
+
+    @property
     def compute(self) -> str:
         """The dtype that the kernel does its arithmetic in."""
         return "float64" if self.dtype == "float64" else "float32"
@@ -463,6 +468,8 @@ class Tables(NamedTuple):
     blocks: Word = 0
     #: The CPU's table of steps, which is made from the rates.
     steps: Word = 0
+    #: The memory in which CPU kernels keep anchors from one call to the next.
+    anchors: Word = 0
     axes: Word = 0
     levels: Word = 0
     decays: Word = 0

@@ -13,17 +13,17 @@ The anchor's cosine and sine are computed once for 32 positions, and the step's 
 from __future__ import annotations
 
 import functools
-import itertools
 import operator
 from typing import NamedTuple
 
 from ..dsl.machine import Machine
-from ..dsl.values import Value, constant, fma, unzipped, vector, zipped
+from ..dsl.values import Value, constant, fma, unzipped, vector, where, zipped
 from ..parts.encoder import Columns, Encoder, amplify, by_axis, masked
 from ..parts.tokens import Token, TokenReader
 from ..parts.trigonometry import fixed_cosine, quarter_turn
 from ..plan import ITEMSIZE, Cursor, Variant, Word
-from .job import PADDING, STEPS, Job
+from .job import KEPT_ANCHOR_BYTES, PADDING, STEPS, Job
+from .vectors import observe, publish
 
 
 class Memory(NamedTuple):
@@ -69,7 +69,7 @@ class Direct:
         columns = self.columns(a, memories[0], column, lanes)
         return Encoder(self.machine, self.variant, lanes).values(a, columns, *tokens)
 
-    def block_memory(self, a: Job, scratch: Value, block: Value) -> Memory:
+    def memory(self, a: Job, scratch: Value, block: Value, token: Token) -> Memory:
         return Memory(scratch)
 
     def prepare(self, a: Job, scratch: Value, column: Value) -> None:
@@ -114,38 +114,62 @@ class Anchored(Direct):
     not depend on where a call starts. Scratch memory holds the anchor's cosines and sines, and a
     tag that says which anchor they belong to. The step table has a row of cosines and a row of
     sines for each step.
+
+    Scattered positions would need a new anchor at almost every token. So with
+    `Variant.keeps_anchors`, each of the first anchors has a place of its own that outlives the
+    call. Threads that fill a place at the same time write the same bits. These anchors leave out
+    the amplitude, which may change between calls.
     """
 
     #: The number of rows that an anchor takes in scratch memory. Each row is a quarter turn behind
     #: the one before it, so two rows are the cosines and the sines.
     rows = 2
 
-    def block_memory(self, a: Job, scratch: Value, block: Value) -> Memory:
+    def _block_memory(self, a: Job, scratch: Value, block: Value) -> Memory:
         # Blocks are padded apart, so that a vector which overruns one does not damage the next.
         rows = scratch + block * (PADDING * self.size)
         tags = scratch + self.rows * a.schedule.pitch
         return Memory(rows, tags + block * (8 * self.variant.coordinates))
 
+    def memory(self, a: Job, scratch: Value, block: Value, token: Token) -> Memory:
+        if self.variant.keeps_anchors:
+            (position,) = token.coordinates
+            # The position is tested too, because a huge one would overflow the product.
+            offset = (position >> STEPS.bit_length() - 1) * a.schedule.slot
+            kept = (position & -1 << 31).equals(0) & (offset < KEPT_ANCHOR_BYTES)
+            scratch = where(kept, a.tables.anchors + offset, scratch)
+        return self._block_memory(a, scratch, block)
+
     def prepare(self, a: Job, scratch: Value, column: Value) -> None:
-        tag = self.block_memory(a, scratch, column).tag
-        # No anchor is odd, so a tag of 1 marks the memory as stale.
-        self.machine.store(tag, constant(1, "int64"))
+        self.machine.store(self._block_memory(a, scratch, column).tag, constant(0, "int64"))
+
+    def _tags(self, memory: Memory, token: Token) -> list[tuple[Value, Value]]:
+        """Return each tag's address and value. That is the anchor's last position, so never 0."""
+        return [(memory.tag + 8 * k, at | STEPS - 1) for k, at in enumerate(token.coordinates)]
 
     def is_stale(self, a: Job, memory: Memory, token: Token) -> Value:
-        """Return whether scratch memory holds a different anchor from the one the token needs."""
-        tags = (self.machine.load(memory.tag + 8 * k, "int64") for k in itertools.count())
-        same = (tag.equals(at & -STEPS) for at, tag in zip(token.coordinates, tags, strict=False))
+        """Return whether the memory holds a different anchor from the one the token needs."""
+        same = (observe(address).equals(tag) for address, tag in self._tags(memory, token))
         return ~functools.reduce(operator.and_, same)
 
+    def mark(self, memory: Memory, token: Token) -> None:
+        """Record that the memory now holds the whole of the token's anchor."""
+        for address, tag in self._tags(memory, token):
+            publish(address, tag)
+
     def anchor(self, a: Job, memory: Memory, token: Token, column: Value, lanes: int) -> None:
-        """Compute `lanes` columns of the token's anchor, and store them and their tag."""
+        """Compute and store `lanes` columns of the token's anchor."""
+        variant = self.variant
+        encoder = Encoder(self.machine, variant, lanes)
         anchors = [each & -STEPS for each in token.coordinates]
-        for k, each in enumerate(anchors):
-            self.machine.store(memory.tag + 8 * k, each)
-        encoder = Encoder(self.machine, self.variant, lanes)
         phase = encoder.fixed_phase(encoder.columns(a, column), anchors)
-        for row, wave in enumerate(anchor_waves(a, self.variant, phase, self.rows)):
+        variant = variant._replace(amplified=variant.amplified and not variant.keeps_anchors)
+        for row, wave in enumerate(anchor_waves(a, variant, phase, self.rows)):
             self.machine.store(memory.rows + row * a.schedule.pitch + column * self.size, wave)
+
+    def _load_anchor(self, a: Job, row: Value, column: Value, lanes: int) -> Value:
+        wave = self._load(row, column, lanes)
+        return amplify(a, self.variant, wave) if self.variant.keeps_anchors else wave
 
     def _load(self, row: Value, column: Value, lanes: int) -> Value:
         return self.machine.load(row + column * self.size, self.variant.compute, lanes)
@@ -166,10 +190,10 @@ class Anchored(Direct):
         self, a: Job, memory: Memory, token: Token, column: Value, lanes: int
     ) -> list[Value]:
         axes = Encoder(self.machine, self.variant, lanes).axes(a, column)
-        cosine, sine, step_cosine, step_sine = (
-            by_axis(axes, [self._load(at + row * a.schedule.pitch, column, lanes) for at in firsts])
-            for firsts in ([memory.rows], [self._steps(a, each) for each in token.coordinates])
-            for row in (0, 1)
+        rows, steps = (0, a.schedule.pitch), [self._steps(a, each) for each in token.coordinates]
+        cosine, sine = (self._load_anchor(a, memory.rows + row, column, lanes) for row in rows)
+        step_cosine, step_sine = (
+            by_axis(axes, [self._load(at + row, column, lanes) for at in steps]) for row in rows
         )
         waves = [add_angles(cosine, sine, step_cosine, step_sine)]
         if twins := self.variant.twins:
@@ -190,7 +214,7 @@ class Paired(Anchored):
     def _token_values(
         self, a: Job, memory: Memory, token: Token, column: Value, lanes: int
     ) -> list[Value]:
-        own, word = self._load(memory.rows, column, lanes), f"int{8 * self.size}"
+        own, word = self._load_anchor(a, memory.rows, column, lanes), f"int{8 * self.size}"
         steps = self._steps(a, *token.coordinates)
         if self.machine.unzips(self.variant.dtype, lanes):
             # Compute the even and the odd lanes separately, since the rounding takes them so.
@@ -198,7 +222,7 @@ class Paired(Anchored):
             waves = fma(first, cosine, second * sine), add_angles(second, first, cosine, sine)
             return [zipped(*(masked(token, wave) for wave in waves))]
         if lanes == 1:
-            other, odd = self._load(memory.rows, column ^ 1, 1), column.to(word)
+            other, odd = self._load_anchor(a, memory.rows, column ^ 1, 1), column.to(word)
             both = self._load(steps, column & -2, 2)
         else:
             other = own.pick([lane ^ 1 for lane in range(lanes)])

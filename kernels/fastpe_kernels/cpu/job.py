@@ -23,6 +23,9 @@ if TYPE_CHECKING:
 
 #: A position is an anchor (a multiple of this) plus a step below it.
 STEPS = 32
+#: With `Variant.keeps_anchors`, the anchors from position 0 on are kept, as many as start within
+#: this many bytes.
+KEPT_ANCHOR_BYTES = 1 << 20
 #: Wave tables and scratch rows end in this many spare columns, so that a vector may overrun.
 PADDING = 16
 #: The column loop is unrolled over this many rows. Reading a table from the L2 cache costs about

@@ -36,7 +36,7 @@ class _Run(NamedTuple):
 def _runner(cpu: Cpu, variant: Variant, unroll: int = 1) -> Part:
     """Return a routine that combines one run of the encoding with `unroll` batch rows.
 
-    In out, those rows must lie a whole number of vectors apart, so that all are aligned alike.
+    Streaming stores must be aligned, so they need the rows a whole number of vectors apart in out.
     """
     size, exact, adds = variant.itemsize, ITEMSIZE[variant.compute], variant.combine.adds
     # Here a vector holds several tokens of one channel, so no column goes with its twin.
@@ -135,7 +135,8 @@ def by_channel(cpu: Cpu, variant: Variant, config: LoopConfig) -> Part:
         adjacent = step.out == length * size and (step.source == step.out or not adds)
         if drops:
             adjacent = adjacent and step.element == length * a.row.element_step
-        together = not a.schedule.row_by_row and a.shared.step.out % vector == 0
+        aligned = a.shared.step.out % vector == 0 or not a.schedule.streams
+        together = aligned and not a.schedule.row_by_row
         channel = token = 0
         while channel < count:
             begin, start, filled = channel, token, 0

@@ -25,7 +25,7 @@ from . import draws
 from .encoders import Anchored, Direct, Memory
 from .job import STEPS, Job, LoopConfig
 from .routines import routine
-from .target import vector_bytes
+from .target import host, vector_bytes
 from .vectors import Cpu, prefetch, prefetch_rows
 
 #: How far ahead a kernel for cached data prefetches.
@@ -99,8 +99,9 @@ class RowSteps:
             rows = rows._replace(drawn=draws.address(a, scratch, k))
         if self.variant.norms_source:
             rows = rows._replace(inverse=self.machine.load(at.sums, self.variant.compute))
-        memory = self.encoder.block_memory(a, self.slot(a, scratch, k), block)
-        return RowState(rows, self.encoder.locate(a, at, block), memory, upcoming)
+        token = self.encoder.locate(a, at, block)
+        memory = self.encoder.memory(a, self.slot(a, scratch, k), block, token)
+        return RowState(rows, token, memory, upcoming)
 
     def take_all(
         self, a: Job, at: Cursor, following: Cursor, scratch: Value, block: Value, count: Value
@@ -124,11 +125,12 @@ class RowSteps:
 
         Stores complete in order, so one that misses holds up the rest, above all when it spans two
         lines. Prefetching saves from a tenth to a third of the time on Intel's servers. It is left
-        out for 16-bit types, whose kernels wait for arithmetic and not for memory.
+        out for 16-bit types, whose kernels wait for arithmetic and not for memory, and on Zen 3,
+        where it gains nothing and slows a sequence-first add by a tenth.
         """
         how, size = self._combine(a, self.wide), self.variant.itemsize
         reads = self.variant.combine.reads_source and not self.variant.norms_source
-        for state in states if size > 2 else ():
+        for state in states if size > 2 and host().name != "znver3" else ():
             rows = [state.rows.out] + [state.rows.source] * reads
             for first, count in how.runs(a, state.rows, column):
                 for row, line in itertools.product(rows, range(0, count * size, 64)):
@@ -234,6 +236,11 @@ def build(machine: Cpu, variant: Variant, config: LoopConfig, encoder: Direct) -
         assert isinstance(encoder, Anchored)
         encoder.anchor(a, state.memory, state.token, column, anchor_lanes)
 
+    @part
+    def mark(state: RowState) -> None:
+        assert isinstance(encoder, Anchored)
+        encoder.mark(state.memory, state.token)
+
     def copier(lanes: int) -> Part:
         return part(lambda a, state, column: steps.copy(lanes, a, state, column))
 
@@ -243,11 +250,12 @@ def build(machine: Cpu, variant: Variant, config: LoopConfig, encoder: Direct) -
 
     @routine
     def renew(a: Job, state: RowState, column: int, last: int) -> None:
-        """Compute the row's anchor again if scratch memory holds a different one."""
+        """Compute the row's anchor unless its memory holds that one already."""
         if is_stale(a, (state,)):
             while column < last:
                 anchor(a, state, column)
                 column += anchor_lanes
+            mark(state)
 
     def unrolled(size: int) -> Part:
         these = RowSteps(machine, variant, config, encoder, size)

@@ -9,7 +9,7 @@ from numpy.typing import DTypeLike
 
 from .. import memo
 from ..plan import ITEMSIZE, Plan, Tables, Waves
-from .job import PADDING, STEPS, LoopConfig
+from .job import KEPT_ANCHOR_BYTES, PADDING, STEPS, LoopConfig
 
 _COLUMNS_AT_ONCE = 256
 _tables = memo.cache()
@@ -66,8 +66,8 @@ def lay_out(plan: Plan, pitch: int, config: LoopConfig) -> tuple[Tables, object]
     if waves is None:
         return Tables(), None
     by_channel, paired = config.tiled == "by_channel", config.paired
-    pitch = 0 if by_channel else int(pitch)
-    if found := _tables.get(key := (waves, dtype, pitch, paired, anchored)):
+    pitch, keeps = 0 if by_channel else int(pitch), plan.variant.keeps_anchors
+    if found := _tables.get(key := (waves, dtype, pitch, paired, anchored, keeps)):
         return found
     arrays = {name: _padded(values) for name, values in waves.arrays(dtype).items()}
     if by_channel:
@@ -76,6 +76,9 @@ def lay_out(plan: Plan, pitch: int, config: LoopConfig) -> tuple[Tables, object]
         arrays["steps"] = _padded(steps.T, STEPS)
     elif anchored:
         arrays["steps"] = _step_table(waves, dtype, pitch, paired)
+    if keeps:
+        # The last anchor, which is up to two rows and a tag, may end beyond the limit.
+        arrays["anchors"] = _aligned((KEPT_ANCHOR_BYTES + 2 * pitch + 64,), np.uint8)
     tables = Tables(**{name: values.ctypes.data for name, values in arrays.items()})
     size = sum(values.nbytes for values in arrays.values())
     return memo.remember(_tables, key, (tables, arrays), size)

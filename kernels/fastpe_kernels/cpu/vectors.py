@@ -230,6 +230,11 @@ def observe(address: Value) -> Value:
     return Value(builder().load_atomic(_pointer(address, _WORD), "acquire", 8))
 
 
+def publish(address: Value, word: Value) -> None:
+    """Store a word so that a thread which `observe`s it also sees this thread's earlier stores."""
+    builder().store_atomic(word.raw, _pointer(address, _WORD), "release", 8)
+
+
 def pause() -> None:
     """Tell the processor that this is a waiting loop."""
     if is_x86():
