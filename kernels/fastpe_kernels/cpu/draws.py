@@ -7,8 +7,10 @@ columns. `parts/philox.py` says what the draws are.
 
 from __future__ import annotations
 
+from collections.abc import Iterable
+
 from ..dsl.machine import Part
-from ..dsl.values import Value, ValueLike, constant, vector, zipped
+from ..dsl.values import Value, ValueLike, constant, vector
 from ..parts import philox
 from .job import DRAWS_MARGIN, Job
 from .routines import routine
@@ -30,16 +32,19 @@ def build(cpu: Cpu) -> Part:
     """
     lanes, find = vector_bytes() // 8, cpu.part(address)
 
-    def counting(count: int) -> Value:
-        return vector([constant(lane, "int64") for lane in range(count)])
+    def numbers(values: Iterable[int]) -> Value:
+        return vector([constant(each, "int64") for each in values])
 
     def consecutive(counters: int) -> Part:
+        # A vector of four lanes holds the counters 0, 2, 1 and 3. Its even lanes then make one
+        # vector of draws and its odd lanes the next, and no word crosses to another 16 bytes.
+        order = [k - k % lanes + k % lanes // 2 + k % 2 * lanes // 2 for k in range(counters)]
+
         def store_draws(a: Job, element: Value, into: Value) -> None:
-            found = philox.words(a.addresses.key, counting(counters) + (element >> 3))
-            words = [each.view("int32") for each in found]
-            low_halves = [lane & -2 | lane % 2 * 2 * counters for lane in range(2 * counters)]
-            pairs = (words[k].pick(low_halves, words[k + 1]).view("int64") for k in (0, 2))
-            cpu.store(into, zipped(*pairs))
+            found = philox.words(a.addresses.key, numbers(order) + (element >> 3))
+            pairs = [found[k] & 0xFFFFFFFF | found[k + 1] << 32 for k in (0, 2)]
+            picks = [order.index(k) + half for k in range(counters) for half in (0, counters)]
+            cpu.store(into, pairs[0].pick(picks, pairs[1]))
 
         return cpu.part(store_draws)
 
@@ -48,7 +53,7 @@ def build(cpu: Cpu) -> Part:
 
     @cpu.part
     def scattered(a: Job, element: Value, step: Value, into: Value) -> None:
-        cpu.store(into, philox.draws(a.addresses.key, counting(lanes) * step + element))
+        cpu.store(into, philox.draws(a.addresses.key, numbers(range(lanes)) * step + element))
 
     @routine
     def draw(a: Job, scratch: int, k: int, element: int, step: int, count: int) -> None:

@@ -170,9 +170,16 @@ class Combine:
             # a 32-bit word, as it does a bfloat16.
             draws = self.machine.from_bfloat16(draws).view("int32")
         last_dropped = ((a.row.drop_below << draws.width - 16) - 1).to(draws.dtype)
+        is_kept = last_dropped.below
+        if rows.drawn is not None and draws.width == 16:
+            # AVX2 has no unsigned comparison, so a signed one of wider words takes half the steps.
+            draws, is_kept = (
+                draws.to("int32", signed=False),
+                (a.row.drop_below - 1).to("int32").__lt__,
+            )
         gain = number(a.row.gain, self.variant)
         return self._by_lane(
-            lambda value, draw: [where(last_dropped.below(draw), value * gain, 0)], result, draws
+            lambda value, draw: [where(is_kept(draw), value * gain, 0)], result, draws
         )[0]
 
     def _arranged(self, values: Sequence[Value]) -> Sequence[Value]:
