@@ -209,8 +209,8 @@ def _by_column(space: Space, array: Array, axes: np.ndarray | None) -> Array:
     return chosen
 
 
-def _of_integers(tokens: Tokens) -> Array:
-    """Return the encoding of integer positions, whose phases are integers that wrap at one turn."""
+def integer_phases(tokens: Tokens) -> Array:
+    """Return the phases of integer positions, as integers that wrap at one turn."""
     space, found = tokens.space, tokens.waves("integer")
     assert found.rates is not None
     axes = found.axes
@@ -218,12 +218,15 @@ def _of_integers(tokens: Tokens) -> Array:
         axes = np.array([each.axis for each in found.blocks], np.int32)[found.rows]
     if tokens.compute == "float64":
         rates, shifts = (space.put(each.view(np.int64)) for each in (found.rates, found.shifts))
-        return phases.cosine(
-            _by_column(space, tokens.in_one_number("int64"), axes) * rates + shifts, 64
-        )
+        return _by_column(space, tokens.in_one_number("int64"), axes) * rates + shifts
     where = tokens.digits().map(lambda each: _by_column(space, each, axes))
-    phase = phases.product(space, where, found.rates)
-    return phases.cosine(phase + space.put(phases.top_word(found.shifts)), 32)
+    return phases.product(space, where, found.rates) + space.put(phases.top_word(found.shifts))
+
+
+def _of_integers(tokens: Tokens) -> Array:
+    if tokens.space.of_integers is not None:
+        return tokens.space.of_integers(tokens)
+    return phases.cosine(integer_phases(tokens))
 
 
 def _of_reals(tokens: Tokens) -> Array:

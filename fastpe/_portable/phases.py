@@ -7,7 +7,7 @@ are assembled from products of 16-bit digits, in int32:
 
     rates = fractions(np.array([0.25]))  # A quarter turn per position is 2**62.
     phase = product(space, of_number(70_001), rates)  # 17,500.25 turns wrap to 2**30.
-    cosine(phase, 32)  # This is 0.
+    cosine(phase)  # This is 0.
 
 A real position is first cut exactly into such digits and a small rest, by `of_reals`.
 """
@@ -134,11 +134,12 @@ def _horner(terms: Sequence[float], square: Array) -> Array:
     return total
 
 
-def cosine(phase: Array, bits: int) -> Array:
-    """Return the cosine of a phase that is an integer of `bits` bits, and wraps at one turn.
+def cosine(phase: Array) -> Array:
+    """Return the cosine of a phase that is an int32 or an int64, and wraps at one turn.
 
     This is the same formula as `fixed_cosine` in the kernels' `parts/trigonometry.py`.
     """
+    bits = 8 * phase.dtype.itemsize
     dtype = f"float{bits}"
     turns = cast(2 ** (bits - 2) - abs(phase), dtype) * 2.0**-bits
     return turns * _horner(SINE[dtype], turns * turns)

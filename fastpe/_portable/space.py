@@ -49,6 +49,8 @@ class Space(NamedTuple):
     #: If this is given, it computes the sinusoids of `Tokens` in place of the usual formulas. That
     #: is for runtimes whose integers cannot wrap or shift.
     sinusoids: Callable[..., Array] | None = None
+    #: If this is given, it returns the cosines of `encoding.integer_phases(tokens)`.
+    of_integers: Callable[..., Array] | None = None
 
     @property
     def plain_angles(self) -> bool:

@@ -16,11 +16,11 @@ from .._call.names import Array
 from .._call.request import Arrays, Options, Problem, Request
 from .._portable import operations
 from .._portable.space import Space
-from . import indices, lengths
+from . import indices, jax_tables, lengths
 from .pipeline import execute
 
 _SPACE = Space(
-    jnp, jnp.asarray, functools.partial(jnp.arange, dtype="int32"), jax.lax.stop_gradient
+    jnp, jnp.asarray, functools.partial(jnp.arange, dtype="int32"), jax.lax.stop_gradient, of_integers=jax_tables.of_integers
 )
 
 
