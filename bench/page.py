@@ -18,6 +18,8 @@ _HUGE = ", torch in huge pages"
 #: README and the chart have those that are marked True.
 CASES = {
     "Add with dropout, forward and backward": (True, "train-dropout 16×256×512 float32", None),
+    "The same on six tokens": (True, "train-small-dropout 2×3×64 float32", None),
+    "Hash grid, forward and backward": (True, "train-hash 65536×3×19 float32", None),
     "Norm and rotate q and k": (True, "rotary-norm 1×512×16×128 float32", None),
     "The same, forward and backward": (False, "train-rotary-norm 1×512×16×128 float32", None),
     "Rotate a long sequence": (
@@ -45,6 +47,7 @@ CASES = {
     ),
     "Add to an ordinary batch": (True, "add 8×512×512 float32", "add 8×512×512 float32"),
     "The same in bfloat16": (False, "add 8×512×512 bfloat16", None),
+    "Add to six tokens, forward and backward": (False, "train-small-scale 2×3×64 float32", None),
     "Add to one token": (False, "add-token 1×1×512 float32", "add-token 1×1×512 float32"),
     "A small Transformer's training step": (True, "train-transformer 16×128×256 float32", None),
     "A whole Llama reading a prompt, patched": (False, "llama-prefill 1×256 float32", None),
@@ -168,7 +171,7 @@ def fill(page: str, reports: dict[str, dict]) -> str:
 def chart(stored: dict, path: Path) -> None:
     from matplotlib.figure import Figure
 
-    figure = Figure((8, 4), layout="constrained")
+    figure = Figure((8, 4.8), layout="constrained")
     axes, results = figure.subplots(), [_result(stored, cpu) for cpu, _ in HEADLINES.values()]
     for shift, rival, colour in zip((-0.2, 0.2), RIVALS, ("#2a6fb0", "#e08a2e"), strict=False):
         shown = {k + shift: n for k, each in enumerate(results) if (n := _speedup(each, rival))}

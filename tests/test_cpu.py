@@ -465,3 +465,25 @@ def test_every_thread_flushes_subnormals_as_the_caller_does(openmp):
     """
     bits = str(np.float32(1e-40).view("i4"))
     assert run_python(script).split() == [bits, "0", bits]
+
+
+@pytest.mark.parametrize("layout", ["interleaved", "halves"])
+def test_kept_anchors_change_no_bit(layout):
+    """The positions lie among the kept anchors, about their end, and far on either side."""
+    x = np.random.default_rng(0).random((3, 400, 256), np.float32)
+    starts = [-(2**39), -200, 0, 9000, 13_000, 15_000, 26_000, 30_500, 2**31 - 200, 2**39]
+    order = np.random.default_rng(1).permutation(len(starts) * 400)
+    positions = np.add.outer(starts, np.arange(400)).ravel()[order]
+    encoding = fastpe.Sinusoidal(layout=layout)
+    counted = np.concatenate([fastpe.add_positional(x, encoding, offset=n) for n in starts], 1)
+    for _ in range(2):  # The first call fills the anchors, and the second finds them.
+        got = fastpe.add_positional(x[:, order % 400], encoding, positions=positions)
+        assert_same_bits(got, counted[:, order])
+
+
+def test_kept_anchors_serve_any_amplitude():
+    x, positions = np.random.rand(2, 4, 40, 64).astype("f4"), np.arange(40)
+    for amplitude in (0.7, 1.3, 1):
+        rotary = fastpe.Rotary(amplitude=amplitude)
+        got = fastpe.apply_rotary(x, rotary, positions=positions)
+        assert_same_bits(got, fastpe.apply_rotary(x, rotary))

@@ -11,6 +11,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 import fastpe
+from fastpe._run import jax_tables
 
 from .support.cases import NAMES, Case, assert_case, assert_same_bits, cases
 from .support.marks import CORE, TRAINED, thorough_in_rare_dtypes, thorough_unless
@@ -68,6 +69,20 @@ def test_decoding_in_a_scan_equals_prefill():
     case = Case("add_positional", (np.asarray(X),), {"offset": 2**31 - 40})
     whole = fastpe.apply_rotary(fastpe.add_positional(*case.args, **case.kwargs), **case.kwargs)
     assert_allclose(decoded.swapaxes(0, 1), whole, rtol=0, atol=1e-6)
+
+
+@pytest.mark.parametrize("call", [fastpe.add_positional, fastpe.apply_rotary])
+def test_known_positions_make_a_constant_with_the_formulas_bits(call, monkeypatch):
+    def constants(function):
+        return [each.shape[-2:] for each in jax.make_jaxpr(function)(X).consts if each.ndim > 1]
+
+    traced = jax.jit(lambda x, offset: call(x, offset=offset))(X, 70_000)
+    for how in ({"offset": 70_000}, {"positions": np.arange(X.shape[1]) + 70_000}):
+        known = functools.partial(call, **how)
+        assert_same_bits(np.asarray(jax.jit(known)(X)), np.asarray(traced))
+        assert constants(lambda x, known=known: known(known(x))) == [X.shape[1:]]
+    monkeypatch.setattr(jax_tables, "MOST_ENTRIES", X[0].size - 1)
+    assert constants(functools.partial(call, offset=5)) == []
 
 
 def test_grad_jvp_and_vmap():

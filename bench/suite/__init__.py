@@ -16,6 +16,7 @@ from . import (
     norms,
     rotations,
     sequences,
+    small_training,
     tokens,
     vision,
 )
@@ -24,12 +25,19 @@ from .settings import SWEEPS as SWEEPS
 
 _BATCH, _LONGER, _TOKEN, _POINTS = (32, 512, 768), (32, 1024, 768), (1, 1, 512), (262144, 3)
 _HEADS, _QWEN, _FIELD = (1, 32, 4096, 128), (1, 512, 16, 128), (65536, 3, 19)
+_FEW, _FEW_HEADS = (2, 3, 64), (1, 4, 6, 64)
 
 OPERATIONS = {
     "add": Builder(sequences.add, _BATCH, any_rank=True),
     "add-after-matmul": Builder(sequences.add_after_matmul, _BATCH, any_rank=True),
     "add-channels-first": Builder(sequences.add_channels_first, _BATCH, any_rank=True),
     "add-jax": Builder(jax.add, _BATCH, any_rank=True),
+    "rotary-jax": Builder(jax.rotary, (4, 8, 512, 64)),
+    "sequence-first": Builder(sequences.sequence_first, (512, 32, 768)),
+    "sequence-first-learned": Builder(
+        functools.partial(sequences.sequence_first, learned=True), (512, 32, 768)
+    ),
+    "scattered": Builder(sequences.scattered, _BATCH),
     "image": Builder(sequences.channels_first, (16, 256, 64, 64)),
     "audio": Builder(sequences.channels_first, (16, 384, 1500)),
     "padded": Builder(sequences.padded, _LONGER),
@@ -64,6 +72,12 @@ OPERATIONS = {
     "train-rotary-norm": Builder(norms.training, _QWEN),
     "train-gaussian": Builder(features.train_gaussian, (*_POINTS, 256)),
     "train-nerf": Builder(features.train_nerf, (*_POINTS, 10)),
+    "train-small-scale": Builder(small_training.scale, _FEW),
+    "train-small-dropout": Builder(small_training.dropout, _FEW),
+    "train-small-learned": Builder(small_training.learned, _FEW),
+    "train-small-embed": Builder(small_training.embed, _FEW),
+    "train-small-rotary": Builder(small_training.rotary, _FEW_HEADS),
+    "train-small-rotary-norm": Builder(small_training.rotary_norm, _FEW_HEADS),
     "llama-prefill": Builder(models.prefill, (1, 256)),
     "llama-decoding": Builder(models.decoding, (1, 256)),
     "llama-tables": Builder(models.tables, (1, 256)),

@@ -138,6 +138,31 @@ def packed(setting: Setting) -> Contest:
     return _per_token(setting, x, pe, positions=positions.view(batch, length))
 
 
+def sequence_first(setting: Setting, learned: bool = False) -> Contest:
+    """The shape is (length, batch, width)."""
+    x, (length, _, width) = random(setting, *setting.shape), setting.shape
+    table = random(setting, length, width) if learned else None
+    pe = (peers.table(length, width, x) if table is None else table)[:, None]
+    calls = with_baseline(
+        "copy", setting, x, lambda out: fastpe.add_positional(x, table, seq_axis=0, out=out)
+    )
+    spare, add = pytorch().empty_like(x) if setting.out else None, pytorch().add
+    calls["torch"] = lambda: add(x, pe, out=spare)
+    exact = fastpe.reference.add_positional(x[-1:], table, seq_axis=0, offset=length - 1)
+    return Contest(calls, 2 * x.nbytes, exact, slice(-1, None))
+
+
+def scattered(setting: Setting) -> Contest:
+    """Builds a case in which each token has a random position below 4,096."""
+    torch, x = pytorch(), random(setting, *setting.shape)
+    positions = torch.randint(4096, x.shape[:-1], device=x.device)
+    pe, spare = peers.table(4096, x.shape[-1], x), torch.empty_like(x) if setting.out else None
+    case = _per_token(setting, x, pe, positions=positions)
+    look_up = torch.nn.functional.embedding
+    case.contenders["torch"] = lambda: torch.add(x, look_up(positions, pe), out=spare)
+    return case
+
+
 def learned(setting: Setting) -> Contest:
     table = random(setting, *setting.shape[1:])
     return _per_token(setting, random(setting, *setting.shape), table, encoding=table)

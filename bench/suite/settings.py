@@ -52,6 +52,8 @@ def _cpu() -> list[Setting]:
         add(operation, (32, 1024, 768), out=True, targets={"copy": 1 / 1.25})
     for shape in (*large[:2], (8, 512, 512)):
         add("add-jax", shape, targets={"JAX": 1 / 1.1, "build-then-add": 2})
+    for shape in ((4, 8, 512, 64), (3, 5, 333, 80)):
+        add("rotary-jax", shape, targets={"JAX": 1 / 1.1})
     add("concat", (32, 512, 768))
     add("embed", (32, 512, 768), targets={"torch": 8, "torch.compile": 4})
     add("encode", (32768, 1024), targets={"torch": 15})
@@ -144,11 +146,21 @@ def _cpu() -> list[Setting]:
         ("timestep-token", (2, 320), 1),
         ("gaussian-token", (4, 3, 256), 1),
         ("grid-token", (1, 16, 256), 3),
-        ("module-token", (1, 4, 512), 1.1),
+        ("module-token", (1, 1, 512), 1),
         ("gradient-token", token, 3),
         ("rotary-token", (1, 32, 1, 128), 1 / 3),
         ("rotary-positions-token", (1, 32, 1, 128), 0.5),
         ("new-length-token", (1, 2, 64), 3),
+    ):
+        add(operation, shape, targets={"torch": 1 / slack})
+    for operation, shape, slack in (
+        ("train-small-scale", (2, 3, 64), 1.15),
+        ("train-small-dropout", (2, 3, 64), 1),
+        ("train-small-learned", (2, 3, 64), 1.3),
+        ("train-small-embed", (2, 3, 64), 1),
+        ("train-small-rotary", (1, 4, 6, 64), 0.5),
+        ("train-small-rotary-norm", (1, 4, 6, 64), 0.5),
+        ("train-nerf", (8, 3, 10), 0.75),
     ):
         add(operation, shape, targets={"torch": 1 / slack})
     add("rotary-qk-token", (1, 32, 1, 128), targets={"two calls": 1 / 0.6})
@@ -213,6 +225,19 @@ def _sweeps() -> dict[str, Sweep]:
         size = 2**20 * 12 ** generator.random()  # This is 1 to 12 MiB, on a logarithmic scale.
         adds.append(Setting("add", (batch, round(size / (4 * batch * width)), width)))
     sweeps = {"add": Sweep(adds, "torch", {"median": 1.0, "worst": 1.15})}
+    batches = []
+    for _ in counts:
+        batch, size = round(2 * 32 ** generator.random()), 2**20 * 12 ** generator.random()
+        width = generator.choice((128, 200, 256, 300, 384, 500, 512, 640, 768))
+        batches.append((batch, round(size / (4 * batch * width)), width))
+    for operation, order in (
+        ("sequence-first", (1, 0, 2)),
+        ("sequence-first-learned", (1, 0, 2)),
+        ("audio", (0, 2, 1)),
+        ("scattered", (0, 1, 2)),
+    ):
+        settings = [Setting(operation, tuple(shape[k] for k in order)) for shape in batches]
+        sweeps[operation] = Sweep(settings, "torch", {"median": 1.0, "worst": 1.2})
     # The length falls as the heads rise, so that every x is about as large as 24 heads of 384
     # tokens. Otherwise the effect of the size would hide that of the head count.
     views = {

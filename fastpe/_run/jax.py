@@ -20,7 +20,11 @@ from . import indices, jax_tables, lengths
 from .pipeline import execute
 
 _SPACE = Space(
-    jnp, jnp.asarray, functools.partial(jnp.arange, dtype="int32"), jax.lax.stop_gradient, of_integers=jax_tables.of_integers
+    jnp,
+    jnp.asarray,
+    functools.partial(jnp.arange, dtype="int32"),
+    jax.lax.stop_gradient,
+    of_integers=jax_tables.of_integers,
 )
 
 

@@ -46,9 +46,10 @@ def of_integers(tokens: Tokens) -> jax.Array:
     shapes += [] if "positions" in given else [tokens.shape(problem.counted)]
     is_known = not any(isinstance(each, jax.core.Tracer) for each in given.values())
     # Under `jax.export`, a size may be symbolic.
-    if is_known and all(isinstance(n, int) for shape in shapes for n in shape):
-        if math.prod(np.broadcast_shapes(*shapes)) * problem.encoded <= MOST_ENTRIES:
-            request = tokens.request.having(**jax.device_get(given))
-            found = integer_phases(Tokens(_ON_HOST, problem, request))
-            return jnp.asarray(_table(found.tobytes(), found.dtype, found.shape))
-    return _cosine(integer_phases(tokens))
+    is_known &= all(isinstance(n, int) for shape in shapes for n in shape)
+    if not is_known or math.prod(np.broadcast_shapes(*shapes)) * problem.encoded > MOST_ENTRIES:
+        return _cosine(integer_phases(tokens))
+    found = integer_phases(
+        Tokens(_ON_HOST, problem, tokens.request.having(**jax.device_get(given)))
+    )
+    return jnp.asarray(_table(found.tobytes(), found.dtype, found.shape))
