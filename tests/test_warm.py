@@ -105,6 +105,15 @@ def usual_call(rng, operation, dtype):
         fastpe.embed(counted, blank(rng, (5, width), dtype), scale=2.0, dropout=dropout)
     elif operation == "encode":
         fastpe.encode(rng.choice([length, counted, counted.astype("f4")]), width, dtype=dtype)
+    elif operation == "nerf":
+        points = blank(rng, (batch, length, 3), dtype)
+        fastpe.nerf_features(points, rng.choice([1, 4, 10]), variance=rng.choice([None, points]))
+    elif operation == "hash":
+        grid = fastpe.HashGrid(rng.choice([2, 3]), rng.choice([3, 16]), table_size=2**12)
+        points = blank(rng, (batch, length, grid.in_dim), "float32")
+        fastpe.hash_features(points, blank(rng, (grid.size,), dtype), grid)
+    elif operation == "harmonics":
+        fastpe.spherical_harmonics(blank(rng, (batch, length, 3), dtype), 4)
     else:
         q, k = (blank(rng, (batch, rng.choice([1, 2, 8]), length, width), dtype) for _ in "qk")
         positions = rng.choice([None, counted])

@@ -54,6 +54,9 @@ def _cpu() -> list[Setting]:
         add("add-jax", shape, targets={"JAX": 1 / 1.1, "build-then-add": 2})
     for shape in ((4, 8, 512, 64), (3, 5, 333, 80)):
         add("rotary-jax", shape, targets={"JAX": 1 / 1.1})
+    for operation in ("sequence-first", "sequence-first-learned"):
+        add(operation, (300, 12, 512), targets={"torch": 1})
+    add("scattered", (12, 300, 512), targets={"torch": 1})
     add("concat", (32, 512, 768))
     add("embed", (32, 512, 768), targets={"torch": 8, "torch.compile": 4})
     add("encode", (32768, 1024), targets={"torch": 15})

@@ -72,7 +72,9 @@ def contest(setting: Setting) -> Contest:
     # The reference gets only the first few tokens of the first sequence, to save time and memory.
     *batch, length = setting.shape[: -case.token_sizes]
     few = (*[1] * len(batch), min(length, CHECKED_TOKENS), *setting.shape[-case.token_sizes :])
-    small = case.arguments(lambda *shape: np.zeros(shape), *few)
+    # A hash grid rounds float32 points otherwise than float64 ones, so they must not be widened.
+    dtype = "float64" if setting.dtype == "float64" else "float32"
+    small = case.arguments(lambda *shape: np.zeros(shape, dtype), *few)
     for key, each in small.items():
         if hasattr(each, "shape"):
             small[key] = values(held[key][tuple(map(slice, each.shape))]).astype(each.dtype)
