@@ -22,6 +22,7 @@ from fastpe_kernels.replay.tape import Tape, TracedObject
 from .._arrays import registry
 from .._arrays.base import ArrayProxy
 from .._arrays.numpy import NUMPY, in_byte_order
+from .._arrays.registry import is_tensor
 from .._call import values
 from .._call.names import Array
 from .._call.request import Arrays, Layout, Options, Pair, Problem, Request, each_of
@@ -33,12 +34,17 @@ _log = logging.getLogger("fastpe.plan")
 watchers: list[Callable[[list[Request], list[Plan]], bool]] = []
 
 
+def _number(array: Array) -> float:
+    # PyTorch warns when `float` is given a tensor that needs a gradient.
+    return float(array.detach() if is_tensor(array) else array)
+
+
 def _with_plain_numbers(tape: Tape, problem: Problem, request: Request) -> Request:
     """Replaces a scale or an amplitude that is a 0-d array on the host by its number."""
     factor, name = request.arrays.factor, request.options.name("factor")
     if factor is None or factor.layout.device is not None:
         return request
-    value = tape.ask_real(float, factor)
+    value = tape.ask_real(_number, factor)
     values.check_fits(name, value, problem.dtype)
     return request.having(**{name: value}, factor=None)
 

@@ -250,3 +250,12 @@ def test_an_array_scale_is_not_rounded_to_a_16_bit_gradient(device):
     scale, gradient = torch.tensor(1.003, device=device), torch.full_like(x, 1.9)
     (got,) = torch.autograd.grad(fastpe.add_positional(x, scale=scale), x, gradient)
     assert torch.equal(got, (gradient.float() * 1.003).bfloat16())
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_learned_scale_gives_no_warning(request):
+    torch.set_warn_always(True)
+    request.addfinalizer(lambda: torch.set_warn_always(False))
+    scale = torch.tensor(2.0, requires_grad=True)
+    fastpe.add_positional(torch.ones(2, 3, 4), scale=scale).sum().backward()
+    assert scale.grad == 24
