@@ -22,7 +22,6 @@ from fastpe_kernels.replay.tape import Tape, TracedObject
 from .._arrays import registry
 from .._arrays.base import ArrayProxy
 from .._arrays.numpy import NUMPY, in_byte_order
-from .._arrays.registry import is_tensor
 from .._call import values
 from .._call.names import Array
 from .._call.request import Arrays, Layout, Options, Pair, Problem, Request, each_of
@@ -36,7 +35,7 @@ watchers: list[Callable[[list[Request], list[Plan]], bool]] = []
 
 def _number(array: Array) -> float:
     # PyTorch warns when `float` is given a tensor that needs a gradient.
-    return float(array.detach() if is_tensor(array) else array)
+    return float(array.detach() if registry.is_tensor(array) else array)
 
 
 def _with_plain_numbers(tape: Tape, problem: Problem, request: Request) -> Request:

@@ -259,3 +259,18 @@ def test_a_learned_scale_gives_no_warning(request):
     scale = torch.tensor(2.0, requires_grad=True)
     fastpe.add_positional(torch.ones(2, 3, 4), scale=scale).sum().backward()
     assert scale.grad == 24
+
+
+@pytest.mark.parametrize("norm", [None, fastpe.RMSNorm()])
+@pytest.mark.parametrize("wanted", [(0,), (1,), (0, 1)])
+def test_q_and_k_get_their_gradients_at_each_offset(device, norm, wanted):
+    pair = [torch.rand(1, 2, n, 8, dtype=torch.float64, device=device) for n in (2, 5)]
+    inputs = [pair[k].requires_grad_() for k in wanted]
+
+    def gradients(results):
+        return torch.autograd.grad([results[k] for k in wanted], inputs, inputs)
+
+    for offset in (7, 40):  # The second call is a replay.
+        together = fastpe.apply_rotary_qk(*pair, offset=offset, norm=norm, align="end")
+        apart = [fastpe.apply_rotary(x, offset=offset + 5 - x.shape[2], norm=norm) for x in pair]
+        assert_close(gradients(together), gradients(apart))
