@@ -75,6 +75,7 @@ def test_it_passes_here(check, no_gpu):
     "rows", [["concat"], pytest.param(list(ROWS), marks=pytest.mark.thorough)], ids=["one", "all"]
 )
 def test_it_passes_in_jax(check, no_gpu, rows):
+    pytest.importorskip("jax")
     table, _ = check(*rows, status=0, without=["torch"])
     assert [list(table[row].values())[-1] for row in rows] == ["ok+grad"] * len(rows)
 

@@ -12,7 +12,7 @@ import fastpe
 from ..support.cases import Case, assert_case, cases
 
 NAMES = ["add", "add-flat-grid", "concat", "embed-table", "encode-timesteps", "rotate-axes"]
-NAMES += ["fourier", "nerf", "add-dropout", "rotate-norm"]
+NAMES += ["fourier", "nerf", "add-dropout", "rotate-norm", "nerf-faded", "hash", "harmonics"]
 
 
 def main():
