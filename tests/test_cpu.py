@@ -487,3 +487,15 @@ def test_kept_anchors_serve_any_amplitude():
         rotary = fastpe.Rotary(amplitude=amplitude)
         got = fastpe.apply_rotary(x, rotary, positions=positions)
         assert_same_bits(got, fastpe.apply_rotary(x, rotary))
+
+
+def test_a_policy_that_streams_row_by_row_never_streams_several_rows(monkeypatch):
+    chosen, real = [], launch._store_policy
+    monkeypatch.setattr(launch, "_store_policy", lambda *a: chosen.append(real(*a)) or chosen[-1])
+    monkeypatch.setattr(memory, "stays_in_cache", lambda size: False)
+    x = torch.zeros(4, 64, 512)
+    with policies.trying(StorePolicy(streams=1, prefetch_bytes=512, row_by_row=1)):
+        fastpe.add_positional(x)
+        fastpe.add_positional(x, positions=torch.arange(64))
+        fastpe.add_positional(x.bfloat16())
+    assert [(bool(p.streams), p.row_by_row) for p in chosen] == [(True, 1), (False, 0), (False, 0)]

@@ -64,6 +64,10 @@ def _store_policy(plan: Plan, tiled: Tiling) -> StorePolicy:
     )
     # Row by row, every row computes its own encoding. Only positions that count up make that cheap.
     cheap = variant.anchored and not variant.positions
+    if policy.streams and policy.row_by_row and not (cheap and variant.itemsize > 2):
+        # Zen 3 streams well only one row at a time, and takes up to eight times as long for four.
+        # 16-bit types need several rows at a time, to share their arithmetic.
+        return policies.BOTH_PREFETCHED
     widest = _widest_stream(plan, lengthwise) if policy.streams else 0
     streams = widest if widest >= policy.streams else 0
     return policy._replace(

@@ -35,12 +35,13 @@ class StorePolicy(NamedTuple):
 
 
 PREFETCHED = StorePolicy(prefetch_bytes=PREFETCH_BYTES)
+BOTH_PREFETCHED = PREFETCHED._replace(out_prefetch_bytes=PREFETCH_BYTES)
 _STREAMED = PREFETCHED._replace(streams=1)
 _IN_ORDER = PREFETCHED._replace(row_by_row=1)
 _STREAMED_IN_ORDER = _STREAMED._replace(row_by_row=1)
 #: A result whose rows do not start on a vector boundary could only be streamed 16 bytes at a time.
 #: On Emerald Rapids and Zen 4, that takes up to twice as long as ordinary stores.
-_STREAMED_IF_ALIGNED = PREFETCHED._replace(streams=32, out_prefetch_bytes=PREFETCH_BYTES)
+_STREAMED_IF_ALIGNED = BOTH_PREFETCHED._replace(streams=32)
 
 #: For each family, by the start of LLVM's name for it: the policy for a result whose pages are in
 #: memory already, and the policy for one whose pages the system has yet to clear.
