@@ -149,11 +149,14 @@ def test_a_tokens_rows_taken_in_order_have_the_same_bits(
 ):
     x = torch.rand(2, 37, heads, width).to(getattr(torch, dtype))
     cos, sin = torch.rand(2, 2, 37, width // 2)
+    times = torch.rand(37) * 100
 
     def results():
         return [
             fastpe.add_positional(x, seq_axis=1),
+            fastpe.add_positional(x[..., 1:], seq_axis=1),
             fastpe.apply_rotary(x, offset=-9, seq_axis=1),
+            fastpe.apply_rotary(x, positions=times, seq_axis=1),
             fastpe.apply_rotary(x, fastpe.Rotary(dim=width), cos=cos, sin=sin, seq_axis=1),
             fastpe.apply_rotary(x, seq_axis=1, norm=fastpe.RMSNorm()),
         ]

@@ -135,17 +135,16 @@ class _Torch(Library):
         return (array.float() if array.dtype == torch.bfloat16 else array).numpy(force=True)
 
     def allocate(self, tape: Tape, shape: Shape, dtype: str, like: ArrayProxy) -> TracedObject:
-        if like.layout.device is None:
-            empty = internals.empty_on_host
-            is_enough = math.prod(shape) * ITEMSIZE[dtype] < 2 * HUGE_PAGE
-        else:
-            empty = internals.empty_on_current_gpu
-            is_enough = tape.ask(internals.current_device) == like.layout.device
-        if not is_enough:
+        on_host = like.layout.device is None
+        if not on_host and tape.ask(internals.current_device) != like.layout.device:
             return super().allocate(tape, shape, dtype, like)
         sizes = [greatest(n, 1) for n in shape]
         strides = tuple(math.prod(sizes[k + 1 :]) for k in range(len(shape)))
-        return tape.call(empty, shape, strides, getattr(torch, dtype))
+        empty = internals.empty_on_host if on_host else internals.empty_on_current_gpu
+        tensor = tape.call(empty, shape, strides, getattr(torch, dtype))
+        if on_host and (size := math.prod(shape) * ITEMSIZE[dtype]) >= 2 * HUGE_PAGE:
+            tape.call(use_huge_pages, tape.call(Tensor.data_ptr, tensor), size)
+        return tensor
 
     def clear(self, tape: Tape, array: TracedObject) -> None:
         tape.call(Tensor.zero_, array)

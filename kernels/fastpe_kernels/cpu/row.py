@@ -25,7 +25,7 @@ from . import draws
 from .encoders import Anchored, Direct, Memory
 from .job import STEPS, Job, LoopConfig
 from .routines import routine
-from .target import host, vector_bytes
+from .target import vector_bytes
 from .vectors import Cpu, prefetch, prefetch_rows
 
 #: How far ahead a kernel for cached data prefetches.
@@ -41,6 +41,8 @@ class RowState(NamedTuple):
     memory: Memory
     #: With ids, the source row that is prefetched while this row is combined.
     upcoming: Value
+    #: The scratch memory in which `FirstRow` leaves the encoding for `LaterRow`.
+    buffer: Value
 
 
 class RowSteps:
@@ -101,7 +103,7 @@ class RowSteps:
             rows = rows._replace(inverse=self.machine.load(at.sums, self.variant.compute))
         token = self.encoder.locate(a, at, block)
         memory = self.encoder.memory(a, self.slot(a, scratch, k), block, token)
-        return RowState(rows, token, memory, upcoming)
+        return RowState(rows, token, memory, upcoming, scratch + a.schedule.slot)
 
     def take_all(
         self, a: Job, at: Cursor, following: Cursor, scratch: Value, block: Value, count: Value
@@ -125,12 +127,13 @@ class RowSteps:
 
         Stores complete in order, so one that misses holds up the rest, above all when it spans two
         lines. Prefetching saves from a tenth to a third of the time on Intel's servers. It is left
-        out for 16-bit types, whose kernels wait for arithmetic and not for memory, and on Zen 3,
-        where it gains nothing and slows a sequence-first add by a tenth.
+        out for 16-bit types, whose kernels wait for arithmetic and not for memory. It is also left
+        out for vectors of half a line, which would ask for each line twice: on Zen 3, that slows a
+        sequence-first add by a tenth.
         """
         how, size = self._combine(a, self.wide), self.variant.itemsize
         reads = self.variant.combine.reads_source and not self.variant.norms_source
-        for state in states if size > 2 and host().name != "znver3" else ():
+        for state in states if size > 2 and vector_bytes() == 64 else ():
             rows = [state.rows.out] + [state.rows.source] * reads
             for first, count in how.runs(a, state.rows, column):
                 for row, line in itertools.product(rows, range(0, count * size, 64)):
@@ -156,24 +159,28 @@ class RowSteps:
             with when(~walk.out_prefetch_bytes.equals(0)):
                 prefetch_rows(outs, along + walk.out_prefetch_bytes, size)
 
-    def combine(
-        self, lanes: int, a: Job, states: tuple[RowState, ...], count: Value, column: Value
-    ) -> None:
-        variant, how, first = self.variant, self._combine(a, lanes), states[0]
-        if lanes == self.wide:
-            self._prefetch(a, states, column)
-        # All the loads come first, because a load that follows a store must wait for it if the last
-        # 12 bits of their addresses match.
-        fetched = [how.fetch(a, state.rows, column) for state in states]
-        distinct = states[: self.config.slots]
+    def encodings(
+        self, lanes: int, a: Job, states: tuple[RowState, ...], column: Value
+    ) -> list[list[Value]]:
+        """Return each row's encoding at `column`, or only one if the rows share it."""
+        variant, first, distinct = self.variant, states[0], states[: self.config.slots]
         tokens = [state.token for state in distinct]
         if variant.anchored and not (variant.positions or variant.offsets or variant.grid):
             # These positions differ by multiples of `STEPS`, so they have the same step. Giving all
             # the tokens the first one's position lets them share each load of the step table.
             tokens = [each._replace(coordinates=first.token.coordinates) for each in tokens]
-        encodings = self.encoder.values(
-            a, [state.memory for state in distinct], tokens, column, lanes
-        )
+        return self.encoder.values(a, [state.memory for state in distinct], tokens, column, lanes)
+
+    def combine(
+        self, lanes: int, a: Job, states: tuple[RowState, ...], count: Value, column: Value
+    ) -> None:
+        how = self._combine(a, lanes)
+        if lanes == self.wide:
+            self._prefetch(a, states, column)
+        # All the loads come first, because a load that follows a store must wait for it if the last
+        # 12 bits of their addresses match.
+        fetched = [how.fetch(a, state.rows, column) for state in states]
+        encodings = self.encodings(lanes, a, states, column)
         with contextlib.ExitStack() as nested:
             for k, (state, x) in enumerate(zip(states, fetched, strict=True)):
                 if self._may_lack(k):
@@ -188,6 +195,35 @@ class RowSteps:
     def copy(self, lanes: int, a: Job, state: RowState, column: Value) -> None:
         how = self._combine(a, lanes)
         how.finish_copy(a, state.rows, column, how.fetch_copy(a, state.rows, column))
+
+
+def _buffered(a: Job, variant: Variant, state: RowState, column: Value) -> list[Value]:
+    """Return the address in the buffer of each vector of the encoding at `column`."""
+    first = state.buffer + column * ITEMSIZE[variant.compute]
+    return [first + k * a.schedule.pitch for k in range(variant.span)]
+
+
+class FirstRow(RowSteps):
+    """Combines one row, and leaves its encoding in a buffer for the other rows that share it."""
+
+    def encodings(
+        self, lanes: int, a: Job, states: tuple[RowState, ...], column: Value
+    ) -> list[list[Value]]:
+        (values,) = super().encodings(lanes, a, states, column)
+        places = _buffered(a, self.variant, states[0], column)
+        for address, value in zip(places, values, strict=True):
+            self.machine.store(address, value)
+        return [values]
+
+
+class LaterRow(RowSteps):
+    """Combines one row with the encoding that `FirstRow` left in the buffer."""
+
+    def encodings(
+        self, lanes: int, a: Job, states: tuple[RowState, ...], column: Value
+    ) -> list[list[Value]]:
+        places = _buffered(a, self.variant, states[0], column)
+        return [[self.machine.load(address, self.variant.compute, lanes) for address in places]]
 
 
 def _column_loops(steps: RowSteps, narrows: bool) -> Part:
@@ -277,9 +313,14 @@ def build(machine: Cpu, variant: Variant, config: LoopConfig, encoder: Direct) -
         return combine_all
 
     combine_full, combine_three, combine_two = map(unrolled, (unroll, 3, 2))
-    combine_alone, ragged = _column_loops(steps, narrows=True), config.ragged
+    # A learned row needs no buffer, since it is in the cache once the first row has read it.
+    buffers = shares and not variant.reads_rows and variant.encoding != "none"
+    combine_alone, combine_later = (
+        _column_loops(kind(machine, variant, config, encoder, 1), narrows=True)
+        for kind in (FirstRow if buffers else RowSteps, LaterRow)
+    )
     drops, draw, elements = variant.drops, draws.build(machine), part(steps.elements)
-    fewest = 2 if shares and config.by_policy else unroll
+    fewest, ragged = 2 if shares and config.by_policy else unroll, config.ragged
 
     @routine
     def rows(a: Job, at: Cursor, following: Cursor, count: int, scratch: int) -> None:
@@ -313,12 +354,21 @@ def build(machine: Cpu, variant: Variant, config: LoopConfig, encoder: Direct) -
             if together:
                 if fewest <= count <= unroll:
                     done = combine_full(a, at, following, count, scratch, block)
-            for k in range(count if done < last else 0):
-                state = take(a, at, following, scratch, block, k)
-                if anchored:
-                    renew(a, state, first, last)
-                for lone in range(combine_alone(a, (state,), 1, done, dense), last):
-                    combine_one(a, (state,), 1, lone)
+            if done < last:
+                left = done
+                for k in range(1 if buffers else count):
+                    state = take(a, at, following, scratch, block, k)
+                    if anchored:
+                        renew(a, state, first, last)
+                    left = combine_alone(a, (state,), 1, done, dense)
+                if buffers:
+                    for k in range(1, count):
+                        state = take(a, at, following, scratch, block, k)
+                        combine_later(a, (state,), 1, done, dense)
+                for k in range(count if left < last else 0):
+                    state = take(a, at, following, scratch, block, k)
+                    for lone in range(left, last):
+                        combine_one(a, (state,), 1, lone)
             block += 1
 
     return rows

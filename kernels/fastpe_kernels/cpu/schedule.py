@@ -50,9 +50,9 @@ HOPPING_TOKENS = 16
 #: beyond its own piece into another's.
 DIVIDED_BYTES = 32 << 10
 #: From this size of the result, a token's adjacent rows are combined one after the other. Four at a
-#: time are faster in the nearer caches, but take twice as long beyond them on Zen 4, whose
+#: time are faster in the second-level cache, but take up to twice as long beyond it on Zen 4, whose
 #: prefetcher probably cannot follow four runs in one page.
-IN_ORDER_BYTES = 4 << 20
+IN_ORDER_BYTES = 1 << 20
 #: An item with a norm is read twice, so it has about this many bytes, unless it needs more heads.
 NORMED_BYTES = 64 << 10
 
@@ -242,11 +242,11 @@ def _rows_across(plan: Plan, policy: StorePolicy, group: int) -> int:
     if variant.drops or variant.ids:
         # Dropout's random bits, and the prefetch of looked-up rows, cover only `UNROLL` rows.
         return UNROLL
-    if variant.copies or not (variant.anchored or variant.reads_rows):
-        # Taken one by one, the rows would be passed over twice, or would each compute the encoding.
+    if variant.copies:
+        # The copied columns of all the rows come first, so the rows would be passed over twice.
         return UNROLL
     # Memory order helps only if memory is the limit. For 16-bit types the limit is arithmetic,
-    # which interleaved rows share, unless the result outgrows the cache and is not streamed.
+    # unless the result outgrows the cache and is not streamed.
     waits_for_memory = variant.itemsize > 2 or (policy.prefetch_bytes and not policy.streams)
     # `is_large` is 0 or 1, and is a factor because a branch on a size would need another recording.
     is_large = least(plan.out_bytes // IN_ORDER_BYTES, 1)
@@ -270,7 +270,7 @@ def schedule(plan: Plan, config: LoopConfig, policy: StorePolicy, threads: int) 
     if variant.norm:
         group, longest = _item_with_norm(plan, config)
     elif across:
-        group, longest = 64 * UNROLL, STEPS
+        group = 64 * UNROLL
     elif config.tiled == "by_channel":
         group, longest = shared.size, greatest(1, TILE_BYTES // row_bytes)
         if not (policy.row_by_row or memory.stays_in_cache(plan.out_bytes)):
@@ -308,6 +308,9 @@ def schedule(plan: Plan, config: LoopConfig, policy: StorePolicy, threads: int) 
         # Round the tile up, so that every tile starts on a cache line.
         tile = least(-(-tile // STEPS) * STEPS, longest)
     tiles = -(-own.size // tile)
+    # After the encoder's slots come the buffer of a shared encoding, and the sums of `pullback.py`.
+    scratch = (config.slots if variant.anchored else 1) * slot
+    scratch += config.shares * variant.span * row_bytes + 8 * PADDING * variant.coordinates
     return Schedule(
         chunks=1,
         items=others * tiles,
@@ -324,6 +327,5 @@ def schedule(plan: Plan, config: LoopConfig, policy: StorePolicy, threads: int) 
         blocks=blocks,
         pitch=row_bytes,
         slot=slot,
-        scratch=(config.slots if variant.anchored else 1) * slot
-        + 8 * PADDING * variant.coordinates,  # This is room for the sums of `pullback.py`.
+        scratch=scratch,
     )
