@@ -6,6 +6,7 @@ rule has only to say how the source reaches the result.
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Collection, Iterator
 
 import torch
@@ -85,6 +86,11 @@ def _masked(saved: SavedCall, values: Tensor) -> Tensor:
     return values if live is None else torch.where(live, values, 0)
 
 
+@functools.cache
+def _other_axes(axis: int, count: int) -> tuple[int, ...]:
+    return *range(axis), *range(axis + 1, count)
+
+
 def _of_table(saved: SavedCall, gradient: Tensor) -> Tensor:
     problem, given = saved.problem, saved.layouts
     encoded = gradient.narrow(-1, problem.copied, problem.encoded) if problem.copied else gradient
@@ -92,14 +98,9 @@ def _of_table(saved: SavedCall, gradient: Tensor) -> Tensor:
     if given.positions is given.offsets is given.mask is None and 0 not in problem.shape:
         # The tokens take consecutive rows, so the gradient is their sum with zeros around it.
         (axis,), first, count = problem.counted, saved.offset, len(problem.tokens)
-        rows = (
-            encoded.sum((*range(axis), *range(axis + 1, count)), dtype=dtype)
-            if count > 1
-            else encoded
-        )
-        return torch.constant_pad_nd(
-            rows, (0, 0, first, given.table.shape[0] - first - problem.tokens[axis])
-        )
+        rows = encoded.sum(_other_axes(axis, count), dtype=dtype) if count > 1 else encoded
+        unused = given.table.shape[0] - first - problem.tokens[axis]
+        return torch.constant_pad_nd(rows, (0, 0, first, unused))
     where = tokens.positions(problem, saved.request, gradient.device)
     each_row = _masked(saved, encoded.to(dtype)).sum_to_size(*where.shape, problem.encoded)
     return lookups.sum_rows(each_row, where, given.table)
