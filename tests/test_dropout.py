@@ -8,6 +8,8 @@ import pytest
 import fastpe
 from fastpe import Grid
 from fastpe._call.oracle import philox
+from fastpe._plan import lowering
+from fastpe_kernels import memo
 
 from .support.cases import NAMES, assert_same_bits, cases
 from .support.marks import thorough_beyond_the_core, thorough_for
@@ -92,6 +94,24 @@ def test_results_large_enough_for_the_other_cpu_loops(place, shape, how):
     x = np.random.default_rng(0).uniform(1, 2, shape).astype("f4")
     got = place.call(fastpe.add_positional, x, dropout=0.5, seed=4, **how)
     _assert_is_masked(got, place.call(fastpe.add_positional, x, **how), 4)
+
+
+def test_the_mask_of_a_result_with_more_than_2_to_the_35_elements(monkeypatch):
+    """Counters then need their high half. The sequences pretend to be huge, to save memory."""
+    apart, contiguous = 2**35 - 500, lowering.contiguous
+
+    def counting(shape, dtype, device):
+        layout = contiguous(shape, dtype, device)
+        return layout._replace(strides=(apart, 300, 1)) if dtype == "int8" else layout
+
+    monkeypatch.setattr(lowering, "contiguous", counting)
+    memo.forget()
+    got = _kept((3, 4, 300), seed=7)
+    memo.forget()
+    elements = (np.arange(3)[:, None] * apart + np.arange(1200)).ravel()
+    high, low = divmod(elements // 8, 2**32)
+    draws = philox((low, high, 0, 0), (7, 0)).view("<u2")[np.arange(3600), elements % 8]
+    assert got.ravel().tolist() == (draws >= 2**15).tolist()
 
 
 def test_threads_and_streaming_stores_change_nothing():

@@ -1,8 +1,8 @@
-"""Makes the random draws of dropout for a row, in scratch memory, just before the row is combined.
+"""Makes dropout's mask for a row, in scratch memory, just before the row is combined.
 
 One counter serves 8 elements, so a vector of counters serves several vectors of the result, and a
-row may start in the middle of one. With the draws in memory, the column loop can load those of any
-columns. `parts/philox.py` says what the draws are.
+row may start in the middle of one. With the mask in memory, the column loop can load that of any
+columns. It has an int16 for each element's draw, and `parts/philox.py` says what the draws are.
 """
 
 from __future__ import annotations
@@ -10,7 +10,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 
 from ..dsl.machine import Part
-from ..dsl.values import Value, ValueLike, constant, vector
+from ..dsl.values import Value, ValueLike, constant, vector, zipped
 from ..parts import philox
 from .job import DRAWS_MARGIN, Job
 from .routines import routine
@@ -19,46 +19,53 @@ from .vectors import Cpu
 
 
 def address(a: Job, scratch: Value, k: ValueLike) -> Value:
-    """Return where the draws of unrolled row `k` start, at the end of scratch memory."""
+    """Return where the mask of unrolled row `k` starts, at the end of scratch memory."""
     end: Value = scratch + a.schedule.scratch
     return end - a.schedule.draws * (k + 1) + DRAWS_MARGIN
+
+
+def _numbers(values: Iterable[int], dtype: str) -> Value:
+    return vector([constant(each, dtype) for each in values])
 
 
 def build(cpu: Cpu) -> Part:
     """Return the routine `draw(a, scratch, k, element, step, count)`.
 
-    It makes the draws of unrolled row `k`: those of `count` elements that lie `step` apart in the
+    It makes the mask of unrolled row `k`: that of `count` elements that lie `step` apart in the
     result, from `element` on.
     """
-    lanes, find = vector_bytes() // 8, cpu.part(address)
+    lanes, find = vector_bytes() // 4, cpu.part(address)
 
-    def numbers(values: Iterable[int]) -> Value:
-        return vector([constant(each, "int64") for each in values])
+    def store_mask(a: Job, into: Value, draws: Value) -> None:
+        cpu.store(into, philox.is_kept(draws, a.row.drop_below).to("int16"))
 
     def consecutive(counters: int) -> Part:
-        # A vector of four lanes holds the counters 0, 2, 1 and 3. Its even lanes then make one
-        # vector of draws and its odd lanes the next, and no word crosses to another 16 bytes.
-        order = [k - k % lanes + k % lanes // 2 + k % 2 * lanes // 2 for k in range(counters)]
+        # Lane k of each 16 bytes has a counter of the k-th vector of draws, so that no word has to
+        # cross to another 16 bytes.
+        order = [k - k % lanes + k % lanes // 4 + k % 4 * lanes // 4 for k in range(counters)]
 
-        def store_draws(a: Job, element: Value, into: Value) -> None:
-            found = philox.words(a.addresses.key, numbers(order) + (element >> 3))
-            pairs = [found[k] & 0xFFFFFFFF | found[k + 1] << 32 for k in (0, 2)]
+        def make(a: Job, element: Value, into: Value) -> None:
+            low, high = _numbers(order, "int32") + (element >> 3).to("int32"), element >> 35
+            found = philox.words(a.addresses.key, low, high.to("int32"))
+            first, second = (zipped(*found[k : k + 2]).view("int64") for k in (0, 2))
             picks = [order.index(k) + half for k in range(counters) for half in (0, counters)]
-            cpu.store(into, pairs[0].pick(picks, pairs[1]))
+            store_mask(a, into, first.pick(picks, second).view("int16"))
 
-        return cpu.part(store_draws)
+        return cpu.part(make)
 
     # Each round waits for the one before it, so two vectors at a time are a fifth faster.
     one_vector, two_vectors = consecutive(lanes), consecutive(2 * lanes)
 
     @cpu.part
     def scattered(a: Job, element: Value, step: Value, into: Value) -> None:
-        cpu.store(into, philox.draws(a.addresses.key, numbers(range(lanes)) * step + element))
+        elements = _numbers(range(lanes), "int64") * step + element
+        store_mask(a, into, philox.draws(a.addresses.key, elements))
 
     @routine
     def draw(a: Job, scratch: int, k: int, element: int, step: int, count: int) -> None:
         into = find(a, scratch, k)
-        if step == 1:
+        # Consecutive counters share their high half, except in a row that passes 2**35 elements.
+        if step == 1 and element >> 35 == (element + count) >> 35:
             done = -(element & 7)
             while count - done > 8 * lanes:
                 two_vectors(a, element + done, into + 2 * done)

@@ -55,7 +55,7 @@ def _runner(cpu: Cpu, variant: Variant, unroll: int = 1) -> Part:
                     run.out + token * size + k * a.shared.step.out,
                     scale,
                     first,
-                    drawn=draws.address(a, run.scratch, k) + 2 * token,
+                    kept=draws.address(a, run.scratch, k) + 2 * token,
                 )
                 for k in range(unroll)
             ]

@@ -98,7 +98,7 @@ class RowSteps:
         rows = find(a, at, TokenReader(self.machine, self.variant).block(a, block))
         upcoming = (find(a, self._cursor(a, following, k)) if self.variant.ids else rows).source
         if self.variant.drops:
-            rows = rows._replace(drawn=draws.address(a, scratch, k))
+            rows = rows._replace(kept=draws.address(a, scratch, k))
         if self.variant.norms_source:
             rows = rows._replace(inverse=self.machine.load(at.sums, self.variant.compute))
         token = self.encoder.locate(a, at, block)

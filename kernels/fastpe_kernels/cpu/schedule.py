@@ -193,7 +193,7 @@ def with_tiles(plan: Plan, config: LoopConfig, walk: Schedule) -> tuple[Row, Sch
 
 
 def with_draws(plan: Plan, config: LoopConfig, walk: Schedule) -> Schedule:
-    """Return the schedule with room for dropout's draws at the end of its scratch memory."""
+    """Return the schedule with room for dropout's masks at the end of its scratch memory."""
     if not plan.variant.drops:
         return walk
     lengthwise = {"by_channel": RUN, "transposed": walk.tile}

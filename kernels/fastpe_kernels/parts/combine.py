@@ -33,8 +33,9 @@ class Rows(NamedTuple):
     apart: Value
     #: For dropout, the index in the result of the row's first element.
     element: Word = None
-    #: The address of the row's draws, if the kernel has made them ahead, as the CPU's does.
-    drawn: Word = None
+    #: The address of dropout's mask for the row, if the kernel has made it ahead, as the CPU's
+    #: does. It has an int16 for each element: -1 to keep it, or 0.
+    kept: Word = None
     #: For a norm, the row's `Factors.inverse`, which the kernel fills in, and its weight's address.
     inverse: Word = None
     weight: Word = None
@@ -156,31 +157,19 @@ class Combine:
 
     def write(self, a: KernelArguments, rows: Rows, column: Value, result: Value) -> None:
         """Stores a vector of results from `column` on, after any dropout."""
-        if self.variant.drops:
-            result = self._dropped(a, rows, column, result)
-        self.machine.write(self._out(a, rows, column), result, self.variant.dtype)
-
-    def _dropped(self, a: KernelArguments, rows: Rows, column: Value, result: Value) -> Value:
-        if rows.drawn is None:
-            draws = philox.draws(a.addresses.key, self._element(a, rows, column), result.lanes)
-        else:
-            draws = self.machine.load(rows.drawn + 2 * column, "int16", result.lanes)
-        if self.machine.unzips(self.variant.dtype, result.lanes):
-            # The draws must be taken apart as the results are. This moves each to the high half of
-            # a 32-bit word, as it does a bfloat16.
-            draws = self.machine.from_bfloat16(draws).view("int32")
-        last_dropped = ((a.row.drop_below << draws.width - 16) - 1).to(draws.dtype)
-        is_kept = last_dropped.below
-        if rows.drawn is not None and draws.width == 16:
-            # AVX2 has no unsigned comparison, so a signed one of wider words takes half the steps.
-            draws, is_kept = (
-                draws.to("int32", signed=False),
-                (a.row.drop_below - 1).to("int32").__lt__,
-            )
+        machine, dtype, out = self.machine, self.variant.dtype, self._out(a, rows, column)
+        if not self.variant.drops:
+            machine.write(out, result, dtype)
+            return
         gain = number(a.row.gain, self.variant)
-        return self._by_lane(
-            lambda value, draw: [where(is_kept(draw), value * gain, 0)], result, draws
-        )[0]
+        (result,) = self._by_lane(lambda value: [value * gain], result)
+        if rows.kept is None:
+            draws = philox.draws(a.addresses.key, self._element(a, rows, column), result.lanes)
+            machine.write(out, where(philox.is_kept(draws, a.row.drop_below), result, 0), dtype)
+        else:
+            word = f"int{8 * self.variant.itemsize}"
+            kept = machine.load(rows.kept + 2 * column, "int16", result.lanes).to(word)
+            machine.store(out, machine.narrow(result, dtype).view(word) & kept)
 
     def _arranged(self, values: Sequence[Value]) -> Sequence[Value]:
         """Returns one vector for each run, given one for each column of a pair."""
