@@ -42,12 +42,6 @@ def _float32(number: float) -> float:
     return math.ldexp(round(mantissa * 2**24), exponent - 24)
 
 
-def _within(name: str, value: object, most: int) -> int:
-    if (number := values.fixed(name, value, 1)) > most:
-        raise ValueError(f"{name} is {value}, but must be at most {most}")
-    return number
-
-
 @dataclass(frozen=True, eq=False)
 class HashGrid(Spec):
     """Describes Instant-NGP's multiresolution hash grid, for `hash_features`.
@@ -93,16 +87,16 @@ class HashGrid(Spec):
             raise ValueError("finest_resolution and growth both set the levels: pass only one")
         if values.fixed("features", self.features) not in (1, 2, 4, 8):
             raise ValueError(f"features is {self.features}, but must be 1, 2, 4 or 8")
-        levels = _within("levels", self.levels, _MOST_LEVELS)
+        levels = values.fixed("levels", self.levels, 1, _MOST_LEVELS)
         if self.resolutions is not None:
             entries = values.entries("resolutions", self.resolutions, "level", levels)
             given = tuple([values.fixed("resolutions", each, 1) for each in entries])
         self._settle(
-            in_dim=_within("in_dim", self.in_dim, len(_PRIMES)),
+            in_dim=values.fixed("in_dim", self.in_dim, 1, len(_PRIMES)),
             levels=levels,
             features=int(self.features),
             table_size=None if table is None else values.fixed("table_size", table, 1),
-            base_resolution=_within("base_resolution", self.base_resolution, _LIMIT - 1),
+            base_resolution=values.fixed("base_resolution", self.base_resolution, 1, _LIMIT - 1),
             finest_resolution=None
             if finest is None
             else values.positive("finest_resolution", finest),

@@ -98,7 +98,7 @@ def test_barfs_window():
 
 POINTS = np.zeros((2, 3))
 REFUSED = {
-    "at most 8 levels": lambda: fastpe.spherical_harmonics(POINTS, 9),
+    "levels is 9, but must be at most 8": lambda: fastpe.spherical_harmonics(POINTS, 9),
     r"directions has shape \(3, 2\)": lambda: fastpe.spherical_harmonics(POINTS.T, 2),
     "variance has shape": lambda: fastpe.nerf_features(POINTS, 2, variance=POINTS[0]),
     "level_weights has shape": lambda: fastpe.nerf_features(POINTS, 2, level_weights=POINTS[0]),

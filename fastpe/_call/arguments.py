@@ -256,9 +256,7 @@ def nerf(
 
 
 def harmonics_spec(levels: object) -> Harmonics:
-    if (count := values.fixed("levels", levels, 1)) > 8:
-        raise ValueError(f"levels is {levels}, but at most 8 levels of harmonics are supported")
-    return Harmonics(count)
+    return Harmonics(values.fixed("levels", levels, 1, 8))
 
 
 def harmonics(directions: object, levels: object, **given: object) -> Request:

@@ -213,14 +213,10 @@ HASH_SCATTER = dataclasses.replace(
     schema=("positions", "source", "encoding", "level_weights", "direction", "partial_rows"),
 )
 
+_OF_SEQUENCES = ADD, DROPOUT, CONCAT, EMBED, ENCODE, ROTATE, NORM_PULLBACK
+_OF_FIELDS = FEATURES, PULLBACK, HARMONICS, HASH, HASH_PULLBACK, HASH_SCATTER
 #: The operations that have a PyTorch operator of their own, by its name.
-OPERATIONS = MappingProxyType(
-    {
-        each.name: each
-        for each in (ADD, DROPOUT, CONCAT, EMBED, ENCODE, ROTATE, NORM_PULLBACK, FEATURES, PULLBACK)
-    }
-    | {each.name: each for each in (HARMONICS, HASH, HASH_PULLBACK, HASH_SCATTER)}
-)
+OPERATIONS = MappingProxyType({each.name: each for each in _OF_SEQUENCES + _OF_FIELDS})
 
 
 def length(array: Array, axis: Any) -> int | None:

@@ -52,12 +52,15 @@ def integer(name: str, value: Any, least: int | None = None) -> int:
     return int(value) if isinstance(value, np.integer) else value
 
 
-def fixed(name: str, value: object, least: int | None = None) -> int:
+def fixed(name: str, value: object, least: int | None = None, most: int | None = None) -> int:
     """Checks an int as `integer` does, and makes torch.compile specialise on its value.
 
     The fields of an encoding need this, because they cannot be symbolic.
     """
-    return operator.index(integer(name, value, least))
+    number = operator.index(integer(name, value, least))
+    if most is not None and number > most:
+        raise ValueError(f"{name} is {value}, but must be at most {most}")
+    return number
 
 
 def real(name: str, value: object) -> float:

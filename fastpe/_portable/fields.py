@@ -29,15 +29,12 @@ def faded(tokens: Tokens) -> Array:
     """Return a sinusoidal or learned encoding, times any level weights and any variance's decay."""
     space, arrays, dtype = tokens.space, tokens.request.arrays, tokens.compute
     found = encoding.of(tokens)
+    if arrays.level_weights is None and arrays.variance is None:
+        return found
+    waves = tokens.waves("select")
     if arrays.level_weights is not None:
-        found = (
-            found
-            * space.real(arrays.level_weights, dtype)[space.put(tokens.waves("select").levels)]
-        )
+        found = found * space.real(arrays.level_weights, dtype)[space.put(waves.levels)]
     if arrays.variance is not None:
-        waves = tokens.waves("select")
-        assert waves.decays is not None
-        factors = space.real((waves.decays * math.log(2)).clip(np.finfo(dtype).min), dtype)
         variance = space.real(arrays.variance, dtype)[..., space.put(waves.rows)]
-        found = found * space.xp.exp(variance * factors)
+        found = found * space.xp.exp(variance * space.real(waves.decays_in(dtype, math.e), dtype))
     return found

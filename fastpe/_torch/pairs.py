@@ -75,7 +75,10 @@ class _Both(torch.autograd.Function):
     def backward(ctx: Context, *given: Tensor | None) -> tuple[Tensor | None, ...]:
         options, offset, inputs, wanted = ctx.call
         saved = dict(zip(ctx.kept, ctx.saved_tensors, strict=True))
-        if options.norm is None and len(wanted) == 2 and given[0] is not None is not given[1]:
+        has_both = len(wanted) == 2 and given[0] is not None and given[1] is not None
+        # With a norm, q and k go back in a launch each. A GPU's kernel for both would have too few
+        # registers: it needs 253 and spills, where that for one needs 185 (bfloat16, sm_90).
+        if options.norm is None and has_both:
             return None, *autograd.replayed(_rotated_back, options, offset, Arrays(**saved), *given)
         found: dict[str, Tensor | None] = {}
         owns = [[saved.pop(name, None) for name in names] for names in _OWN]

@@ -20,6 +20,7 @@ from __future__ import annotations
 import enum
 import functools
 import itertools
+import math
 import struct
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -446,6 +447,14 @@ class Waves:
         blocks = (b._replace(first=b.first // 2, last=b.last // 2) for b in self.blocks)
         return Waves(self.shifts[kept], rates, rows, tuple(blocks), None, axes, levels, decays)
 
+    def decays_in(self, compute: str, base: float = 2) -> np.ndarray:
+        """Returns the decays as exponents of that base, in that dtype.
+
+        They are kept finite, because an infinite one would make NaN of a variance of 0.
+        """
+        assert self.decays is not None
+        return (self.decays / math.log2(base)).clip(np.finfo(compute).min).astype(compute)
+
     def arrays(self, compute: str) -> dict[str, np.ndarray]:
         """Returns the arrays for a kernel that computes in that dtype, named as in `Tables`."""
         shifts = self.shifts
@@ -454,8 +463,8 @@ class Waves:
         blocks = np.array(self.blocks, np.int64) if self.blocks else None
         named = {"shifts": shifts, "rates": self.rates, "rows": self.rows, "blocks": blocks}
         named |= {"axes": self.axes, "levels": self.levels}
-        if self.decays is not None:  # An infinite one would make NaN of a variance of 0.
-            named["decays"] = self.decays.clip(np.finfo(compute).min).astype(compute)
+        if self.decays is not None:
+            named["decays"] = self.decays_in(compute)
         return {name: values for name, values in named.items() if values is not None}
 
 

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..._arrays.dtypes import short_name
 from ..._call.operations import PULLBACK
 from ..._call.request import Arrays, Request
 from ..._plan.projection import fuses
@@ -26,16 +27,11 @@ def _slope(saved: SavedCall) -> Tensor:
 
 def _parts(saved: SavedCall, columns: Tensor) -> tuple[Tensor, Any]:
     """Split a result's columns into the encoded ones, and the points themselves or None."""
-    problem = saved.problem
-    if not problem.copied:
+    encoded, copied = saved.problem.encoded, saved.problem.copied
+    if not copied:
         return columns, None
-    if saved.options.encoding._input_last:
-        return columns.narrow(-1, 0, problem.encoded), columns.narrow(
-            -1, problem.encoded, problem.copied
-        )
-    return columns.narrow(-1, problem.copied, problem.encoded), columns.narrow(
-        -1, 0, problem.copied
-    )
+    starts = (0, encoded) if saved.options.encoding._input_last else (copied, 0)
+    return columns.narrow(-1, starts[0], encoded), columns.narrow(-1, starts[1], copied)
 
 
 def _encoded(saved: SavedCall, **changes: object) -> Tensor:
@@ -48,17 +44,13 @@ def _encoded(saved: SavedCall, **changes: object) -> Tensor:
     return _parts(saved, saved.run(request))[0]
 
 
-def _by_level(saved: SavedCall, like: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+def _by_level(saved: SavedCall, like: Tensor) -> list[Tensor]:
     """Return each NeRF column's level, its coordinate, and its `-frequency**2 / 2`."""
     found = tokens.of(saved.problem, saved.request, like.device).waves("select")
-    assert found.levels is not None and found.rows is not None and found.decays is not None
-    dtype = wide(like.dtype)
-    slopes = (found.decays * math.log(2)).clip(torch.finfo(dtype).min)
-    levels, axes, factors = (
-        tokens.constant(each, like.device)
-        for each in (found.levels.astype("i8"), found.rows.astype("i8"), slopes)
-    )
-    return levels, axes, factors.to(dtype)
+    assert found.levels is not None and found.rows is not None
+    decays = found.decays_in(short_name(wide(like.dtype)), math.e)
+    arrays = found.levels.astype("i8"), found.rows.astype("i8"), decays
+    return [tokens.constant(each, like.device) for each in arrays]
 
 
 def _pullback(request: Request, gradient: Tensor) -> Request:
@@ -76,9 +68,8 @@ def _vjp(saved: SavedCall, gradient: Tensor, wanted: Collection[str]) -> dict[st
     if "factor" in wanted:
         found["factor"] = (encoded * _encoded(saved, factor=None)).sum()
     if "level_weights" in wanted:
-        columns = (
-            (encoded * _encoded(saved, level_weights=None)).reshape(-1, problem.encoded).sum(0)
-        )
+        terms = encoded * _encoded(saved, level_weights=None)
+        columns = terms.reshape(-1, problem.encoded).sum(0)
         zeros = columns.new_zeros(saved.layouts.level_weights.shape)
         found["level_weights"] = zeros.index_add(0, _by_level(saved, gradient)[0], columns)
     if "variance" in wanted:
@@ -111,9 +102,8 @@ def _jvp(saved: SavedCall, tangents: Arrays, zero: Tensor) -> Iterator[Tensor]:
     if tangents.fourier_weights is not None:
         angles = angles + points @ tangents.fourier_weights.to(dtype)[rows].T
     if tangents.phase is not None:
-        angles = (
-            angles + tangents.phase.to(dtype).expand(saved.layouts.fourier_weights.shape[0])[rows]
-        )
+        phases = tangents.phase.to(dtype).expand(saved.layouts.fourier_weights.shape[0])
+        angles = angles + phases[rows]
     total = _slope(saved) * angles
     if tangents.factor is not None:
         total = total + _encoded(saved, factor=None) * tangents.factor

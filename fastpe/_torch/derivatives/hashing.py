@@ -42,11 +42,10 @@ def _ordinary(request: Request, directions: Sequence[Tensor], field: str) -> Ten
             gradient = arrays.source.narrow(-1, k * width, width).to(dtype)[..., None, None, :]
         if field == "params":
             terms = (corners.weights(directions)[..., None] * gradient).reshape(-1, width)
-            terms = torch.where(
-                corners.finite.expand(corners.rows().shape).reshape(-1, 1), terms, 0
-            )
+            rows = corners.rows()
+            terms = torch.where(corners.finite.expand(rows.shape).reshape(-1, 1), terms, 0)
             zeros = terms.new_zeros(corners.levels[0].rows, width)
-            pieces.append(zeros.index_add(0, corners.rows().reshape(-1), terms).reshape(-1))
+            pieces.append(zeros.index_add(0, rows.reshape(-1), terms).reshape(-1))
         elif field == "source":
             rows = corners.table_rows(arrays.params)
             pieces.append((corners.weights(directions)[..., None] * rows).sum((-3, -2)))
@@ -94,9 +93,8 @@ def _of_level_weights(saved: SavedCall, given: dict[str, Array], along: Sequence
 
 def _inputs(saved: SavedCall) -> tuple[dict[str, Array], str]:
     """Return the call's inputs by their fields, and the field by which it differentiates."""
-    return {name: getattr(saved.arrays, name) for name in _INPUTS}, _BY[
-        saved.options.operation.name
-    ]
+    given = {name: getattr(saved.arrays, name) for name in _INPUTS}
+    return given, _BY[saved.options.operation.name]
 
 
 def _vjp(saved: SavedCall, gradient: Tensor, wanted: Collection[str]) -> dict[str, Tensor]:
