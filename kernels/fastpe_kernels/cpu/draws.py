@@ -53,8 +53,8 @@ def build(cpu: Cpu) -> Part:
 
         return cpu.part(make)
 
-    # Each round waits for the one before it, so two vectors at a time are a fifth faster.
-    one_vector, two_vectors = consecutive(lanes), consecutive(2 * lanes)
+    # Each round waits for the one before it, so several vectors at a time are a fifth faster.
+    one_vector, two_vectors, four_vectors = (consecutive(n * lanes) for n in (1, 2, 4))
 
     @cpu.part
     def scattered(a: Job, element: Value, step: Value, into: Value) -> None:
@@ -67,7 +67,10 @@ def build(cpu: Cpu) -> Part:
         # Consecutive counters share their high half, except in a row that passes 2**35 elements.
         if step == 1 and element >> 35 == (element + count) >> 35:
             done = -(element & 7)
-            while count - done > 8 * lanes:
+            while count - done > 24 * lanes:
+                four_vectors(a, element + done, into + 2 * done)
+                done += 32 * lanes
+            if count - done > 8 * lanes:
                 two_vectors(a, element + done, into + 2 * done)
                 done += 16 * lanes
             if done < count:
