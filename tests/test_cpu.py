@@ -269,6 +269,20 @@ def test_code_is_compiled_for_the_highest_level_that_is_complete(monkeypatch, la
     assert target.processor() == target.levels()[level]
 
 
+def test_code_depends_on_the_level_alone_as_the_key_of_the_disk_cache_does(monkeypatch):
+    variant, config = Variant(ADD, "integer", "float32"), LoopConfig(1, shares=True, paired=True)
+
+    def code(name):
+        with monkeypatch.context() as patch:
+            patch.setattr(target.llvm, "get_host_cpu_name", lambda: name)
+            target.host.cache_clear()
+            module = compiler.optimised_module("cpu.kernel", variant, config)
+        target.host.cache_clear()
+        return target.target_machine().emit_object(module)
+
+    assert code("znver3") == code("icelake-server")
+
+
 @pytest.mark.parametrize("shape", [(2, 5, 64), (4, 512, 1024)])
 def test_many_python_threads_at_once(shape):
     x = torch.rand(shape)

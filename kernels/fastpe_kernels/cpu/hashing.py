@@ -101,18 +101,13 @@ class _Steps:
         cheaper than a branch for each corner.
         """
         first, count = on.first_row.to("int32"), on.rows.to("int32")
-        addresses, size = (
-            [self.lookup.address(a, row) for row in rows],
-            self.variant.features * self.size,
-        )
+        addresses = [self.lookup.address(a, row) for row in rows]
+        spares, size = on.scratch + self.places.spare, self.variant.features * self.size
 
         def diverted(corner: int) -> Value:
-            spare = (self.lane_numbers() + self._entry(corner, k)) * size + (
-                on.scratch + self.places.spare
-            )
-            return where(
-                (rows[corner] - first).below(count) & cell.finite, addresses[corner], spare
-            )
+            spare = (self.lane_numbers() + self._entry(corner, k)) * size + spares
+            is_ours = (rows[corner] - first).below(count) & cell.finite
+            return where(is_ours, addresses[corner], spare)
 
         whole = self.lookup.level(a, on.level).rows
         is_rare = self.cpu.any_bits((~cell.finite).to("int32"), -1) | (on.rows < whole)
@@ -122,9 +117,8 @@ class _Steps:
         """Put the corners of a vector of points into the ring."""
         cell, combine = self.cell(a, on, run, k), self.variant.combine
         rows = self.lookup.rows(self.lookup.level(a, on.level), cell)
-        for corner, row in enumerate(
-            self._targets(a, on, cell, rows, k) if combine.scatters else rows
-        ):
+        rows = self._targets(a, on, cell, rows, k) if combine.scatters else rows
+        for corner, row in enumerate(rows):
             self.cpu.store(self._row_at(on, corner, k), row)
         for corner, weight in enumerate(() if combine.reduces else self.lookup.weights(cell)):
             self.cpu.store(self.weight_at(on, corner, k), weight)
@@ -241,7 +235,6 @@ def _gradient_of_points(steps: _Steps) -> Part:
 def _gradient_of_table(steps: _Steps) -> Part:
     cpu, lookup = steps.cpu, steps.lookup
     begin, level_of = cpu.part(steps.begin), cpu.part(lookup.level)
-
     row_bytes = steps.variant.features * steps.size
 
     @cpu.part

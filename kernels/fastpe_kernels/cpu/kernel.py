@@ -8,7 +8,7 @@
                     pe = cos(anchor + step)          # by the angle-addition rule; once for a batch
                     store(the four rows, scale * x + pe)     # or pe alone, or x rotated by pe
 
-The loop over columns is in `row.py`, and the ways to get `pe` are in `encoders.py`.
+The loop over columns is in `row.py` and `columns.py`, and the ways to get `pe` in `encoders.py`.
 Channels-first data takes the loops in `lengthwise.py`, and other strided data takes the loop in
 `tiles.py`. `norm.py` adds an RMSNorm to a rotation. `schedule.py` explains chunks, items, tiles and
 groups.

@@ -34,10 +34,8 @@ def _gradient_of_points(gpu: Gpu, lookup: Lookup, assign: Part) -> Part:
 
     @gpu.part
     def add_level(a: Arguments, at: Cursor, index: Value, sums: Sums) -> Sums:
-        level, cell = (
-            lookup.level(a, index),
-            lookup.cell(a, index, partial(read_point, gpu, variant, a, at)),
-        )
+        level = lookup.level(a, index)
+        cell = lookup.cell(a, index, partial(read_point, gpu, variant, a, at))
         gradient = lookup.gradient(a, at, index)
         products = [lookup.product(a, row, gradient) for row in lookup.rows(level, cell)]
         terms = zip(sums, lookup.point_gradient(cell, products), strict=True)
@@ -70,10 +68,8 @@ def build(variant: Variant, config: KernelConfig, gpu: Gpu) -> Part:
 
     def of_level(a: Arguments, at: Cursor) -> None:
         index = special("ctaid.y").to("int64", signed=False)
-        level, cell = (
-            lookup.level(a, index),
-            lookup.cell(a, index, partial(read_point, gpu, variant, a, at)),
-        )
+        level = lookup.level(a, index)
+        cell = lookup.cell(a, index, partial(read_point, gpu, variant, a, at))
         rows, weights = lookup.rows(level, cell), lookup.weights(cell)
         if not variant.combine.scatters:
             found = lookup.interpolated(a, rows, weights)
