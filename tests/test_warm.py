@@ -135,6 +135,7 @@ KINDS = {
     "channels first, positions": lambda new, b, s, d: fastpe.add_positional(
         new(b, d, s), positions=new(s), channel_axis=1
     ),
+    "sequence first": lambda new, b, s, d: fastpe.add_positional(new(s, b, d), seq_axis=0),
     "transposed": lambda new, b, s, d: fastpe.add_positional(new(b, d, s).swapaxes(1, 2)),
     "transposed out": lambda new, b, s, d: fastpe.add_positional(
         new(b, s, d), out=new(b, d, s).swapaxes(1, 2)

@@ -47,6 +47,7 @@ def forms(plan: Plan) -> set[Form]:
         found.add(("cpu.kernel", variant, schedule.loop_config(shaped, tiled, small=True)))
         for by_policy in (False, True):
             config = schedule.loop_config(shaped, tiled, by_policy=by_policy)
+            found.add(("cpu.kernel", variant, schedule.in_order(variant, config)))
             hopping.add(config.hops)
             for hops in [False] if tiled else hopping:
                 found.add(("cpu.kernel", variant, config._replace(hops=hops)))

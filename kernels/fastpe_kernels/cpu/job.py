@@ -70,6 +70,9 @@ class LoopConfig(NamedTuple):
     #: Which loop of `tiles.py` or `lengthwise.py` serves rows whose columns are not adjacent. It is
     #: empty for the ordinary loop.
     tiled: Tiling = ""
+    #: Whether the shared rows are adjacent, as a token's heads are, and go one by one in the order
+    #: of memory. The first of them computes the encoding for the others.
+    in_order: bool = False
 
     @property
     def takes_few(self) -> bool:

@@ -108,6 +108,8 @@ def _job(tape: Tape, plan: Plan, tensors: bool) -> Job:
     size, policy = plan.out_bytes, _store_policy(plan, tiled)
     by_policy = bool(policy.streams or policy.prefetch_bytes)
     config = schedule.loop_config(plan, tiled, size < SMALL_BYTES, by_policy)
+    if schedule.gains_from_order(plan):
+        config = schedule.in_order(plan.variant, config)
     count, team = _thread_team(tape, size, tensors)
     waves, arrays = tables.lay_out(plan, schedule.pitch(plan), config)
     if plan.rates is not None:

@@ -1,9 +1,9 @@
 """The kernel for a few rows: add, write or rotate their columns, and copy those that pass through.
 
 It runs a loop of `columns.py` that is unrolled over `LoopConfig.unroll` rows, or over two or three
-rows of a batch. Given fewer or more rows, it takes each alone, and those that share an encoding get
-it from the first. Whole vectors go first, and then 16 bytes at a time. The remaining columns go one
-at a time, as do all those of a row in which they have gaps.
+rows of a batch. Given fewer rows, or with `LoopConfig.in_order`, it takes each alone. Whole vectors
+go first, and then 16 bytes at a time. The remaining columns go one at a time, as do all those of a
+row in which they have gaps.
 
 With AVX-512, for example, a row of 23 float32 columns is added as one 64-byte vector, one 16-byte
 vector and three single columns.
@@ -86,7 +86,7 @@ def build(machine: Cpu, variant: Variant, config: LoopConfig, encoder: Direct) -
 
     combine_full, combine_three, combine_two = map(unrolled, (unroll, 3, 2))
     # A learned row needs no buffer, since it is in the cache once the first row has read it.
-    buffers = shares and not variant.reads_rows and variant.encoding != "none"
+    buffers = config.in_order and not variant.reads_rows
     combine_alone, combine_later = (
         column_loops(kind(machine, variant, config, encoder, 1), narrows=True)
         for kind in (FirstRow if buffers else RowSteps, LaterRow)

@@ -18,7 +18,7 @@ no guard, so that one recording serves many sizes.
 
 from __future__ import annotations
 
-from ..plan import ITEMSIZE, Axis, Cursor, Plan, Row
+from ..plan import ITEMSIZE, Axis, Cursor, Plan, Row, Variant
 from ..replay.tape import greatest, least
 from . import compiler, memory
 from .job import (
@@ -122,6 +122,23 @@ def loop_config(
     unroll = UNROLL if shares or variant.coordinates <= 8 else 1
     ragged = shares and not by_policy and shared.size % UNROLL != 0
     return LoopConfig(unroll, shares, paired, by_policy, ragged, hops and not _runs_across(plan))
+
+
+def gains_from_order(plan: Plan) -> bool:
+    """Return whether a plan is large, and has more adjacent rows to a token than a loop unrolls."""
+    return _runs_across(plan) and plan.axes[-1].size > UNROLL and plan.out_bytes >= IN_ORDER_BYTES
+
+
+def in_order(variant: Variant, config: LoopConfig) -> LoopConfig:
+    """Return the loop that takes such rows in memory order, or `config` if that cannot serve."""
+    # Dropout's mask, and the prefetch of looked-up rows, cover only `UNROLL` rows. Copied columns
+    # come first for all the rows, which would then be passed over twice.
+    is_plain = not (variant.drops or variant.ids or variant.copies)
+    # The order helps only if memory is the limit. In the cache, 16-bit types wait for arithmetic.
+    waits_for_memory = variant.itemsize > 2 or config.by_policy
+    if config.shares and variant.combine.reads_source and is_plain and waits_for_memory:
+        return config._replace(unroll=1, ragged=False, hops=False, in_order=True)
+    return config
 
 
 def pitch(plan: Plan) -> int:
@@ -233,26 +250,6 @@ def _item_with_norm(plan: Plan, config: LoopConfig) -> tuple[int, int]:
     return group, greatest(NORMED_BYTES // (group * row_bytes), 1)
 
 
-def _rows_across(plan: Plan, policy: StorePolicy, group: int) -> int:
-    """Return how many of a token's adjacent rows the row kernel gets at once.
-
-    Given `UNROLL` rows, that kernel interleaves them. Given more, it takes them in memory order.
-    """
-    variant = plan.variant
-    if variant.drops or variant.ids:
-        # Dropout's random bits, and the prefetch of looked-up rows, cover only `UNROLL` rows.
-        return UNROLL
-    if variant.copies:
-        # The copied columns of all the rows come first, so the rows would be passed over twice.
-        return UNROLL
-    # Memory order helps only if memory is the limit. For 16-bit types the limit is arithmetic,
-    # unless the result outgrows the cache and is not streamed.
-    waits_for_memory = variant.itemsize > 2 or (policy.prefetch_bytes and not policy.streams)
-    # `is_large` is 0 or 1, and is a factor because a branch on a size would need another recording.
-    is_large = least(plan.out_bytes // IN_ORDER_BYTES, 1)
-    return UNROLL + is_large * group if waits_for_memory else UNROLL
-
-
 def schedule(plan: Plan, config: LoopConfig, policy: StorePolicy, threads: int) -> Schedule:
     """Return a schedule whose items divide evenly among `threads` threads.
 
@@ -270,7 +267,8 @@ def schedule(plan: Plan, config: LoopConfig, policy: StorePolicy, threads: int) 
     if variant.norm:
         group, longest = _item_with_norm(plan, config)
     elif across:
-        group = 64 * UNROLL
+        # Beyond the cache each thread claims several chunks, which short tiles make even.
+        group, longest = 64 * UNROLL, STEPS if config.by_policy else longest
     elif config.tiled == "by_channel":
         group, longest = shared.size, greatest(1, TILE_BYTES // row_bytes)
         if not (policy.row_by_row or memory.stays_in_cache(plan.out_bytes)):
@@ -310,7 +308,7 @@ def schedule(plan: Plan, config: LoopConfig, policy: StorePolicy, threads: int) 
     tiles = -(-own.size // tile)
     # After the encoder's slots come the buffer of a shared encoding, and the sums of `pullback.py`.
     scratch = (config.slots if variant.anchored else 1) * slot
-    scratch += config.shares * variant.span * row_bytes + 8 * PADDING * variant.coordinates
+    scratch += config.in_order * variant.span * row_bytes + 8 * PADDING * variant.coordinates
     return Schedule(
         chunks=1,
         items=others * tiles,
@@ -318,7 +316,7 @@ def schedule(plan: Plan, config: LoopConfig, policy: StorePolicy, threads: int) 
         tiles=tiles,
         group=group,
         groups=groups,
-        across=_rows_across(plan, policy, group) if across else 0,
+        across=(group if config.in_order else UNROLL) if across else 0,
         streams=policy.streams,
         prefetch_bytes=policy.prefetch_bytes,
         out_prefetch_bytes=policy.out_prefetch_bytes,
