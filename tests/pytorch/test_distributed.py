@@ -136,6 +136,9 @@ def _rank(rank, meeting):
     _data_parallel_step(rank)
     dist.barrier()
     dist.destroy_process_group()
+    # Gloo's threads can outlive the group. If one frees a tensor while Python shuts down, the
+    # process aborts (PyTorch issue 190489), so this skips the shutdown.
+    os._exit(0)
 
 
 @pytest.mark.slow
