@@ -7,10 +7,8 @@ columns. It has an int16 for each element's draw, and `parts/philox.py` says wha
 
 from __future__ import annotations
 
-from collections.abc import Iterable
-
 from ..dsl.machine import Part
-from ..dsl.values import Value, ValueLike, constant, vector, zipped
+from ..dsl.values import Value, ValueLike, constants, zipped
 from ..parts import philox
 from .job import DRAWS_MARGIN, Job
 from .routines import routine
@@ -22,10 +20,6 @@ def address(a: Job, scratch: Value, k: ValueLike) -> Value:
     """Return where the mask of unrolled row `k` starts, at the end of scratch memory."""
     end: Value = scratch + a.schedule.scratch
     return end - a.schedule.draws * (k + 1) + DRAWS_MARGIN
-
-
-def _numbers(values: Iterable[int], dtype: str) -> Value:
-    return vector([constant(each, dtype) for each in values])
 
 
 def build(cpu: Cpu) -> Part:
@@ -45,7 +39,7 @@ def build(cpu: Cpu) -> Part:
         order = [k - k % lanes + k % lanes // 4 + k % 4 * lanes // 4 for k in range(counters)]
 
         def make(a: Job, element: Value, into: Value) -> None:
-            low, high = _numbers(order, "int32") + (element >> 3).to("int32"), element >> 35
+            low, high = constants(order, "int32") + (element >> 3).to("int32"), element >> 35
             found = philox.words(a.addresses.key, low, high.to("int32"))
             first, second = (zipped(*found[k : k + 2]).view("int64") for k in (0, 2))
             picks = [order.index(k) + half for k in range(counters) for half in (0, counters)]
@@ -58,7 +52,7 @@ def build(cpu: Cpu) -> Part:
 
     @cpu.part
     def scattered(a: Job, element: Value, step: Value, into: Value) -> None:
-        elements = _numbers(range(lanes), "int64") * step + element
+        elements = constants(range(lanes), "int64") * step + element
         store_mask(a, into, philox.draws(a.addresses.key, elements))
 
     @routine

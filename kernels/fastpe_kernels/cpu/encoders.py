@@ -17,7 +17,7 @@ import operator
 from typing import NamedTuple
 
 from ..dsl.machine import Machine
-from ..dsl.values import Value, constant, fma, unzipped, vector, where, zipped
+from ..dsl.values import Value, constant, constants, fma, unzipped, where, zipped
 from ..parts.encoder import Columns, Encoder, amplify, by_axis, masked
 from ..parts.tokens import Token, TokenReader
 from ..parts.trigonometry import fixed_cosine, quarter_turn
@@ -226,7 +226,7 @@ class Paired(Anchored):
             both = self._load(steps, column & -2, 2)
         else:
             other = own.pick([lane ^ 1 for lane in range(lanes)])
-            odd = vector([constant(lane, word) for lane in range(lanes)])
+            odd = constants(range(lanes), word)
             both = self._load(steps, column, lanes)
         cosine, sine = (both.pick([lane & -2 | k for lane in range(lanes)]) for k in (0, 1))
         sine = (sine.view(word) ^ odd << 8 * self.size - 1).view(sine.dtype)

@@ -16,7 +16,7 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from ..dsl.machine import Part
-from ..dsl.values import Value, branch, constant, fma, vector, where
+from ..dsl.values import Value, branch, constant, constants, fma, where
 from ..parts.hashing import Cell, Lookup
 from ..plan import ITEMSIZE, Cursor, Variant, Word
 from . import chunks, points, vectors
@@ -85,7 +85,7 @@ class _Steps:
         return self.cpu.load(self.weight_at(on, corner, k), self.variant.compute, lanes)
 
     def lane_numbers(self) -> Value:
-        return vector([constant(lane, "int64") for lane in range(self.lanes)])
+        return constants(range(self.lanes), "int64")
 
     def cell(self, a: Job, on: _Pass, run: _Run, k: Value) -> Cell:
         def read(field: str, to: str) -> list[Value]:

@@ -11,7 +11,7 @@ tokens with the same position on the channel's axis, such as a a a.
 from __future__ import annotations
 
 from ..dsl.machine import Part
-from ..dsl.values import Value, constant, vector
+from ..dsl.values import Value, constants, vector
 from ..parts.encoder import Encoder
 from ..parts.tokens import TokenReader, divide
 from ..plan import ITEMSIZE, Block, Cursor, Variant
@@ -29,7 +29,7 @@ def _waves(cpu: Cpu, variant: Variant) -> Part:
     @cpu.part
     def anchors(a: Job, channel: Value, first: Value, into: Value) -> None:
         encoder = Encoder(cpu, variant, 1)
-        positions = vector([constant(k * STEPS, "int64") for k in range(lanes)]) + first
+        positions = constants(range(0, lanes * STEPS, STEPS), "int64") + first
         phase = encoder.fixed_phase(encoder.columns(a, channel), [positions])
         for row, wave in enumerate(anchor_waves(a, variant, phase)):
             cpu.store(into + row * sines, wave)

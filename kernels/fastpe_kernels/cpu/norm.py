@@ -15,7 +15,17 @@ import operator
 from collections.abc import Callable, Iterator, Sequence
 
 from ..dsl.machine import Part
-from ..dsl.values import Value, accumulate, constant, fma, repeat, unzipped, vector, where
+from ..dsl.values import (
+    Value,
+    accumulate,
+    constant,
+    constants,
+    fma,
+    repeat,
+    unzipped,
+    vector,
+    where,
+)
 from ..parts import norm
 from ..parts.tokens import advance, number
 from ..plan import ITEMSIZE, Cursor, Variant
@@ -87,7 +97,7 @@ def _summer(cpu: Cpu, variant: Variant) -> Callable[[Job, Cursor], Iterator[Valu
             done = (whole + k) * _LANES
             first = where(done + _LANES > width, width - _LANES, done)
             x, *others = (gathered(a, first, *each) for each in arrays(a, at))
-            lane = vector([constant(n, "int16") for n in range(_LANES)])
+            lane = constants(range(_LANES), "int16")
             return added(a, at, sums, [where(lane >= (done - first).to("int16"), x, 0), *others])
 
         zeros = [vector([constant(0, compute)] * half)] * (4 if variant.norm_input else 2)

@@ -19,7 +19,7 @@ kernel.
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from typing import TypeAlias
 
@@ -178,6 +178,11 @@ def vector(scalars: Sequence[Value]) -> Value:
     for lane, scalar in enumerate(scalars):
         raw = builder().insert_element(raw, scalar.raw, constant(lane, "int32").raw)
     return Value(raw)
+
+
+def constants(numbers: Iterable[float], dtype: str) -> Value:
+    """Return a vector with one of the numbers in each lane."""
+    return vector([constant(each, dtype) for each in numbers])
 
 
 def _splat(value: Value, lanes: int) -> ir.Value:
