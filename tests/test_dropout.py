@@ -96,19 +96,29 @@ def test_results_large_enough_for_the_other_cpu_loops(place, shape, how):
     _assert_is_masked(got, place.call(fastpe.add_positional, x, **how), 4)
 
 
-def test_the_mask_of_a_result_with_more_than_2_to_the_35_elements(monkeypatch):
-    """Counters then need their high half. The sequences pretend to be huge, to save memory."""
-    apart, contiguous = 2**35 - 500, lowering.contiguous
+@pytest.mark.parametrize("rows", range(1, 8))
+def test_rows_that_end_near_the_end_of_a_vector_of_counters(rows):
+    """A vector serves 64 or 128 elements, and the CPU deals four vectors to up to four rows."""
+    for width in (end + more for end in (64, 128, 256, 512) for more in (-8, -3, 0, 1, 8)):
+        x = np.ones((rows, 3, width), "f4")
+        got = fastpe.add_positional(x, dropout=0.5, seed=4)
+        _assert_is_masked(got, fastpe.add_positional(x), 4)
+
+
+@pytest.mark.parametrize("strides", [(2**35 - 500, 300, 1), (300, 2**35 - 500, 1)])
+def test_the_mask_of_a_result_with_more_than_2_to_the_35_elements(monkeypatch, strides):
+    """Counters then need their high half. One axis pretends to be huge, to save memory."""
+    shape, contiguous = (3, 4, 300), lowering.contiguous
 
     def counting(shape, dtype, device):
         layout = contiguous(shape, dtype, device)
-        return layout._replace(strides=(apart, 300, 1)) if dtype == "int8" else layout
+        return layout._replace(strides=strides) if dtype == "int8" else layout
 
     monkeypatch.setattr(lowering, "contiguous", counting)
     memo.forget()
-    got = _kept((3, 4, 300), seed=7)
+    got = _kept(shape, seed=7)
     memo.forget()
-    elements = (np.arange(3)[:, None] * apart + np.arange(1200)).ravel()
+    elements = np.array(strides) @ np.indices(shape, "i8").reshape(3, -1)
     high, low = divmod(elements // 8, 2**32)
     draws = philox((low, high, 0, 0), (7, 0)).view("<u2")[np.arange(3600), elements % 8]
     assert got.ravel().tolist() == (draws >= 2**15).tolist()

@@ -68,9 +68,9 @@ class RowSteps:
         address: Value = scratch + k * a.schedule.slot if own else scratch
         return address
 
-    def elements(self, a: Job, at: Cursor, k: Value) -> tuple[Value, Value, Value]:
-        """Return the index in the result of row `k`'s first element, their step and their count."""
-        return self._cursor(a, at, k).element, a.row.element_step, a.row.width * self.variant.span
+    def elements(self, a: Job, at: Cursor) -> tuple[Value, Value]:
+        """Return how many elements of the result apart the rows start, and how many each has."""
+        return self._cursor(a, at, 1).element - at.element, a.row.width * self.variant.span
 
     def bounds(self, a: Job, block: Value) -> tuple[ValueLike, ValueLike]:
         found = TokenReader(self.machine, self.variant).block(a, block)
@@ -97,7 +97,7 @@ class RowSteps:
         rows = find(a, at, TokenReader(self.machine, self.variant).block(a, block))
         upcoming = (find(a, self._cursor(a, following, k)) if self.variant.ids else rows).source
         if self.variant.drops:
-            rows = rows._replace(kept=draws.address(a, scratch, k))
+            rows = rows._replace(draws=draws.address(a, scratch, k))
         if self.variant.norms_source:
             rows = rows._replace(inverse=self.machine.load(at.sums, self.variant.compute))
         token = self.encoder.locate(a, at, block)

@@ -37,9 +37,9 @@ STAGED_TOKENS = 16
 #: For channels-first data, this many values of the encoding are computed at a time, so that they
 #: stay in the first-level cache.
 RUN = 4096
-#: Dropout's mask is made in whole vectors, so it may overrun a row's at either end. A row has
-#: this many spare bytes on each side.
-DRAWS_MARGIN = 256
+#: Dropout's draws are made four vectors of counters at a time, so they may overrun a row at either
+#: end. A row has this many spare bytes before it and after it.
+DRAWS_BEFORE, DRAWS_AFTER = 64, 1088
 
 Tiling = Literal["", "staged", "transposed", "by_channel"]
 
@@ -147,7 +147,7 @@ class Schedule(NamedTuple):
     slot: Word = 0
     #: The bytes of scratch memory that one thread needs in all.
     scratch: Word = 0
-    #: The bytes of scratch memory for one row's mask, if there is dropout.
+    #: The bytes of scratch memory for one row's draws, if there is dropout.
     draws: Word = 0
     #: Where in scratch memory a norm's numbers for the rows of an item start.
     sums: Word = 0

@@ -55,7 +55,7 @@ def _runner(cpu: Cpu, variant: Variant, unroll: int = 1) -> Part:
                     run.out + token * size + k * a.shared.step.out,
                     scale,
                     first,
-                    kept=draws.address(a, run.scratch, k) + 2 * token,
+                    draws=draws.address(a, run.scratch, k) + 2 * token,
                 )
                 for k in range(unroll)
             ]
@@ -154,10 +154,8 @@ def by_channel(cpu: Cpu, variant: Variant, config: LoopConfig) -> Part:
                 at, copy = place(a, corner, begin, copy), copy + rows
                 source, out = at.source + start * size, at.out + start * size
                 if drops:
-                    for k in range(rows):
-                        element = at.element + k * a.shared.step.element
-                        apart = a.row.element_step
-                        draw(a, scratch, k, element + start * apart, apart, filled)
+                    apart, gap = a.shared.step.element, a.row.element_step
+                    draw(a, scratch, rows, at.element + start * gap, apart, gap, filled)
                 following = source + rows * a.shared.step.source
                 if copy == end:
                     following = place(a, corner, channel, first).source + token * size
@@ -225,7 +223,7 @@ def transposed(cpu: Cpu, variant: Variant, config: LoopConfig) -> Part:
                 following = source + (a.shared.step.source if end - first > 1 else t.source_step)
                 if drops:
                     element = at.element + channel * a.row.element_step
-                    draw(a, scratch, 0, element, a.own.step.element, count)
+                    draw(a, scratch, 1, element, 0, a.own.step.element, count)
                 run(a, source, out, encoding, count, following, scratch)
 
     return walk

@@ -97,9 +97,8 @@ def build(machine: Cpu, variant: Variant, config: LoopConfig, encoder: Direct) -
     @routine
     def rows(a: Job, at: Cursor, following: Cursor, count: int, scratch: int) -> None:
         if drops:
-            for k in range(count):
-                element, step, length = elements(a, at, k)
-                draw(a, scratch, k, element, step, length)
+            apart, length = elements(a, at)
+            draw(a, scratch, count, at.element, apart, a.row.element_step, length)
         if copies:
             for k in range(2 * count):
                 state = take(a, at, following, scratch, 0, k >> 1)

@@ -22,7 +22,8 @@ from ..plan import ITEMSIZE, Axis, Cursor, Plan, Row, Variant
 from ..replay.tape import greatest, least
 from . import compiler, memory
 from .job import (
-    DRAWS_MARGIN,
+    DRAWS_AFTER,
+    DRAWS_BEFORE,
     PADDING,
     RUN,
     STAGED_TOKENS,
@@ -131,7 +132,7 @@ def gains_from_order(plan: Plan) -> bool:
 
 def in_order(variant: Variant, config: LoopConfig) -> LoopConfig:
     """Return the loop that takes such rows in memory order, or `config` if that cannot serve."""
-    # Dropout's mask, and the prefetch of looked-up rows, cover only `UNROLL` rows. Copied columns
+    # Dropout's draws, and the prefetch of looked-up rows, cover only `UNROLL` rows. Copied columns
     # come first for all the rows, which would then be passed over twice.
     is_plain = not (variant.drops or variant.ids or variant.copies)
     # The order helps only if memory is the limit. In the cache, 16-bit types wait for arithmetic.
@@ -210,12 +211,12 @@ def with_tiles(plan: Plan, config: LoopConfig, walk: Schedule) -> tuple[Row, Sch
 
 
 def with_draws(plan: Plan, config: LoopConfig, walk: Schedule) -> Schedule:
-    """Return the schedule with room for dropout's masks at the end of its scratch memory."""
+    """Return the schedule with room for dropout's draws at the end of its scratch memory."""
     if not plan.variant.drops:
         return walk
     lengthwise = {"by_channel": RUN, "transposed": walk.tile}
     draws = _odd_lines(2 * lengthwise.get(config.tiled, plan.row.columns(plan.variant)))
-    draws += 2 * DRAWS_MARGIN
+    draws += DRAWS_BEFORE + DRAWS_AFTER
     return walk._replace(draws=draws, scratch=_odd_lines(walk.scratch) + UNROLL * draws)
 
 

@@ -15,6 +15,7 @@ from ..dsl.values import (
     builder,
     call,
     constant,
+    joined,
     llvm_call,
     llvm_type,
     unzipped,
@@ -40,7 +41,7 @@ def _any(lanes: Value) -> Value:
     return Value(builder().icmp_unsigned("!=", mask, ir.Constant(mask.type, 0)))
 
 
-def _fenced(words: Value) -> Value:
+def fenced(words: Value) -> Value:
     """Return `words` unchanged, but stop LLVM from merging what makes them with what uses them."""
     return llvm_call("arithmetic.fence", words.view("float32")).view("int32")
 
@@ -50,8 +51,8 @@ def _halves_paired(even: Value, odd: Value) -> tuple[Value, Value]:
     if even.lanes != 16 or not has("avx512bw"):
         # Without the fences, LLVM merges a shift and a blend into one shuffle, which takes three
         # steps.
-        high = _fenced(even >> 16 & 0xFFFF) | odd & -65536
-        return high, _fenced(even & 0xFFFF | _fenced(odd << 16))
+        high = fenced(even >> 16 & 0xFFFF) | odd & -65536
+        return high, fenced(even & 0xFFFF | fenced(odd << 16))
 
     def moved(words: Value, into: Value, bytes_taken: int) -> Value:
         """Swap each word's halves and blend, in the one instruction that LLVM does not find."""
@@ -81,7 +82,7 @@ def _stream(address: Value, value: Value, size: int) -> list[Value]:
     for first in range(0, words.lanes, count):
         # If LLVM merged the store with a conversion to float16 or with the shuffle, it would no
         # longer be a streaming store.
-        piece = _fenced(words.pick(range(first, first + count))).raw
+        piece = fenced(words.pick(range(first, first + count))).raw
         store = builder().store(piece, _pointer(address + 4 * first, piece.type), 4 * count)
         store.set_metadata("nontemporal", hint)
     return []
@@ -142,7 +143,7 @@ class Cpu(Machine):
         kept, dropped = (each.view("int16") for each in _halves_paired(even, odd))
         # The fence hides the 1 from LLVM, which would otherwise subtract a mask. That takes one
         # step more than a masked addition.
-        one = _fenced((kept * 0 + 1).view("int32")).view("int16") if has("avx512bw") else 1
+        one = fenced((kept * 0 + 1).view("int32")).view("int16") if has("avx512bw") else 1
         return where((dropped | kept & 1).below(-0x7FFF), kept, kept + one)
 
     def to_bfloat16(self, value: Value) -> Value:
@@ -156,8 +157,7 @@ class Cpu(Machine):
         if not _converts_bfloat16(value.lanes):
             return super().to_bfloat16(value)
         if value.lanes > 32:
-            low, high = (self.to_bfloat16(half) for half in value.halves())
-            return low.pick(range(value.lanes), high)
+            return joined([self.to_bfloat16(half) for half in value.halves()])
         low, high = value.halves()
         nan_or_subnormal, mask = constant(0xA1, "int32").raw, llvm_type("bool", 16)
         first, second = (
@@ -260,9 +260,14 @@ def set_float_mode(mode: Value) -> None:
 
 
 def stack(words: int) -> Value:
-    """Return the address of stack memory that lasts until the calling function returns."""
+    """Return the address of stack memory that lasts until the calling function returns.
+
+    It starts on a cache line. That makes LLVM align the vectors that it spills as well, which would
+    otherwise each span two lines.
+    """
     with builder().goto_entry_block():
         memory = builder().alloca(_WORD, words)
+        memory.align = 64
     return Value(builder().ptrtoint(memory, _WORD))
 
 

@@ -299,6 +299,14 @@ def fma(a: ValueLike, b: ValueLike, c: ValueLike) -> Value:
     return llvm_call("fma", a, b, c)
 
 
+def joined(values: Sequence[Value]) -> Value:
+    """Join vectors end to end. They are equally long, and their number is a power of two."""
+    if len(values) == 1:
+        return values[0]
+    low, high = joined(values[: len(values) // 2]), joined(values[len(values) // 2 :])
+    return low.pick(range(2 * low.lanes), high)
+
+
 def unzipped(value: Value) -> tuple[Value, Value]:
     """Split a vector into its even lanes and its odd lanes."""
     return value.pick(range(0, value.lanes, 2)), value.pick(range(1, value.lanes, 2))

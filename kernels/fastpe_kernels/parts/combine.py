@@ -33,9 +33,8 @@ class Rows(NamedTuple):
     apart: Value
     #: For dropout, the index in the result of the row's first element.
     element: Word = None
-    #: The address of dropout's mask for the row, if the kernel has made it ahead, as the CPU's
-    #: does. It has an int16 for each element: -1 to keep it, or 0.
-    kept: Word = None
+    #: The address of the row's int16 draws, if the kernel has made them ahead, as the CPU's does.
+    draws: Word = None
     #: For a norm, the row's `Factors.inverse`, which the kernel fills in, and its weight's address.
     inverse: Word = None
     weight: Word = None
@@ -163,13 +162,13 @@ class Combine:
             return
         gain = number(a.row.gain, self.variant)
         (result,) = self._by_lane(lambda value: [value * gain], result)
-        if rows.kept is None:
+        if rows.draws is None:
             draws = philox.draws(a.addresses.key, self._element(a, rows, column), result.lanes)
             machine.write(out, where(philox.is_kept(draws, a.row.drop_below), result, 0), dtype)
         else:
-            word = f"int{8 * self.variant.itemsize}"
-            kept = machine.load(rows.kept + 2 * column, "int16", result.lanes).to(word)
-            machine.store(out, machine.narrow(result, dtype).view(word) & kept)
+            draws = machine.load(rows.draws + 2 * column, "int16", result.lanes)
+            bits = machine.narrow(result, dtype).view(f"int{8 * self.variant.itemsize}")
+            machine.store(out, where(philox.is_kept(draws, a.row.drop_below), bits, 0))
 
     def _arranged(self, values: Sequence[Value]) -> Sequence[Value]:
         """Returns one vector for each run, given one for each column of a pair."""
