@@ -135,7 +135,8 @@ def cases(dtype, width=32, batch=5, length=37, seed=0):
             convention="nerfstudio",
             include_input=True,
             level_weights=values(4, dtype="f8"),
-            variance=values(*tokens, 3) ** 8,
+            # Unlike NumPy's eighth power, squares have the same bits on every processor.
+            variance=np.square(np.square(np.square(values(*tokens, 3)))),
         ),
         "nerf-wide-faded": case(
             "nerf_features",
