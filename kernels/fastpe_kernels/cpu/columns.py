@@ -69,7 +69,7 @@ class RowSteps:
         return address
 
     def elements(self, a: Job, at: Cursor) -> tuple[Value, Value]:
-        """Return how many elements of the result apart the rows start, and how many each has."""
+        """Return the distance between two unrolled rows, and a row's length, both in elements."""
         return self._cursor(a, at, 1).element - at.element, a.row.width * self.variant.span
 
     def bounds(self, a: Job, block: Value) -> tuple[ValueLike, ValueLike]:

@@ -52,10 +52,11 @@ def build(cpu: Cpu) -> Part:
         """Deal the four vectors to 1, 2 or 4 rows, from the row numbered `first` on."""
 
         def start(k: Value) -> _Start:
-            row, turn = first + (k & rows - 1), k >> (rows >> 1)
-            own = element + row * apart
-            column = turn * (8 * lanes) - (own & 7)
-            return _Start(own + column, address(a, scratch, row) + 2 * column)
+            # For 1, 2 or 4 rows, these are `k % rows` and `k // rows` without a division.
+            row, vectors_before = first + (k & rows - 1), k >> (rows >> 1)
+            row_element = element + row * apart
+            column = vectors_before * (8 * lanes) - (row_element & 7)
+            return _Start(row_element + column, address(a, scratch, row) + 2 * column)
 
         return tuple(start(constant(k, "int64")) for k in range(4))
 
@@ -89,12 +90,12 @@ def build(cpu: Cpu) -> Part:
                 starts, done = deal(a, scratch, row, some, element, apart), 0
                 while done < needed:
                     consecutive(a, starts, done)
-                    done += 32 * lanes >> (some >> 1)
+                    done += 32 * lanes >> (some >> 1)  # Each row got `4 // some` vectors.
                 row += some
         else:
             for row in range(rows):
-                own, into = element + row * apart, find(a, scratch, row)
+                row_element, into = element + row * apart, find(a, scratch, row)
                 for done in range(0, count, lanes):
-                    scattered(a, own + done * step, step, into + 2 * done)
+                    scattered(a, row_element + done * step, step, into + 2 * done)
 
     return draw

@@ -38,7 +38,8 @@ STAGED_TOKENS = 16
 #: stay in the first-level cache.
 RUN = 4096
 #: Dropout's draws are made four vectors of counters at a time, so they may overrun a row at either
-#: end. A row has this many spare bytes before it and after it.
+#: end: by 7 draws of 2 bytes before it, and by 7 and four vectors of 128 after it. A row has this
+#: many spare bytes on each side, which are whole cache lines.
 DRAWS_BEFORE, DRAWS_AFTER = 64, 1088
 
 Tiling = Literal["", "staged", "transposed", "by_channel"]
